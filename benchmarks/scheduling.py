@@ -3,6 +3,7 @@
 import statistics
 import time
 
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq
 from headrace.core.request import Request
@@ -17,7 +18,7 @@ STEPS = 400
 
 def step_microseconds(waiting: int, policy: Policy) -> float:
     """Returns the median time of `plan` and `commit`, with a snapshot after each. Every request streams every token."""
-    limits = Limits(4096, RUNNING * 1024, RUNNING, chunked_prefill_size=RUNNING * 128)
+    limits = Limits(4096, (PoolSpec(RUNNING * 1024),), RUNNING, chunked_prefill_size=RUNNING * 128)
     scheduler = Scheduler(SchedulerConfig(limits, policy=policy, preemption_threshold=10), time.monotonic)
     for serial in range(RUNNING + waiting):
         prompt = [serial] * (64 + serial % 16)

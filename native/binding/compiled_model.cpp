@@ -60,14 +60,15 @@ class BatchView {
     batch.lora_slots = borrow(source, "adapters");
     batch.rotary_positions = borrow(source, "rotary_positions");
     batch.long_rope = borrow(source, "long_rope");
-    batch.buffered = field<Index>(source, "buffered");
     if (const nb::object embeddings = source.attr("input_embeddings"); !embeddings.is_none()) {
       batch.embedding_indices = borrow(embeddings, "indexes");
       batch.embedding_values = span_of(embedding_values_ = field<Array<float, 2>>(embeddings, "values"));
     }
-    if (const nb::object windows = source.attr("answer_windows"); !windows.is_none()) {
-      batch.answer_starts = borrow(windows, "starts");
-      batch.answer_window = field<Index>(windows, "window");
+    batch.group_inputs.resize(batch.table_groups);
+    for (const auto [key, input] : field<nb::dict>(source, "group_inputs")) {
+      const Index group = nb::cast<Index>(key);
+      require_below(group, batch.table_groups, "cache group");
+      batch.group_inputs[group] = read_group_input(input);
     }
   }
 
@@ -81,6 +82,18 @@ class BatchView {
     const nb::object array = source.attr(name);
     if (array.is_none()) return {};
     return span_of(integers_.emplace_back(nb::cast<Integers>(array)));
+  }
+
+  // Reads an `AnswerWindows` or a `BufferedDecodes`.
+  GroupInput read_group_input(nb::handle source) {
+    GroupInput input;
+    if (nb::hasattr(source, "starts")) {
+      input.answer_starts = borrow(source, "starts");
+      input.answer_window = field<Index>(source, "window");
+    } else {
+      input.buffered = field<Index>(source, "num_reqs");
+    }
+    return input;
   }
 
   Array<std::int32_t, 3> page_tables_;

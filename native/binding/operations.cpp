@@ -72,8 +72,8 @@ void bind_operations(nb::module_& module) {
   nb::class_<HeadLinear>(module, "HeadLinear").def(nb::init<BufferRef, MatrixRef, BufferRef>());
   nb::class_<RopeCosSin>(module, "RopeCosSin").def(nb::init<VectorRef, float, std::vector<Index>, BufferRef>());
   nb::class_<RopeStore>(module, "RopeStore")
-      .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, BufferRef>(), required,
-           optional, required, required, required, required, required);
+      .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, bool, BufferRef>(), required,
+           optional, required, required, required, required, required, required);
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, BufferRef>(), required, required, required,
            required, optional, required, required);

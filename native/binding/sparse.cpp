@@ -17,7 +17,7 @@ nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const SparseKv& kv) {
 void bind_sparse(nb::module_& module) {
   nb::class_<Indexer>(module, "Indexer").def(nb::init<Index, Index, Index>());
   nb::class_<SparseKv>(module, "SparseKv")
-      .def(nb::init<Index, HeadShape, Indexer, Index, Index, Index>())
+      .def(nb::init<Index, HeadShape, Indexer, Index, Index, Index, Index, Index>())
       .def("latent", bytes_of<&SparseKv::latent>, nb::rv_policy::reference_internal)
       .def("index", bytes_of<&SparseKv::index>, nb::rv_policy::reference_internal)
       .def("device", bytes_of<&SparseKv::device>, nb::rv_policy::reference_internal)

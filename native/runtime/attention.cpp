@@ -11,8 +11,8 @@ constexpr Index kMaxStateFloats = 4 << 20;
 
 // For bidirectional attention, returns the step's queries, each moved to the last position that it attends to. The
 // causal kernel then computes the right result.
-std::vector<Query> bidirectional_queries(const Step& step, RowKind row_kind, Index lookahead_block) {
-  std::vector<Query> queries(step.queries(row_kind).begin(), step.queries(row_kind).end());
+std::vector<Query> bidirectional_queries(const Step& step, RowKind row_kind, Index group, Index lookahead_block) {
+  std::vector<Query> queries(step.queries(row_kind, group).begin(), step.queries(row_kind, group).end());
   for (Query& query : queries) {
     const Index row = row_kind == RowKind::kTokens ? query.row : step.token_of_logits_row(query.row);
     query.position +=
@@ -40,15 +40,16 @@ std::pair<Index, Index> visible_blocks(std::span<const Query> queries, Index win
   return {std::max<Index>(0, first.position + 1 - window) / kKeyBlock, last.position / kKeyBlock + 1};
 }
 
-void require_layer(const Workspace& workspace, KvLayer layer) {
-  require_below(layer.group, std::ssize(workspace.pools), "layer group");
+// Checks that the layer exists, and returns its heads.
+HeadShape require_layer(const Workspace& workspace, KvLayer layer) {
+  require_below(layer.group, std::ssize(workspace.pools), "cache group");
   require_below(layer.index, workspace.pools[layer.group].layers(), "layer");
+  return workspace.pools[layer.group].heads();
 }
 
 // Returns whether to split the work along the keys (split-KV). Splitting a few queries instead would leave threads
 // idle, or make each of them read the same prefix.
-bool should_split_keys(const Workspace& workspace, Index queries, Index blocks) {
-  const HeadShape heads = workspace.heads();
+bool should_split_keys(const Workspace& workspace, HeadShape heads, Index queries, Index blocks) {
   const Index threads = workspace.device->pool.threads();
   return threads > 1 && blocks > 1 && queries <= max_queries(heads) && heads.kv < 4 * threads &&
          queries * heads.query * blocks * state_size(heads) <= kMaxStateFloats;
@@ -56,8 +57,7 @@ bool should_split_keys(const Workspace& workspace, Index queries, Index blocks) 
 
 // Divides each KV head's `count` items into equal chunks, and calls `body(head, first, length, thread)` for each.
 template <class Body>
-void for_each_chunk(const Workspace& workspace, Index count, Index max_length, const Body& body) {
-  const Index heads = workspace.heads().kv;
+void for_each_chunk(const Workspace& workspace, Index heads, Index count, Index max_length, const Body& body) {
   const Index length = task_size(workspace, count * heads, 1, max_length), chunks = ceil_div(count, length);
   workspace.device->pool.run(
       heads * chunks, [&](Index task, int thread) { body(task / chunks, task % chunks * length, length, thread); });
@@ -69,9 +69,8 @@ Index attention_scratch(HeadShape heads) {
   return states_scratch(heads) + (heads.latent ? kKeyBlock * (heads.latent + kTransposePadding) / 2 : 0);
 }
 
-void attend_one_token(const Workspace& workspace, KvPages kv, const Query& query, Index heads, float scale, Rows input,
-                      Rows output, int thread) {
-  const HeadShape shape = workspace.heads();
+void attend_one_token(const Workspace& workspace, HeadShape shape, KvPages kv, const Query& query, Index heads,
+                      float scale, Rows input, Rows output, int thread) {
   AttentionTask task{};
   task.queries = &query, task.count = 1;
   task.group_size = heads, task.size = shape.size, task.latent = shape.latent;
@@ -107,10 +106,11 @@ void RopeCosSin::run(const Workspace& workspace, const Step& step) const {
 }
 
 void RopeStore::check(const Workspace& workspace) const {
-  const HeadShape heads = workspace.heads();
-  require_layer(workspace, layer);
+  const HeadShape heads = require_layer(workspace, layer);
   require(!key == !heads.latent, "latent heads need latent_store, and other heads need rope_store");
-  require_shape(workspace, *input, RowKind::kTokens, (heads.query + (key ? 0 : 2 * heads.kv)) * heads.size);
+  const Index input_heads = heads.query + (key || queries_only ? 0 : 2 * heads.kv);
+  require_shape(workspace, *input, RowKind::kTokens, input_heads * heads.size);
+  require(!(key && queries_only), "latent heads cannot read another layer's KV");
   if (key) require_shape(workspace, *key, RowKind::kTokens, heads.size);
   require_shape(workspace, *cos_sin, RowKind::kTokens, std::min(cos_sin->width(), heads.size - heads.latent) / 2 * 2);
   require_shape(workspace, *output, RowKind::kTokens, heads.query * heads.size);
@@ -120,7 +120,8 @@ void RopeStore::check(const Workspace& workspace) const {
 }
 
 void RopeStore::run(const Workspace& workspace, const Step& step) const {
-  const HeadShape heads = workspace.heads();
+  HeadShape heads = workspace.pools[layer.group].heads();
+  if (queries_only) heads.kv = 0;
   const Index rows = step.rows(RowKind::kTokens);
   const auto store = key ? workspace.device->kernels.latent_store : workspace.device->kernels.rope_store;
   for_each_row(workspace, rows, task_size(workspace, rows, 2, kPageTokens), [&](Index row, int thread) {
@@ -144,10 +145,9 @@ void RopeStore::run(const Workspace& workspace, const Step& step) const {
 }
 
 void Attention::check(const Workspace& workspace) const {
-  const HeadShape heads = workspace.heads();
-  require_layer(workspace, layer);
+  const HeadShape heads = require_layer(workspace, layer);
   require(scale > 0 && cap >= 0, "attention's scale and cap must be positive");
-  require(lookahead_block <= 1 || (layer.group == 0 && !workspace.pools[0].window()),
+  require(lookahead_block <= 1 || !workspace.pools[layer.group].window(),
           "bidirectional attention cannot have a sliding window");
   require_size(sinks, heads.query);
   require_shape(workspace, *queries, output->row_kind(), heads.query * heads.size);
@@ -155,10 +155,11 @@ void Attention::check(const Workspace& workspace) const {
 }
 
 void Attention::run(const Workspace& workspace, const Step& step) const {
-  const HeadShape heads = workspace.heads();
   const KvPool& kv = workspace.pools[layer.group];
+  const HeadShape heads = kv.heads();
   const std::vector<Query> moved =
-      lookahead_block > 1 ? bidirectional_queries(step, queries->row_kind(), lookahead_block) : std::vector<Query>();
+      lookahead_block > 1 ? bidirectional_queries(step, queries->row_kind(), layer.group, lookahead_block)
+                          : std::vector<Query>();
   const std::span<const Query> all_queries =
       lookahead_block > 1 ? moved : step.queries(queries->row_kind(), layer.group);
   const Index count = std::ssize(all_queries), group_size = heads.query / heads.kv;
@@ -166,7 +167,7 @@ void Attention::run(const Workspace& workspace, const Step& step) const {
   const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();
   const std::pair<Index, Index> visible = visible_blocks(all_queries, window);
   const Index blocks = visible.second - visible.first, stride = blocks * state_size(heads);
-  const bool split_keys = should_split_keys(workspace, count, blocks);
+  const bool split_keys = should_split_keys(workspace, heads, count, blocks);
   float* states = split_keys ? workspace.states.reserve<float>(count * heads.query * stride) : nullptr;
 
   const auto task_for = [&](Index head, Index first, Index max_count, int thread) {
@@ -179,7 +180,7 @@ void Attention::run(const Workspace& workspace, const Step& step) const {
         .size = heads.size,
         .latent = heads.latent,
         .window = window,
-        .has_gaps = step.has_gaps(),
+        .has_gaps = step.has_gaps(layer.group),
         .scale = scale,
         .cap = cap,
         .sinks = sinks ? sinks->data() + head * group_size : nullptr,
@@ -197,14 +198,15 @@ void Attention::run(const Workspace& workspace, const Step& step) const {
   };
   const Kernels& kernels = workspace.device->kernels;
   if (split_keys) {
-    for_each_chunk(workspace, blocks, kMaxBlocks, [&](Index head, Index first, Index max_count, int thread) {
+    for_each_chunk(workspace, heads.kv, blocks, kMaxBlocks, [&](Index head, Index first, Index max_count, int thread) {
       AttentionTask task = task_for(head, 0, count, thread);
       task.first_block += first;
       task.end_block = task.first_block + max_count;
       kernels.attention(task);
     });
   }
-  for_each_chunk(workspace, count, max_queries(heads), [&](Index head, Index first, Index max_count, int thread) {
+  const Index per_task = max_queries(heads);
+  for_each_chunk(workspace, heads.kv, count, per_task, [&](Index head, Index first, Index max_count, int thread) {
     (split_keys ? kernels.merge_attention : kernels.attention)(task_for(head, first, max_count, thread));
   });
 }

@@ -10,10 +10,10 @@ Index attention_scratch(HeadShape heads);
 
 // Runs one token's attention on one thread, over pages outside any pool. `input` and `output` start at the first of the
 // `heads` query heads to compute.
-void attend_one_token(const Workspace& workspace, KvPages kv, const Query& query, Index heads, float scale, Rows input,
-                      Rows output, int thread);
+void attend_one_token(const Workspace& workspace, HeadShape shape, KvPages kv, const Query& query, Index heads,
+                      float scale, Rows input, Rows output, int thread);
 
-// A layer's group, which selects its KV pool, and the layer's index in that pool.
+// A layer's cache group, which selects its KV pool, and the layer's index in that pool.
 struct KvLayer {
   Index group, index;
 };
@@ -36,6 +36,7 @@ struct RopeStore {
   BufferRef cos_sin;
   KvLayer layer;
   NormWeights query_norm, key_norm;
+  bool queries_only;  // for a layer that reads the KV of `layer`: the input holds only queries, and nothing is stored
   BufferRef output;
 
   void check(const Workspace&) const;

@@ -20,9 +20,10 @@ const SparseKv& require_sparse(const Workspace& workspace, Index layer) {
 }
 
 SparseToken token_at(const Workspace& workspace, const Step& step, Index row) {
-  const Query& token = step.token(row);
-  if (!workspace.sparse->device.pages()) return {token.position, token.pages, nullptr, false};
-  return {token.position, token.pages, step.token(row, 1).pages, step.is_buffered(row)};
+  const SparseKv& kv = *workspace.sparse;
+  const Query& token = step.token(row, kv.group);
+  if (!kv.device.pages()) return {token.position, token.pages, nullptr, false};
+  return {token.position, token.pages, step.token(row, kv.device_group).pages, step.is_buffered(row, kv.device_group)};
 }
 
 HeadShape stored_heads(const SparseKv& kv, bool latent) {
@@ -144,7 +145,7 @@ class SparseAttentionRunner {
     const Index run = std::max(kMinHeadsPerTask, ceil_div(heads.query, ceil_div(pool_.threads(), count_)));
     for_each_run(heads.query, run, [&](Index row, Index first, Index max_count, int thread) {
       const KvPages pages{data_ + row * pages_ * page_bytes_, scales_ + row * pages_, page_bytes_, false};
-      attend_one_token(workspace_, pages, {identity_pages_.data(), num_keys(row) - 1, first_ + row},
+      attend_one_token(workspace_, heads, pages, {identity_pages_.data(), num_keys(row) - 1, first_ + row},
                        std::min(max_count, heads.query - first), operation_.scale,
                        operation_.queries->from(0, first * heads.size),
                        operation_.output->from(0, first * heads.latent), thread);

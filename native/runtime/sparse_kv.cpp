@@ -22,9 +22,12 @@ Index SlotPool::checked_bytes() const {
   return pages_ * page_stride();
 }
 
-SparseKv::SparseKv(Index layers, HeadShape heads, Indexer indexer, Index pages, Index device_pages, Index buffer)
+SparseKv::SparseKv(Index layers, HeadShape heads, Indexer indexer, Index group, Index pages, Index device_group,
+                   Index device_pages, Index buffer)
     : heads(heads),
       indexer(indexer),
+      group(group),
+      device_group(device_group),
       latent(layers, pages, slot_bytes_for(heads.size)),
       index(layers, pages, slot_bytes_for(indexer.size)),
       device(layers, device_pages, latent.slot_bytes()),

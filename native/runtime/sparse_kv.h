@@ -49,10 +49,12 @@ struct SparseToken {
 // cache of that copy.
 class SparseKv {
  public:
-  SparseKv(Index layers, HeadShape heads, Indexer indexer, Index pages, Index device_pages, Index buffer);
+  SparseKv(Index layers, HeadShape heads, Indexer indexer, Index group, Index pages, Index device_group,
+           Index device_pages, Index buffer);
 
   const HeadShape heads;
   const Indexer indexer;
+  const Index group, device_group;  // the cache groups whose page tables address `latent` and `index`, and `device`
   const SlotPool latent, index, device;
 
   // Returns the slot for a new token's latent key. Call `write_back` after filling it.

@@ -14,7 +14,7 @@ std::span<const std::int32_t> pages_of(const Batch& batch, Index group, Index se
   return batch.page_tables.subspan(row * batch.table_width, ceil_div(end, kPageTokens));
 }
 
-// Validates the sequences, and sorts them by their pages in group 0, where a sliding window never leaves stale entries.
+// Validates the sequences, and sorts them by their pages in the primary cache group, which has no sliding window.
 std::vector<Index> sorted_sequences(const Batch& batch) {
   std::vector<Index> sequences(batch.start_positions.size());
   std::iota(sequences.begin(), sequences.end(), 0);
@@ -38,9 +38,7 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
       query_start_loc_(batch.query_start_loc.begin(), batch.query_start_loc.end()),
       logits_indices_(batch.logits_indices),
       rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
-      long_rope_(batch.long_rope.begin(), batch.long_rope.end()),
-      buffered_(batch.buffered),
-      has_gaps_(!batch.answer_starts.empty()) {
+      long_rope_(batch.long_rope.begin(), batch.long_rope.end()) {
   const Index count = std::ssize(token_ids_);
   require_below(count, max_tokens + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocab_size, "token");
@@ -58,12 +56,6 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
   require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
           "a batch needs three rotary positions for each token, or none");
   require(long_rope_.empty() || std::ssize(long_rope_) == count, "a batch needs a rope flag for each token, or none");
-  require_below(buffered_, std::ssize(query_start_loc_), "the number of buffered sequences");
-  for (Index at = 1; at <= buffered_; ++at)
-    require(query_start_loc_[at] == at, "a buffered sequence must have one token");
-  require(!has_gaps_ || (batch.answer_starts.size() == batch.start_positions.size() && batch.answer_window > 0 &&
-                         std::ranges::min(batch.answer_starts) >= 0 && pools.size() == 1 && !pools[0].window()),
-          "an answer window needs a size, a start for each sequence, and layers without a sliding window");
 
   const std::vector<Index> sequences = sorted_sequences(batch);
   groups_.reserve(pools.size());
@@ -77,9 +69,22 @@ std::pair<Index, Index> Step::sequence_rows(Index row) const {
   return {end[-1], end[0]};
 }
 
+void Step::check_group_input(const GroupInput& input, const KvPool& kv) const {
+  require_below(input.buffered, std::ssize(query_start_loc_), "the number of buffered sequences");
+  for (Index at = 1; at <= input.buffered; ++at)
+    require(query_start_loc_[at] == at, "a buffered sequence must have one token");
+  if (input.answer_starts.empty()) return;
+  require(input.answer_starts.size() + 1 == query_start_loc_.size() && input.answer_window > 0 &&
+              std::ranges::min(input.answer_starts) >= 0 && !kv.window(),
+          "an answer window needs a size, a start for each sequence, and layers without a sliding window");
+}
+
 Step::Group Step::build_group(const Batch& batch, std::span<const Index> sequences, Index group,
                               const KvPool& kv) const {
-  Group built;
+  const GroupInput& input = batch.group_inputs[group];
+  check_group_input(input, kv);
+  Group built{};
+  built.buffered = input.buffered, built.has_gaps = !input.answer_starts.empty();
   for (const Index sequence : sequences) {
     for (const Index page : pages_of(batch, group, sequence)) {
       require_below(page, kv.pages(), "page");
@@ -92,9 +97,9 @@ Step::Group Step::build_group(const Batch& batch, std::span<const Index> sequenc
     for (Index row = query_start_loc_[sequence], position = batch.start_positions[sequence];
          row < query_start_loc_[sequence + 1]; ++row, ++position) {
       Query query{pages, position, row};
-      if (has_gaps_ && position >= batch.answer_starts[sequence] + batch.answer_window) {
-        query.gap_first = batch.answer_starts[sequence];
-        query.gap_end = position + 1 - batch.answer_window;
+      if (built.has_gaps && position >= input.answer_starts[sequence] + input.answer_window) {
+        query.gap_first = input.answer_starts[sequence];
+        query.gap_end = position + 1 - input.answer_window;
       }
       built.tokens[row] = built.token_queries.emplace_back(query);
       const auto found = std::ranges::lower_bound(logits_indices_, row);

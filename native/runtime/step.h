@@ -10,6 +10,13 @@ namespace headrace {
 
 constexpr Index kRotaryAxes = 3;
 
+// What one cache group needs in a step, beyond its page tables.
+struct GroupInput {
+  Index buffered = 0;                           // host-offloaded: the leading sequences that decode from a buffer
+  std::span<const std::int32_t> answer_starts;  // answer window: one for each sequence; otherwise empty
+  Index answer_window = 0;
+};
+
 // Mirrors `Batch` in backends/backend.py. Its contents are not yet validated.
 struct Batch {
   std::span<const std::int32_t> tokens, query_start_loc, start_positions, batch_slots;
@@ -22,9 +29,7 @@ struct Batch {
   std::span<const std::int32_t> long_rope;         // a flag for each token, or empty if none is set
   std::span<const std::int32_t> embedding_indices;
   std::span<const float> embedding_values;  // a row for each embedding index
-  Index buffered;
-  std::span<const std::int32_t> answer_starts;  // for each sequence, or empty
-  Index answer_window;
+  std::vector<GroupInput> group_inputs;     // one for each of `table_groups`
 };
 
 // Which rows an activation has: one for each token of the step, or one for each logits request.
@@ -41,8 +46,8 @@ class Step {
   const Query& token(Index row, Index group = 0) const { return groups_[group].tokens[row]; }
   Index token_of_logits_row(Index logits_row) const { return logits_indices_[logits_row]; }
 
-  bool is_buffered(Index row) const { return row < buffered_; }
-  bool has_gaps() const { return has_gaps_; }
+  bool is_buffered(Index row, Index group) const { return row < groups_[group].buffered; }
+  bool has_gaps(Index group) const { return groups_[group].has_gaps; }
 
   std::span<const Index> token_types() const { return token_types_; }
 
@@ -73,16 +78,17 @@ class Step {
   struct Group {
     std::vector<Index> page_offsets;
     std::vector<Query> tokens, token_queries, logits_queries;
+    Index buffered;
+    bool has_gaps;
   };
 
+  void check_group_input(const GroupInput& input, const KvPool& kv) const;
   Group build_group(const Batch& batch, std::span<const Index> sequences, Index group, const KvPool& kv) const;
   void expand_lora_slots(std::span<const std::int32_t> slots);
   void index_input_embeddings(std::span<const std::int32_t> indices, std::span<const float> values);
 
   std::vector<Index> token_ids_, token_types_, query_start_loc_, logits_indices_, rotary_positions_, long_rope_,
       token_lora_slots_, logits_lora_slots_;
-  Index buffered_;
-  bool has_gaps_;
   std::vector<Group> groups_;
   std::vector<std::span<const float>> input_embeddings_;
 };

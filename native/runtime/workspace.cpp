@@ -10,20 +10,20 @@ namespace {
 
 auto shape(HeadShape heads) { return std::bit_cast<std::array<Index, 4>>(heads); }
 
-HeadShape common_heads(const std::vector<KvPool>& pools) {
+Index largest_attention_scratch(const std::vector<KvPool>& pools) {
   require(!pools.empty(), "a workspace needs a KV pool");
-  const HeadShape heads = pools[0].heads();
-  for (const KvPool& pool : pools)
-    require(shape(pool.heads()) == shape(heads), "the KV pools must have the same heads");
-  return heads;
+  Index floats = 0;
+  for (const KvPool& pool : pools) floats = std::max(floats, attention_scratch(pool.heads()));
+  return floats;
 }
 
 bool pools_match(const std::vector<KvPool>& pools, const SparseKv& kv) {
-  const auto matches = [](const KvPool& pool, const SlotPool& slots) {
-    return !pool.layers() && pool.pages() == slots.pages();
+  const auto matches = [&](Index group, const SlotPool& slots) {
+    require_below(group, std::ssize(pools), "cache group");
+    const KvPool& pool = pools[group];
+    return !pool.layers() && pool.pages() == slots.pages() && shape(pool.heads()) == shape(kv.heads);
   };
-  return shape(pools[0].heads()) == shape(kv.heads) && matches(pools[0], kv.latent) &&
-         (!kv.device.pages() || (pools.size() == 2 && matches(pools[1], kv.device)));
+  return matches(kv.group, kv.latent) && (!kv.device.pages() || matches(kv.device_group, kv.device));
 }
 
 }  // namespace
@@ -34,7 +34,7 @@ Workspace::Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, 
       pools(pools),
       sparse(sparse),
       max_tokens(max_tokens),
-      scratch(device->pool.threads(), attention_scratch(common_heads(pools)), RowKind::kTokens) {
+      scratch(device->pool.threads(), largest_attention_scratch(pools), RowKind::kTokens) {
   require(!sparse || pools_match(pools, *sparse), "the pools do not match the sparse KV");
 }
 

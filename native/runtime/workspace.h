@@ -21,11 +21,9 @@ struct Workspace {
   Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index max_tokens,
             std::shared_ptr<const SparseKv> sparse);
 
-  HeadShape heads() const { return pools[0].heads(); }
-
   std::shared_ptr<Device> device;
-  std::vector<KvPool> pools;               // for each group of layers
-  std::shared_ptr<const SparseKv> sparse;  // or null. If set, `pools` have no layers, and only number its pages
+  std::vector<KvPool> pools;               // one for each cache group
+  std::shared_ptr<const SparseKv> sparse;  // or null. The pools of its groups have no layers, and only number pages
   Index max_tokens;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], intermediates, lora, states;

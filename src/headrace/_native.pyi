@@ -118,7 +118,16 @@ class SparseKv:
     """The methods return views of the pools, each `[pages, layers, slots of a page, bytes]`."""
 
     def __init__(
-        self, layers: int, heads: HeadShape, indexer: Indexer, pages: int, device_pages: int, buffer: int, /
+        self,
+        layers: int,
+        heads: HeadShape,
+        indexer: Indexer,
+        group: int,
+        pages: int,
+        device_group: int,
+        device_pages: int,
+        buffer: int,
+        /,
     ) -> None: ...
     def latent(self) -> NDArray[np.uint8]: ...
     def index(self) -> NDArray[np.uint8]: ...
@@ -208,6 +217,7 @@ class RopeStore:
         layer: KvLayer,
         query_norm: Norm,
         key_norm: Norm,
+        queries_only: bool,
         output: Buffer,
         /,
     ) -> None: ...

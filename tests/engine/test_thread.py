@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.list_kind import Load
 from headrace.core.messages import (
@@ -27,7 +28,7 @@ from tests.support.rig import generate_req, tokens
 
 class Running:
     def __init__(self, **config):
-        limits = Limits(1024, 1024, 1, 64)
+        limits = Limits(1024, (PoolSpec(1024),), 1, 64)
         self.runner = FakeRunner(limits)
         self.scheduler = Scheduler(SchedulerConfig(limits, **config), time.monotonic)
         self.finish_reasons, self.replies = queue.SimpleQueue(), queue.SimpleQueue()

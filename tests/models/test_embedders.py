@@ -8,6 +8,7 @@ from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.model_args import ModelArgs
+from headrace.core.cache_group import PoolSpec
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import ScheduledRequest
@@ -68,13 +69,16 @@ def test_vectors_match_transformers_and_do_not_depend_on_the_batch(case, backend
 @pytest.mark.parametrize("backend", instruction_sets())
 @pytest.mark.parametrize("activation", ["gelu", "tanh"])
 def test_native_activations_match_the_reference(backend, activation):
-    values, limits = np.array([[*np.linspace(-9, 9, 999), -1e30, 1e30]], np.float32), Limits(16, 2048, 1, 16)
+    values, limits = (
+        np.array([[*np.linspace(-9, 9, 999), -1e30, 1e30]], np.float32),
+        Limits(16, (PoolSpec(2048),), 1, 16),
+    )
 
     def activations_on(backend):
         ops, table = backend.ops, backend.ops.matrix([values])
         embedder = backend.compile_embedder(
             lambda c: ops.pool(c, ops.activate(ops.embed(c, table), activation), "last"),
-            KvShape(1, HeadShape(1, 1, 2)),
+            KvShape.uniform(1, HeadShape(1, 1, 2)),
             limits,
         )
         return embed(EmbeddingRunner(embedder, limits), [([0], [])])

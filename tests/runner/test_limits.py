@@ -1,12 +1,14 @@
 import pytest
 
 from headrace.config.model_args import ModelArgs
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.runner.limits import MemoryEstimate, resolve_limits
+from headrace.runner.pool_sizes import GroupCost
 
 # Beside the weights, 64,000 tokens fit.
-MEMORY = MemoryEstimate(available=100_000_000, weights=36_000_000, kv_per_token=1000)
+MEMORY = MemoryEstimate(available=100_000_000, weights=36_000_000, groups=[GroupCost(1000)])
 
 
 def resolve(model_context=4096, **args):
@@ -16,16 +18,16 @@ def resolve(model_context=4096, **args):
 @pytest.mark.parametrize(
     ("args", "limits"),
     [
-        ({}, Limits(4096, 16_000, 64, 512)),
-        ({"model_context": 20_000}, Limits(20_000, 20_000, 64, 512)),
-        ({"model_context": 131_072}, Limits(131_072, 32_000, 64, 512)),
-        ({"max_running_requests": 2, "context_length": 100}, Limits(100, 224, 2, 224)),
-        ({"mem_fraction_static": 0.84}, Limits(4096, 48_000, 64, 512)),
-        ({"max_total_tokens": 1000}, Limits(4096, 992, 64, 512)),
-        ({"max_total_tokens": 64_015, "max_running_requests": 1}, Limits(4096, 64_000, 1, 512)),
-        ({"chunked_prefill_size": -1}, Limits(4096, 16_000, 64, 4096)),
-        ({"chunked_prefill_size": 1, "context_length": 4096}, Limits(4096, 16_000, 64, 1)),
-        ({"chunked_prefill_size": 10**12}, Limits(4096, 16_000, 64, 16_000)),
+        ({}, Limits(4096, (PoolSpec(16_000),), 64, 512)),
+        ({"model_context": 20_000}, Limits(20_000, (PoolSpec(20_000),), 64, 512)),
+        ({"model_context": 131_072}, Limits(131_072, (PoolSpec(32_000),), 64, 512)),
+        ({"max_running_requests": 2, "context_length": 100}, Limits(100, (PoolSpec(224),), 2, 224)),
+        ({"mem_fraction_static": 0.84}, Limits(4096, (PoolSpec(48_000),), 64, 512)),
+        ({"max_total_tokens": 1000}, Limits(4096, (PoolSpec(992),), 64, 512)),
+        ({"max_total_tokens": 64_015, "max_running_requests": 1}, Limits(4096, (PoolSpec(64_000),), 1, 512)),
+        ({"chunked_prefill_size": -1}, Limits(4096, (PoolSpec(16_000),), 64, 4096)),
+        ({"chunked_prefill_size": 1, "context_length": 4096}, Limits(4096, (PoolSpec(16_000),), 64, 1)),
+        ({"chunked_prefill_size": 10**12}, Limits(4096, (PoolSpec(16_000),), 64, 16_000)),
     ],
 )
 def test_limits_are_resolved(args, limits):
@@ -50,12 +52,22 @@ def test_an_impossible_limit_names_its_flag(args, named):
         resolve(**args)
 
 
-def pools(full_cost, context=131_072, **args):
+def sizes(groups, context=131_072, **args):
+    limits = resolve_limits(
+        ModelArgs(model_path="model", **args), context, MemoryEstimate(100_000_000, 36_000_000, groups)
+    )
+    tokens = tuple(pool.tokens for pool in limits.pools)
+    assert sum(count * group.bytes_per_token for count, group in zip(tokens, groups, strict=True)) <= 64_000_000
+    return tokens
+
+
+def sliding(cost, window):
+    return GroupCost(cost, CacheKind.SLIDING_WINDOW, window)
+
+
+def pools(full_cost, **args):
     """Returns both pool sizes for a sliding window of 1,024. One window and one prefill chunk take 1,552 tokens."""
-    memory = MemoryEstimate(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
-    limits = resolve_limits(ModelArgs(model_path="model", **args), context, memory, window=1024)
-    assert limits.max_total_tokens * full_cost + limits.max_window_tokens * (1000 - full_cost) <= 64_000_000
-    return limits.max_total_tokens, limits.max_window_tokens
+    return sizes([GroupCost(full_cost), sliding(1000 - full_cost, 1024)], **args)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +92,16 @@ def test_memory_is_divided_between_full_attention_and_sliding_windows(full_cost,
 def test_the_window_pool_keeps_room_for_a_window_and_a_chunk():
     with pytest.raises(LaunchError, match="only 313792 tokens fit"):
         pools(200, max_total_tokens=320_000)
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ({}, (93_056, 93_056, 20_000, 13_472)),
+        ({"max_total_tokens": 300_000}, (300_000, 300_000, 4992, 4992)),
+        ({"max_total_tokens": 315_000}, (314_992, 314_992, 1552, 944)),
+    ],
+)
+def test_any_number_of_groups_share_one_budget(args, expected):
+    """A short window stops at what it can use, and a long one keeps room for a window and a chunk."""
+    assert sizes([GroupCost(150), GroupCost(50), sliding(400, 1024), sliding(400, 64)], **args) == expected

@@ -78,7 +78,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     for stem, length in [(1, 49), (2, 49), (1, 49), (3, 49)]:
         rig.submit(tokens(length, stem), 1)
         rig.run()
-    assert [len(rig.scheduler.kv_cache.cache.match((), tokens(49, stem), 48)) for stem in (1, 2, 3)] == [3, 1, 3]
+    assert [len(rig.scheduler.kv_cache.tree.match((), tokens(49, stem), 3)) for stem in (1, 2, 3)] == [3, 1, 3]
 
 
 @both_depths

@@ -47,7 +47,7 @@ class OwnSteps(KvConnector, DecodeStrategy):
         return True
 
     def extend_plan(self, plan, serials):
-        assert self._scheduler.kv_cache.grow(list(self._own))
+        assert self._scheduler.kv_cache.allocate_for_decode(list(self._own))
         plan.scheduled_reqs += map(schedule_decode, self._own)
         serials += [req.serial for req in self._own]
 

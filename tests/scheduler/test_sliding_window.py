@@ -17,7 +17,7 @@ def test_window_kv_stays_bounded_in_a_large_pool():
     rig, most = Rig(window=33, window_pool=1024), 0
     rig.submit(tokens(500), 300)
     while rig.step():
-        most = max(most, rig.snapshot.window_pool.used)
+        most = max(most, rig.snapshot.pools[1].used)
     assert most == 48
 
 
@@ -48,7 +48,7 @@ def test_a_pin_keeps_its_window_and_gives_way_when_that_is_needed():
     rig = Rig(window=33, window_pool=144)
     cached(rig, tokens(100), pin="chat")
     cached(rig, tokens(300, 1))
-    assert rig.snapshot.window_pool.used == 32
+    assert rig.snapshot.pools[1].used == 32
     assert cached(rig, tokens(120), pin="chat") == 96
     rig.send(UnpinReq("chat"))
     rig.finish()
@@ -77,7 +77,7 @@ def starved(in_flight):
         rig.step()
         if prompt.was_in is ListKind.CHUNKED and len(rig.runner.plans[-1].scheduled_reqs) == 1:
             (req,) = rig.scheduler.lists.chunked
-            assert (req.scheduled, rig.snapshot.window_pool.used) == (256, 320)
+            assert (req.scheduled, rig.snapshot.pools[1].used) == (256, 320)
             return rig, decoding, prompt
     raise AssertionError("the prompt never sat out a step")
 
@@ -89,7 +89,7 @@ def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_f
     rig.finish()
     assert isinstance(decoding.finish_info.reason, Aborted) and isinstance(prompt.finish_info.reason, Aborted)
     kv_cache = rig.scheduler.kv_cache
-    assert not kv_cache.cache.tree.locks and not kv_cache.windows.shared.locks
+    assert not kv_cache.tree.locks and not kv_cache.groups[1].cached.locks
     assert cached(rig, tokens(600, 2)) == 256
 
 

@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 
 from headrace.config.flags import build_args
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
@@ -30,7 +31,7 @@ LONG_TEXT = "word " * 1000  # is tokenized off the event loop
 
 IDLE = Snapshot(
     lists=dict.fromkeys(ListKind, ListStats()),
-    pool=PoolStats(capacity=4096, free=4096, evictable=0, used=0),
+    pools=(PoolStats(capacity=4096, free=4096, evictable=0, used=0),),
     totals=Totals(),
     max_running_requests=4,
     weight_version="default",
@@ -47,7 +48,9 @@ class ScriptedEngine:
 
     def __init__(self, tokenizer_folder, sampling_defaults):
         model = ModelInfo("llama", ("LlamaForCausalLM",), 49152, (7,), 1, 2, sampling_defaults, "bfloat16", 1000)
-        self.info = EngineInfo(model, Limits(4096, 4096, 4, 512, max_adapters=2), tokenizer_folder, "cpu", "cpu", 1000)
+        self.info = EngineInfo(
+            model, Limits(4096, (PoolSpec(4096),), 4, 512, max_adapters=2), tokenizer_folder, "cpu", "cpu", 1000
+        )
         self.failure = None
         self.refusal = None
         self.submits = []

@@ -120,7 +120,7 @@ async def test_loads_and_gauges_go_by_rank_and_by_list(tiny_model):
     service, engines = scripted_replicas(tiny_model, 2, disaggregation_mode="decode")
     lengths = {ListKind.PD_PREALLOC: 1, ListKind.PD_RECEIVING: 2, ListKind.PD_RETRACTED: 4, ListKind.PD_HELD: 8}
     lists = IDLE.lists | {kind: ListStats(count, 16 * count) for kind, count in lengths.items()}
-    engines[1].deliver(EngineUpdate(replace(IDLE, lists=lists, pool=replace(IDLE.pool, used=32)), [], [], []))
+    engines[1].deliver(EngineUpdate(replace(IDLE, lists=lists, pools=(replace(IDLE.pool, used=32),)), [], [], []))
     await settle(lambda: service.reports.activity()["active_requests"] == 15)
     report = service.reports.loads()
     idle, busy = report["loads"]

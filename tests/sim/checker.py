@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from itertools import groupby
 
+from headrace.core.cache_group import CacheKind
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, ReachedLength, WeightSpan
@@ -55,7 +56,6 @@ class Checker:
         self._specs = {}  # by allocation serial
         runner.spec_of = lambda scheduled_req: self._specs[scheduled_req.allocation]
         runner.adopts = lambda spec: role == "decode" and spec.bootstrap
-        self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
         self.live[spec.serial] = reply = Reply(spec, self._half if spec.bootstrap else None)
@@ -80,16 +80,14 @@ class Checker:
                 self._check_answer(ended[-1])
         self._version = self._runner.version
         assert update.snapshot.weight_version == self._version
-        self._check_pages(self._check_lists(update.snapshot), update.snapshot.pool)
+        self._check_pages(self._check_lists(update.snapshot))
         self.accounts.check()
         return ended
 
     def check_at_rest(self):
         assert not self.live, f"stuck once the faults stopped: {[(s, r.was_in) for s, r in self.live.items()]}"
-        pool = self.snapshot.pool
-        assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
-        assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
-        assert not (self.snapshot.device_pool and self.snapshot.device_pool.used), "device pages leaked"
+        for pool in self.snapshot.pools:
+            assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), f"{pool.kind.value} pages leaked"
         assert len(self._scheduler.kv_cache.free_batch_slots) == self._limits.max_running_requests, "batch slots leaked"
         assert self.snapshot.step_started_at is None
 
@@ -105,7 +103,7 @@ class Checker:
                     del self._mirror[page]
                     assert page not in [parent for parent, _ in self._mirror.values()], "an inner page was evicted"
         if kv_events:
-            tree = self._scheduler.kv_cache.cache.tree
+            tree = self._scheduler.kv_cache.tree
             assert self._mirror.items() <= tree._keys.items()
             assert all(page in self._mirror for page in tree.evictable)
 
@@ -135,7 +133,7 @@ class Checker:
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
         return allocations
 
-    def _check_pages(self, allocations, stats):
+    def _check_pages(self, allocations):
         kv_cache = self._scheduler.kv_cache
         allocations += kv_cache.awaiting_steps()
         holders = {allocation.serial: allocation for allocation in allocations}
@@ -151,60 +149,70 @@ class Checker:
             "batch slots do not add up"
         )
 
-        shared, private = set(), []
-        for allocation in (*allocations, *kv_cache.pins()):
-            shared.update(allocation.pages[: allocation.shared])
-            private += allocation.pages[allocation.shared :]
-        free, evictable = list(kv_cache.cache.pool), kv_cache.cache.tree.evictable
-        pages = sorted([*free, *evictable, *shared, *private])
-        assert pages == self._every_page, f"pages do not add up: {_miscounted(pages, self._every_page)}"
-        counted = [len(free), len(evictable), len(shared) + len(private)]
-        assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
-        if self._limits.window:
-            self._check_window_pages(holders)
-        if self._limits.max_device_tokens:
-            self._check_device_pages(holders)
-        if (window := self._limits.answer_window) and not self._scheduler.in_flight_steps:
+        for group, spec in enumerate(self._limits.pools):
+            check = {
+                CacheKind.SLIDING_WINDOW: self._check_window_pages,
+                CacheKind.HOST_OFFLOADED: self._check_device_pages,
+            }.get(spec.kind, self._check_tree_pages)
+            check(group, holders)
+        if (window := self._runner.answer_window) and not self._scheduler.in_flight_steps:
             for req in self._scheduler.lists.running():
                 kept = (len(req.allocation.pages) - pages_for(req.prompt_length)) * PAGE_TOKENS
                 assert kept < window + 2 * PAGE_TOKENS, "an answer holds more than its window"
 
     def _holds(self, allocation, scheduled_req, pages):
-        if not self._limits.answer_window:
+        if not self._runner.answer_window:
             return allocation.pages[: len(pages)] == pages
         seen = {at // PAGE_TOKENS for at in self._runner.seen_before(scheduled_req, scheduled_req.start)}
         used = [pages[index] for index in seen.union(range(scheduled_req.start // PAGE_TOKENS, len(pages)))]
         return len(set(used).intersection(allocation.pages)) == len(used)
 
-    def _check_device_pages(self, holders):
+    def _check_tree_pages(self, group, holders):
+        kv_cache, stats = self._scheduler.kv_cache, self.snapshot.pools[group]
+        shared, private = set(), []
+        for allocation in (*holders.values(), *kv_cache.pins()):
+            held = allocation.groups[group]
+            shared.update(held.pages[: held.shared])
+            private += held.pages[held.shared :]
+        free, evictable = list(kv_cache.groups[group].pool), kv_cache.groups[group].tree.evictable
+        pages, every = sorted([*free, *evictable, *shared, *private]), self._every_page(group)
+        assert pages == every, f"pages do not add up: {_miscounted(pages, every)}"
+        counted = [len(free), len(evictable), len(shared) + len(private)]
+        assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
+
+    def _every_page(self, group):
+        return list(range(self._limits.pools[group].tokens // PAGE_TOKENS))
+
+    def _check_device_pages(self, group, holders):
         for step in self._runner.in_flight:
-            for (scheduled_req, _), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
-                assert holders[scheduled_req.allocation].page_tables[1] == table, (
+            for (scheduled_req, _), tables in zip(step.scheduled_reqs, step.page_tables, strict=True):
+                assert holders[scheduled_req.allocation].page_tables[group] == tables[group], (
                     "a device page was freed under a launched step"
                 )
-        free, stats = list(self._scheduler.kv_cache.device), self.snapshot.device_pool
-        held = [page for allocation in holders.values() for page in allocation.page_tables[1]]
+        free, stats = list(self._scheduler.kv_cache.groups[group].pool), self.snapshot.pools[group]
+        held = [page for allocation in holders.values() for page in allocation.page_tables[group]]
         assert sorted(free + held) == list(range(stats.capacity // PAGE_TOKENS)), "device pages do not add up"
         assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
 
-    def _check_window_pages(self, holders):
-        kv_cache, window, stats = self._scheduler.kv_cache, self._limits.window, self.snapshot.window_pool
+    def _check_window_pages(self, group, holders):
+        kv_cache, window, stats = self._scheduler.kv_cache, self._limits.pools[group].window, self.snapshot.pools[group]
         for step in self._runner.in_flight:
-            for (scheduled_req, pages), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
+            for (scheduled_req, pages), tables in zip(step.scheduled_reqs, step.page_tables, strict=True):
                 first, allocation = (
                     max(scheduled_req.start - window + 1, 0) // PAGE_TOKENS,
-                    holders[scheduled_req.allocation].window,
+                    holders[scheduled_req.allocation].groups[group],
                 )
                 is_held = (
-                    allocation.first <= first and allocation.pages[first : len(pages)] == table[first : len(pages)]
+                    allocation.first <= first
+                    and allocation.table[first : len(pages)] == tables[group][first : len(pages)]
                 )
                 assert is_held, "a window page was freed under a launched step"
         for req in self._scheduler.lists.running():
-            kept = req.computed - req.allocation.window.first * PAGE_TOKENS
+            kept = req.computed - req.allocation.groups[group].first * PAGE_TOKENS
             assert kept < window + 2 * PAGE_TOKENS, "a page that no step can read is still held"
-        held = {page for allocation in (*holders.values(), *kv_cache.pins()) for page in allocation.window.held}
-        free, evictable = list(kv_cache.windows.pool), kv_cache.windows.shared.evictable
-        every = list(range(self._limits.max_window_tokens // PAGE_TOKENS))
+        held = {page for allocation in (*holders.values(), *kv_cache.pins()) for page in allocation.groups[group].held}
+        free, evictable = list(kv_cache.groups[group].pool), kv_cache.groups[group].cached.evictable
+        every = self._every_page(group)
         assert sorted([*free, *evictable, *held]) == every, "window pages do not add up"
         assert [stats.free, stats.evictable, stats.used] == [
             len(each) * PAGE_TOKENS for each in (free, evictable, held)
@@ -238,7 +246,7 @@ class Checker:
         self._check_spans(reply)
 
     def _reference(self, spec):
-        return ReferenceAnswer(spec, partial(self._weights_before, spec), self._limits.answer_window)
+        return ReferenceAnswer(spec, partial(self._weights_before, spec), self._runner.answer_window)
 
     def _weights_before(self, spec, position):
         """Returns the weights that computed each token before `position`. Past an abort, any weights will do."""

@@ -14,7 +14,8 @@ class FakeDraftModel(FakeRunner):
     """Agrees with the target model, unless `mistake` returns another token or its KV is from other weights."""
 
     def __init__(self, served, limits, mistake=lambda: None):
-        super().__init__(structs.replace(limits, max_window_tokens=limits.max_total_tokens))
+        pools = tuple(structs.replace(pool, tokens=limits.max_total_tokens) for pool in limits.pools)
+        super().__init__(structs.replace(limits, pools=pools))
         self.spec_of = served.spec_of
         self._served = served
         self.mistake = mistake
@@ -37,7 +38,7 @@ def speculator(runner, limits, draft_model=None):
 
 
 def speculating(runner, config, rng):
-    if rng.random() < 0.2 or config.limits.answer_window:
+    if rng.random() < 0.2 or config.limits.has_answer_window:
         return speculator(runner, config.limits)
     draft_model = FakeDraftModel(
         runner, config.limits, lambda: rng.randrange(VOCAB + 1) if rng.random() < 0.2 else None

@@ -4,6 +4,7 @@ import math
 
 from msgspec import structs
 
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.messages import Aborted, Bootstrap
 from headrace.features.disaggregation.prefill import ARRIVED_LATE, NO_DECODE_REQUEST, NO_PREFILL_REQUEST
@@ -12,7 +13,7 @@ from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide
 from tests.sim.worker import Worker
-from tests.sim.workload import with_window
+from tests.sim.workload import with_groups
 from tests.sim.world import World
 
 INVALID = Aborted("The request is invalid.", 400)
@@ -96,9 +97,9 @@ class Fleet(World):
         configs = [structs.replace(self._random_config(), prefill_spans=spans) for _ in self._sides]
         if rng.random() < 0.6:  # so that more requests get as far as decoding, and crowd each other there
             configs = [structs.replace(config, max_queued_requests=None, waiting_timeout=None) for config in configs]
-            limits = Limits(64, 480, 12, 16) if self.is_crowded else Limits(64, 80, 8, 16)
+            limits = Limits(64, (PoolSpec(480),), 12, 16) if self.is_crowded else Limits(64, (PoolSpec(80),), 8, 16)
             configs[-1] = structs.replace(configs[-1], limits=limits, preemption_threshold=0)
-        configs = [with_window(rng, config, self.window, self.answer_window) for config in configs]
+        configs = [with_groups(rng, config, self.windows, self.answer_window) for config in configs]
         return [Worker(self, config, side) for config, side in zip(configs, self._sides, strict=True)]
 
     def _route(self, specs):

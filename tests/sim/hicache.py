@@ -48,7 +48,7 @@ class FakeHiCache:
 
     def make_plugin(self, scheduler):
         self._restoring = scheduler.lists[ListKind.RESTORING]
-        pools = [FakePool(self, group) for group in range(2 if self.runner.window else 1)]
+        pools = [FakePool(self, group) for group in range(len(scheduler.config.limits.pools))]
         source = CacheSource(lambda: pools, lambda: b"%d" % self.runner.weights, lambda slot: bytes([slot]))
         return HiCache(source, self.host_cache, self._start, scheduler)
 
@@ -62,7 +62,11 @@ class FakeHiCache:
     def _run(self, work, version):
         self.version, self.written = version, []
         allocations = [req.allocation for req in self._restoring]
-        held = {(0, page) for allocation in allocations for page in allocation.pages[allocation.shared :]}
-        held |= {(1, page) for allocation in allocations if allocation.window for page in allocation.window.held}
+        held = {
+            (group, page)
+            for allocation in allocations
+            for group, pages in enumerate(allocation.groups)
+            for page in pages.held[getattr(pages, "shared", 0) :]
+        }
         work()  # ends by waking the plugins, which may end the request
         assert held.issuperset(self.written), "a copy touched a page that its request had given up"

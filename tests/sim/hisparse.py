@@ -4,23 +4,22 @@ from collections import deque
 
 from msgspec import structs
 
+from headrace.core.cache_group import BufferMisses, CacheKind, PoolSpec
 from headrace.core.kv_store import KvLayout
 from headrace.core.step import PAGE_TOKENS
 from headrace.features.hisparse.connector import HiSparse
 from tests.sim.runner import GARBAGE, FakeRunner
 
 COPY_FAILED = "the copy broke"
+HOST, DEVICE = range(2)  # the cache groups
 
 
 def with_device_pool(rng, config):
     """Returns `config` with its KV pool as the device pool, and a host pool added."""
     device = config.limits.max_total_tokens
-    limits = structs.replace(
-        config.limits,
-        max_total_tokens=device * rng.choice([1, 2, 4]),
-        max_device_tokens=device,
-        device_buffer=rng.choice([4, 16, 20, 64]),
-    )
+    host = PoolSpec(device * rng.choice([1, 2, 4]), CacheKind.LATENT)
+    pools = host, PoolSpec(device, CacheKind.HOST_OFFLOADED, rng.choice([4, 16, 20, 64]))
+    limits = structs.replace(config.limits, pools=pools)
     return structs.replace(config, limits=limits, max_draft_tokens=0)
 
 
@@ -29,16 +28,16 @@ class HiSparseRunner(FakeRunner):
 
     def __init__(self, limits, max_in_flight=1, version="default"):
         super().__init__(limits, max_in_flight, version)
-        self.device = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.max_device_tokens // PAGE_TOKENS)]
-        self._buffer = limits.device_buffer
+        self.device = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.pools[DEVICE].tokens // PAGE_TOKENS)]
+        self._buffer = limits.pools[DEVICE].window
 
     @property
     def host(self):
         return self._kv
 
     def run(self, scheduled_req, pages, index, result, version, spec):
-        device_pages = self.window_table
-        if index < self.plans[-1].buffered:
+        device_pages = self.page_tables[DEVICE]
+        if index < self.plans[-1].group_inputs[DEVICE].num_reqs:
             assert len(scheduled_req.tokens) == 1
             assert (
                 min(self._buffer, scheduled_req.start + 1)
@@ -47,7 +46,7 @@ class HiSparseRunner(FakeRunner):
             )
             for page in device_pages:
                 self.device[page] = [GARBAGE] * PAGE_TOKENS
-            result.misses += 1
+            result.group_outputs = {DEVICE: BufferMisses(index + 1)}
             return super().run(scheduled_req, pages, index, result, version, spec)
         host = self._kv
         self._kv = {page: self.device[device_pages[at]] for at, page in enumerate(pages)}
@@ -83,7 +82,7 @@ class FakeOffloads:
 
     def make_plugin(self, scheduler):
         self._scheduler = scheduler
-        return HiSparse(self._pools, self.jobs.append, scheduler)
+        return HiSparse(self._pools, HOST, self.jobs.append, scheduler)
 
     def finish_job(self, index=0):
         self.jobs.rotate(-index)
@@ -99,4 +98,4 @@ class FakeOffloads:
             held = {page for allocation in copying for page in allocation.page_tables[group]}
             return FakePool(pages, lambda touched: self._strays.extend(set(touched) - held))
 
-        return pool(0, self._runner.host), pool(1, self._runner.device)
+        return pool(HOST, self._runner.host), pool(DEVICE, self._runner.device)

@@ -35,7 +35,7 @@ class FakeCopy:
     def page(self, index):
         allocations = [req.allocation for req in self._holders() if self in req.allocation.copies]
         group, page = self.pages[index]
-        held = allocations and (allocations[0].window.held if group else allocations[0].pages)
+        held = allocations and allocations[0].groups[group].held
         assert page in held, "a copy touched a page that its request had given up"
         return self.pages[index]
 
@@ -95,10 +95,9 @@ class End:
 
 
 class FakeTransport:
-    page_bytes = (PAGE_BYTES, PAGE_BYTES)
-
     def __init__(self, network, runner, scheduler):
         self.runner, self.lists = runner, scheduler.lists
+        self.page_bytes = [PAGE_BYTES] * len(scheduler.config.limits.pools)
         self.numbers = count()
         self.ends, self.events = {}, []
         self.wake = None

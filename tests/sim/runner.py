@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from headrace.core.cache_group import CacheKind
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, DraftToken, StepResult, pages_for
@@ -51,7 +52,7 @@ class FakeStep:
             )
             for scheduled_req in plan.scheduled_reqs
         ]
-        self.window_tables = [list(scheduled_req.page_tables[-1]) for scheduled_req in plan.scheduled_reqs]
+        self.page_tables = [list(map(list, scheduled_req.page_tables)) for scheduled_req in plan.scheduled_reqs]
 
     def result(self):
         runner = self._runner
@@ -63,7 +64,7 @@ class FakeStep:
             raise StepFaultError("planted")
         result = StepResult([])
         for index, (scheduled_req, pages) in enumerate(self.scheduled_reqs):
-            runner.window_table = self.window_tables[index]
+            runner.page_tables = self.page_tables[index]
             runner.run(scheduled_req, pages, index, result, self.version, self.specs[index])
         return result
 
@@ -71,8 +72,14 @@ class FakeStep:
 class FakeRunner:
     def __init__(self, limits, max_in_flight=1, version="default"):
         pages = limits.max_total_tokens // PAGE_TOKENS
-        self.window, self.answer_window = limits.window, limits.answer_window
-        self.window_table = None  # of the scheduled request that is running
+        self.answer_window = limits.pools[0].window
+        # The groups after the primary one, by index. The values are their sliding windows, or 0 for none.
+        self._windows = {
+            group: pool.window
+            for group, pool in enumerate(limits.pools)
+            if group and pool.kind is not CacheKind.HOST_OFFLOADED
+        }
+        self.page_tables = None  # of the scheduled request that is running
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
         self.weights = 0
@@ -86,7 +93,10 @@ class FakeRunner:
         self.on_launch = lambda: None
         self.adopts = lambda spec: False  # whether the request's KV may come from another worker's weights
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
-        self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.max_window_tokens // PAGE_TOKENS)]
+        self._group_kv = {
+            group: [[GARBAGE] * PAGE_TOKENS for _ in range(pages_for(limits.pools[group].tokens))]
+            for group in self._windows
+        }
         self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
         self._writers = [[0] * PAGE_TOKENS for _ in range(pages)]  # the weights that computed each slot
         self._contexts = defaultdict(Context)  # by allocation serial
@@ -115,7 +125,7 @@ class FakeRunner:
 
     def lose_kv(self):
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in self._kv]
-        self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in self._window_kv]
+        self._group_kv = {group: [[GARBAGE] * PAGE_TOKENS for _ in kv] for group, kv in self._group_kv.items()}
 
     def read_page(self, group, page, tokens=PAGE_TOKENS):
         """Returns a page's KV values and, for the first group, the weights and version that wrote them."""
@@ -126,7 +136,7 @@ class FakeRunner:
             pool[page] = slots + [GARBAGE] * (PAGE_TOKENS - len(slots))
 
     def _pools(self, group):
-        return [self._window_kv] if group else [self._kv, self._writers, self._versions]
+        return [self._group_kv[group]] if group else [self._kv, self._writers, self._versions]
 
     def run(self, scheduled_req, pages, index, result, version, spec):
         pending = self._last_sampled.get(scheduled_req.batch_slot, 1)
@@ -183,7 +193,9 @@ class FakeRunner:
             self._kv[page][slot], self._versions[page][slot], self._writers[page][slot] = value, version, self.weights
             digest += page_weight(position) * value
             digests.append(digest)
-        if self.window and not self._window_agrees(pages, scheduled_req.start, scheduled_req.start + len(digests)):
+        end = scheduled_req.start + len(digests)
+        agreements = [self._group_agrees(group, pages, scheduled_req.start, end) for group in self._windows]
+        if not all(agreements):
             return [digest + 1 for digest in digests]
         return digests
 
@@ -191,14 +203,15 @@ class FakeRunner:
         prompt = min(scheduled_req.answer_start, position)
         return [*range(prompt), *range(max(prompt, position + 1 - self.answer_window), position)]
 
-    def _window_agrees(self, pages, start, end):
-        """Sliding-window layers store the same values as the others, so a stale page shows as a difference."""
+    def _group_agrees(self, group, pages, start, end):
+        """Every group stores the same values as the primary one, so a stale page shows as a difference."""
+        kv, table, window = self._group_kv[group], self.page_tables[group], self._windows[group] or end
         for position in range(start, end):
             index, slot = divmod(position, PAGE_TOKENS)
-            self._window_kv[self.window_table[index]][slot] = self._kv[pages[index]][slot]
-        first = max(start - self.window + 1, 0)
+            kv[table[index]][slot] = self._kv[pages[index]][slot]
+        first = max(start - window + 1, 0)
         indexes = range(first // PAGE_TOKENS, pages_for(end))
-        seen = [value for index in indexes for value in self._window_kv[self.window_table[index]]]
+        seen = [value for index in indexes for value in kv[table[index]]]
         due = [value for index in indexes for value in self._kv[pages[index]]]
         span = slice(first % PAGE_TOKENS, end - indexes.start * PAGE_TOKENS)
         return seen[span] == due[span]

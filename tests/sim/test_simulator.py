@@ -12,14 +12,14 @@ from headrace.features.disaggregation.notices import Notices
 from headrace.features.disaggregation.prefill import PrefillConnector
 from headrace.features.documents.parking import Parking
 from headrace.features.hicache.file_format import scope_of
-from headrace.features.hisparse.cache_manager import HostOffloadManager
 from headrace.features.hisparse.offload import Offload
 from headrace.features.speculative.draft import Draft
-from headrace.kv_cache.prefix_cache import PrefixCache
-from headrace.kv_cache.window_cache import WindowCache
+from headrace.kv_cache.full_attention import FullAttentionManager
+from headrace.kv_cache.host_offload import HostOffloadManager
+from headrace.kv_cache.manager import KvCacheManager
+from headrace.kv_cache.sliding_window import SlidingWindowManager
 from headrace.scheduler import admission
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.simulate import run_seed, simulate
 
@@ -42,14 +42,14 @@ def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
 
 
 def leak_a_page(monkeypatch):
-    settle = PrefixCache.settle
+    cache_finished = FullAttentionManager.cache_finished
 
-    def settle_but_forget_one(cache, allocation, tokens, length):
-        if len(allocation.pages) > length // 16 + 1:
-            allocation.pages.pop()
-        settle(cache, allocation, tokens, length)
+    def forget_one(manager, pages, *rest):
+        if len(pages.pages) > rest[-1] + 1:
+            pages.pages.pop()
+        return cache_finished(manager, pages, *rest)
 
-    monkeypatch.setattr(PrefixCache, "settle", settle_but_forget_one)
+    monkeypatch.setattr(FullAttentionManager, "cache_finished", forget_one)
 
 
 def skip_a_list_on_abort(monkeypatch):
@@ -138,17 +138,29 @@ def free_under_a_transfer(monkeypatch):
 
 
 def use_a_hit_whose_window_is_gone(monkeypatch):
-    match = WindowCache.match
+    match_prefix = SlidingWindowManager.match_prefix
 
-    def match_by_the_last_page_alone(cache, namespace, digests, most):
-        with patch.object(cache, "behind", min(cache.behind, 1)):
-            return match(cache, namespace, digests, most)
+    def match_by_the_last_page_alone(manager, *args):
+        with patch.object(manager, "behind", min(manager.behind, 1)):
+            return match_prefix(manager, *args)
 
-    monkeypatch.setattr(WindowCache, "match", match_by_the_last_page_alone)
+    monkeypatch.setattr(SlidingWindowManager, "match_prefix", match_by_the_last_page_alone)
 
 
 def keep_the_windows_of_older_weights(monkeypatch):
-    monkeypatch.setattr(WindowCache, "invalidate", lambda _: None)
+    monkeypatch.setattr(SlidingWindowManager, "invalidate", lambda _: None)
+
+
+def let_two_groups_decide_a_hit(monkeypatch):
+    match_prefix = SlidingWindowManager.match_prefix
+
+    def agree_if_later(manager, req, namespace, max_pages):
+        table = match_prefix(manager, req, namespace, max_pages)
+        if manager.index > 1 and len(table) < max_pages and manager.cached.locks:
+            return [next(iter(manager.cached.locks))] * max_pages
+        return table
+
+    monkeypatch.setattr(SlidingWindowManager, "match_prefix", agree_if_later)
 
 
 def restore_across_an_update(monkeypatch):
@@ -162,7 +174,7 @@ def decode_before_the_copy_ends(monkeypatch):
 
 
 def keep_a_buffer_for_ever(monkeypatch):
-    monkeypatch.setattr(HostOffloadManager, "_let_go", KvCacheManager._let_go)
+    monkeypatch.setattr(HostOffloadManager, "free", lambda *_: None)
 
 
 def keep_the_kv_of_a_block_before_its_last_change(monkeypatch):
@@ -208,14 +220,15 @@ def run_on_after_an_aborted_link(monkeypatch):
         (abort_a_large_call_in_one_go, "a slice took", 34),
         (free_under_a_launched_step, "freed under a launched step", 1),
         (keep_the_kv_of_a_failed_step, "wrong tokens", 168),
-        (keep_the_kv_of_older_weights, "wrong tokens", 7),
+        (keep_the_kv_of_older_weights, "wrong tokens", 10),
         (label_only_the_kv_of_prompts, "wrong prefill spans", 10),
         (label_tokens_at_commit, "wrong spans", 6),
         (verify_every_draft_token_under_the_first_edits, "wrong tokens", 0),
         (free_under_a_transfer, "a copy touched a page", 5),
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 46),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
-        (restore_across_an_update, "wrong tokens", 29),
+        (let_two_groups_decide_a_hit, "wrong tokens|window page", 83),
+        (restore_across_an_update, "wrong tokens", 40),
         (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 12),
         (keep_a_buffer_for_ever, "device pages do not add up", 12),
         (keep_the_kv_of_a_block_before_its_last_change, "wrong tokens", 4),
@@ -223,7 +236,7 @@ def run_on_after_an_aborted_link(monkeypatch):
         (send_no_notice, "only slow", 1),
         (let_lone_requests_wait, "outlived its peer", 7),
         (never_give_way, "deadlock", 1),
-        (hand_on_the_whole_budget, "wrong tokens", 3),
+        (hand_on_the_whole_budget, "wrong tokens", 9),
         (run_on_after_an_aborted_link, "outlived its chain|out of turn|without a cause", 3),
     ],
 )

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import count
 
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import InvalidRequestError
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
@@ -24,11 +25,9 @@ from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, Upd
 from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import install_plugins
-from headrace.features.diffusion.launch import dllm_cache_manager
 from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST
 from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
 from headrace.features.documents.parking import FLUSHED, Parking
-from headrace.features.hisparse.launch import hisparse_cache_manager
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -75,16 +74,14 @@ class Worker:
         self._coverage = world.coverage
         self.config = config
         self.in_step = False
-        split = config.limits.max_device_tokens
+        split = config.limits.pools[-1].kind is CacheKind.HOST_OFFLOADED
         in_flight = 1 if config.max_draft_tokens or split else rng.choice([1, 2, 2])
         make_runner, make_checker = fakes_for(config.limits)
         self._runner = (HiSparseRunner if split else make_runner)(config.limits, in_flight)
         self._runner.origins = world.origins
         self._hicache = FakeHiCache(self._runner, world.host_cache)
         self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
-        self._scheduler = scheduler = Scheduler(
-            config, world.clock, dllm_cache_manager(config) or hisparse_cache_manager(config)
-        )
+        self._scheduler = scheduler = Scheduler(config, world.clock)
         hicache = world.host_cache and self._hicache.make_plugin(scheduler)
         self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
         install_plugins(

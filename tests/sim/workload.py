@@ -4,6 +4,7 @@ from itertools import count
 
 from msgspec import structs
 
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.constraint import Grammar
 from headrace.core.info import Limits
 from headrace.core.messages import ChainLink, GenerateReq
@@ -21,7 +22,7 @@ LARGE_SHAPES = ((1, 12), (1, 30), (1, TURN_SAMPLES + 6), (2, 40), (3, 9), (12, 2
 def random_config(rng):
     limits = Limits(
         context_length=rng.choice([40, 64, 100]),
-        max_total_tokens=PAGE_TOKENS * rng.choice([2, 3, 5, 8, 14, 32]),
+        pools=(PoolSpec(PAGE_TOKENS * rng.choice([2, 3, 5, 8, 14, 32])),),
         max_running_requests=rng.choice([1, 2, 3, 8, 16]),
         chunked_prefill_size=rng.choice([5, 16, 17, 32, 128]),
     )
@@ -41,19 +42,24 @@ def random_config(rng):
 def with_many_batch_slots(rng, config):
     """Returns `config` with enough batch slots for one call to exceed its share. KV may still run out first."""
     batch_slots, pages = rng.choice([9, 12, 16, 24]), rng.choice([14, 32, 64, 96])
-    limits = structs.replace(config.limits, max_running_requests=batch_slots, max_total_tokens=PAGE_TOKENS * pages)
+    limits = structs.replace(config.limits, max_running_requests=batch_slots, pools=(PoolSpec(PAGE_TOKENS * pages),))
     queue = rng.choice([None, None, None, 30])
     return structs.replace(
         config, limits=limits, max_queued_requests=queue, max_draft_tokens=min(config.max_draft_tokens, 4)
     )
 
 
-def with_window(rng, config, window, answer_window):
-    """Returns `config` with a sliding or answer window. The smallest pool chosen just serves one request."""
-    if not window:
-        return structs.replace(config, limits=structs.replace(config.limits, answer_window=answer_window))
-    tokens = PAGE_TOKENS * (pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12]))
-    return structs.replace(config, limits=structs.replace(config.limits, window=window, max_window_tokens=tokens))
+def with_groups(rng, config, windows, answer_window):
+    """Returns `config` with one more cache group for each of `windows`, where 0 is full attention.
+
+    The smallest sliding-window pool chosen just serves one request.
+    """
+    tokens = config.limits.max_total_tokens
+    pools = [PoolSpec(tokens, CacheKind.ANSWER_WINDOW, answer_window) if answer_window else PoolSpec(tokens)]
+    for window in windows:
+        pages = pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12])
+        pools.append(PoolSpec(PAGE_TOKENS * pages, CacheKind.SLIDING_WINDOW, window) if window else PoolSpec(tokens))
+    return structs.replace(config, limits=structs.replace(config.limits, pools=tuple(pools)))
 
 
 class Workload:

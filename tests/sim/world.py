@@ -8,7 +8,12 @@ from tests.sim.diffusion import BlockWorkload, DiffusionSide, in_blocks, random_
 from tests.sim.hicache import FlakyHostCache
 from tests.sim.hisparse import with_device_pool
 from tests.sim.worker import Worker
-from tests.sim.workload import Workload, random_config, with_many_batch_slots, with_window
+from tests.sim.workload import Workload, random_config, with_groups, with_many_batch_slots
+
+
+def more_groups(seed):
+    """Returns the windows of a model's cache groups after its first sliding window. 0 is full attention."""
+    return [[33], [3], [0], [24, 0]][seed // 3 % 4] if seed % 3 == 2 else []
 
 
 class World:
@@ -24,8 +29,8 @@ class World:
         self.fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
-        self.window = rng.choice([1, 5, 16, 17, 18, 40]) if rng.random() < 0.4 else 0
-        self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.window else 0
+        self.windows = [rng.choice([1, 5, 16, 17, 18, 40]), *more_groups(seed)] if rng.random() < 0.4 else []
+        self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.windows else 0
         self.host_cache = None  # shared by all workers, as a file backend is
         if rng.random() < 0.4:
             self.host_cache = FlakyHostCache(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
@@ -78,9 +83,9 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        if not (self.window or self.answer_window or self.host_cache) and self.rng.random() < 0.6:
+        if not (self.windows or self.answer_window or self.host_cache) and self.rng.random() < 0.6:
             return [Worker(self, with_device_pool(self.rng, self._random_config()))]
-        return [Worker(self, with_window(self.rng, self._random_config(), self.window, self.answer_window))]
+        return [Worker(self, with_groups(self.rng, self._random_config(), self.windows, self.answer_window))]
 
     def _random_config(self):
         config = random_config(self.rng)

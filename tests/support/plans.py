@@ -30,10 +30,8 @@ def run(runner, *scheduled_reqs):
 def page_tables(limits, tokens, chunk):
     """Sliding-window layers cycle through as few pages as possible, so pages before the window get overwritten."""
     scattered = [page * 37 % pages_for(POOL_TOKENS) for page in range(pages_for(tokens))]
-    if not limits.window:
-        return (scattered,)
-    ring = pages_for(limits.window + chunk) + 1
-    return scattered, [page % ring for page in range(len(scattered))]
+    rings = [pages_for(pool.window + chunk) + 1 if pool.sliding_window else 0 for pool in limits.pools]
+    return tuple([page % ring for page in range(len(scattered))] if ring else scattered for ring in rings)
 
 
 def generate(runner, prompt, new_tokens, chunk=29, allocation=0):

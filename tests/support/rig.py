@@ -5,6 +5,7 @@ from itertools import count
 
 from msgspec import structs
 
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.info import Limits
 from headrace.core.messages import ChainLink, GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
@@ -13,9 +14,7 @@ from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import install_plugins
 from headrace.engine.tracer import Tracer
-from headrace.features.diffusion.launch import dllm_cache_manager
 from headrace.features.documents.parking import Parking
-from headrace.features.hisparse.launch import hisparse_cache_manager
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -62,21 +61,17 @@ class Rig:
         self.ended = []
         self.control_replies = []
         self.compiles = []
-        limits = Limits(pool, pool, batch_slots, chunk, max_window_tokens=window_pool, window=window)
-        device = config.pop("device_pool", 0)
-        limits = structs.replace(
-            limits, max_device_tokens=device, device_buffer=device and 16, block=config.pop("block", 0)
-        )
-        if answer_window := config.pop("answer_window", 0):
-            limits = structs.replace(limits, context_length=1024, answer_window=answer_window)
+        device, answer_window = config.pop("device_pool", 0), config.pop("answer_window", 0)
+        pools = [PoolSpec(pool, CacheKind.ANSWER_WINDOW, answer_window) if answer_window else PoolSpec(pool)]
+        pools += [PoolSpec(window_pool, CacheKind.SLIDING_WINDOW, window)] if window else []
+        pools += [PoolSpec(device, CacheKind.HOST_OFFLOADED, 16)] if device else []
+        limits = Limits(1024 if answer_window else pool, tuple(pools), batch_slots, chunk, block=config.pop("block", 0))
         settings = SchedulerConfig(limits, **config)
         make_runner, make_checker = fakes_for(limits)
         self.runner = (HiSparseRunner if device else make_runner)(limits, in_flight, settings.weight_version)
         self.hicache = FakeHiCache(self.runner, host_cache)
         self.offloads = FakeOffloads(self.runner)
-        self.scheduler = scheduler = Scheduler(
-            settings, self._clock, dllm_cache_manager(settings) or hisparse_cache_manager(settings)
-        )
+        self.scheduler = scheduler = Scheduler(settings, self._clock)
         hicache = host_cache and self.hicache.make_plugin(scheduler)
         self._features = []
         self.add_plugins(

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Final
 
+from msgspec.structs import replace
+
 from headrace.config.compatibility import EXCLUSIONS
 from headrace.config.flags import choices, flags
+from headrace.core.cache_group import CacheKind
 from headrace.core.list_kind import ListKind
 from headrace.core.snapshot import ListStats, PoolStats, Snapshot, Totals
 from headrace.models.registry import FAMILIES
@@ -84,9 +87,7 @@ def _exported_metrics() -> set[str]:
     pool = PoolStats(capacity=1, free=1, evictable=0, used=0)
     snapshot = Snapshot(
         lists=dict.fromkeys(ListKind, ListStats()),
-        pool=pool,
-        window_pool=pool,
-        device_pool=pool,
+        pools=tuple(replace(pool, kind=kind) for kind in CacheKind),
         totals=Totals(),
         max_running_requests=1,
         weight_version="",

@@ -1,7 +1,6 @@
 """The interface between the model runner and a backend: compile a forward pass, then run batches through it."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Protocol, runtime_checkable
 
 import numpy as np
@@ -9,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, HeadShape, Indexer, LiveOps, Tensor
+from headrace.core.cache_group import BufferedDecodes, BufferMisses, CacheKind
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
@@ -21,41 +21,72 @@ NO_TOKEN: Final = -2
 Forward = Callable[[Context], Tensor]
 
 
-class KvShape(Struct, frozen=True):
-    """The shape of a model's KV cache, and which positions each layer attends to."""
+class CacheGroup(Struct, frozen=True):
+    """Layers that keep their KV in the same way and have the same heads. See `core.cache_group`."""
 
-    layers: int
+    kind: CacheKind
+    layers: tuple[int, ...]  # the layers that store KV here, ascending
     heads: HeadShape
-    int8: bool = False  # int8 with a float32 scale for each head's key and value; otherwise, and if latent, 16 bits
-    window: int = 0  # the sliding window: position `p` attends to positions above `p - window`; 0 for none
-    window_layers: tuple[int, ...] = ()  # the sliding-window layers, ascending
-    block: int = 1  # a token also attends ahead, to the next multiple of this in its sequence; excludes a window
-    indexer: Indexer | None = None  # for sparse attention, which needs latent heads and excludes a window or block
+    window: int = 0  # as in `PoolSpec`; with a sliding one, position `p` attends to positions above `p - window`
+    indexer: Indexer | None = None  # for sparse attention, in at most one latent group; excludes a diffusion block
 
     @property
-    def groups(self) -> tuple["KvShape", ...]:
-        """The shape of each KV pool: the full-attention layers, which may be none, and any sliding-window layers."""
-        counts = [self.layers - len(self.window_layers), len(self.window_layers)] if self.window else [self.layers]
-        return tuple(KvShape(count, self.heads, self.int8, indexer=self.indexer) for count in counts)
+    def sliding_window(self) -> int:
+        return self.window if self.kind is CacheKind.SLIDING_WINDOW else 0
+
+    @property
+    def index_bytes_per_token(self) -> int:
+        return len(self.layers) * self.indexer.size * 2 if self.indexer else 0
+
+    def bytes_per_token(self, int8: bool) -> int:
+        size, copies = self.heads.size, 1 if self.heads.latent else 2
+        return len(self.layers) * self.heads.kv * copies * (size + 4 if int8 else size * 2) + self.index_bytes_per_token
+
+    def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
+        return KvLayout(backend, dtype, len(self.layers), self.heads.kv, self.heads.size, head_bytes)
+
+
+class KvShape(Struct, frozen=True):
+    """The shape of a model's KV cache. A layer that reads another layer's KV is in no group."""
+
+    groups: tuple[CacheGroup, ...]
+    int8: bool = False  # int8 with a float32 scale for each head's key and value; otherwise, and if latent, 16 bits
+    block: int = 1  # a token also attends ahead, to the next multiple of this in its sequence; excludes a window
+
+    @classmethod
+    def uniform(cls, layers: int, heads: HeadShape, int8: bool = False) -> "KvShape":
+        """Returns the shape of `layers` layers that all have these heads, and no window."""
+        return cls(
+            (CacheGroup(CacheKind.LATENT if heads.latent else CacheKind.FULL, tuple(range(layers)), heads),), int8
+        )
 
     def place(self, layer: int) -> tuple[int, int]:
-        """Returns the layer's group, and its index in that group."""
-        before = bisect_left(self.window_layers, layer)
-        return (1, before) if layer in self.window_layers else (0, layer - before)
+        """Returns the first group that stores the layer, and the layer's index in that group."""
+        for index, group in enumerate(self.groups):
+            if layer in group.layers:
+                return index, group.layers.index(layer)
+        raise ValueError(f"layer {layer} is outside the KV cache")
+
+    def group_of(self, layer: int) -> CacheGroup:
+        return self.groups[self.place(layer)[0]]
+
+    def find(self, kind: CacheKind) -> int | None:
+        """Returns the index of the first group of this kind, if there is one."""
+        return next((index for index, group in enumerate(self.groups) if group.kind is kind), None)
+
+    @property
+    def sparse_group(self) -> int | None:
+        """The index of the group that has an indexer. A host-offloaded group holds the device pages of its layers."""
+        return next((index for index, group in enumerate(self.groups) if group.indexer), None)
+
+    @property
+    def has_sliding_window(self) -> bool:
+        return any(group.sliding_window for group in self.groups)
 
     @property
     def bytes_per_token(self) -> int:
         """The KV bytes of one token, summed over all groups."""
-        size, copies = self.heads.size, 1 if self.heads.latent else 2
-        return self.layers * self.heads.kv * copies * (size + 4 if self.int8 else size * 2) + self.index_bytes_per_token
-
-    @property
-    def index_bytes_per_token(self) -> int:
-        return self.layers * self.indexer.size * 2 if self.indexer else 0
-
-    def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
-        """Returns the layout of this shape's pages. Call it on one of the `groups`."""
-        return KvLayout(backend, dtype, self.layers, self.heads.kv, self.heads.size, head_bytes)
+        return sum(group.bytes_per_token(self.int8) for group in self.groups)
 
 
 class LogitsRequest(Struct, gc=False):
@@ -75,43 +106,45 @@ class InputEmbeddings(Struct):
 
 
 class AnswerWindows(Struct):
-    """Answer-window attention: a token attends to its whole prompt, but only to the last `window` answer tokens.
+    """An answer-window group's input: a token attends to its prompt, but only to the last `window` answer tokens.
 
     The KV slots in between may hold anything, and a page that lies entirely among them may be any page of the pool.
     """
 
-    window: int  # as in `Limits`; it includes the token's own position
+    window: int  # as in `PoolSpec`; it includes the token's own position
     starts: NDArray[np.int32]  # for each sequence, the position at which its answer starts
+
+
+GroupInput = AnswerWindows | BufferedDecodes
 
 
 class Batch(Struct):
     """The input of one step, with the tokens of all its sequences concatenated.
 
     A sequence may read pages that an earlier sequence of the same batch writes. KV slots past a sequence's last
-    position hold stale data, possibly NaN, which must not reach any result. In group 1 the same is true of slots before
-    a token's sliding window, and a page that lies entirely before the window may be any page of that pool.
+    position hold stale data, possibly NaN, which must not reach any result. The same is true of slots before a token's
+    sliding window, and a page that lies entirely before the window may be any page of that pool.
     """
 
     tokens: NDArray[np.int32]
     query_start_loc: NDArray[np.int32]  # [sequences + 1]: where each sequence starts in `tokens`, then the total
     start_positions: NDArray[np.int32]  # the position of each sequence's first token in this step
     batch_slots: NDArray[np.int32]  # each sequence's row of `page_tables`
-    page_tables: NDArray[np.int32]  # [layer groups, batch slots, pages]; the same array in every batch
+    page_tables: NDArray[np.int32]  # [cache groups, batch slots, pages]; the same array in every batch
     logits_requests: list[LogitsRequest]  # by ascending index; from none to one for every token
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the previous batch
     token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; a `CompiledEmbedder` needs them
     adapters: NDArray[np.int32] | None = None  # each sequence's LoRA slot, where 0 is none; None if all are 0
     input_embeddings: InputEmbeddings | None = None
     rotary_positions: NDArray[np.int32] | None = None  # M-RoPE positions, [3, tokens]; None means the KV positions
-    buffered: int = 0  # as in `StepPlan`
-    answer_windows: AnswerWindows | None = None
+    group_inputs: dict[int, GroupInput] = {}  # by cache group, for those that need more than page tables
     long_rope: NDArray[np.int32] | None = None  # for each token, 1 for longrope's long frequencies; None if all are 0
 
 
 class SamplerOutput(Struct):
     tokens: list[int]  # one for each logits request
     logprobs: dict[int, TokenLogprob]  # by logits request, for those that asked for logprobs and got a token
-    misses: int = 0  # as in `StepResult`
+    group_outputs: Mapping[int, BufferMisses] = {}  # by cache group
 
 
 class PendingSamplerOutput(Protocol):
@@ -131,18 +164,10 @@ class CompiledModel(Protocol):
     """A compiled forward pass with its KV pools, whose memory is touched only as pages are used."""
 
     @property
-    def kv(self) -> KvStore:
-        """The pages of group 0, for `max_total_tokens`. If the group has no layers, its pages have no bytes."""
+    def pools(self) -> Sequence[KvStore]:
+        """The pool of each cache group. The pages of a group without layers have no bytes.
 
-    @property
-    def window_kv(self) -> KvStore | None:
-        """The pages of the sliding-window layers (group 1), for `max_window_tokens`."""
-
-    @property
-    def device_kv(self) -> KvStore | None:
-        """HiSparse's device pool (group 1), for `max_device_tokens`.
-
-        If there is one, `kv` is the host pool, and the pages of neither include index keys.
+        With a host-offloaded group, neither its pages nor those of its host pool include index keys.
         """
 
     def launch(self, batch: Batch) -> PendingSamplerOutput: ...

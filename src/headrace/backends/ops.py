@@ -190,6 +190,11 @@ class Ops(Protocol):
     ) -> Tensor:
         """Normalizes and rotates each query and key head, stores the keys and values, and returns the queries."""
 
+    def rope_queries(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
+    ) -> Tensor:
+        """`rope_store` for a layer that stores no KV, and whose queries attend to that of the earlier `layer`."""
+
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
@@ -211,7 +216,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Causal attention over the KV cache, this step's tokens included. Returns `heads.value_size` values a head.
 
-        Attention is limited to the layer's sliding window if `KvShape` gives it one, or else by `Batch.answer_windows`.
+        Attention is limited to the sliding or answer window of the layer's `CacheGroup`, if that has one.
         If `KvShape.block` is set, it is causal between blocks and bidirectional within one.
 
         With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled

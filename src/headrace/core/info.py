@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.multimodal import ImageInfo
-from headrace.core.step import pages_for
+from headrace.core.step import pages_for, pages_spanned
 
 Pooling = Literal["first", "mean", "last"]  # over an input's tokens
 BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks, or a block whole pages
@@ -58,19 +59,26 @@ class Limits(Struct, frozen=True):
     """The engine's capacities, with every launch argument that was left unset resolved to a number."""
 
     context_length: int
-    max_total_tokens: int  # the KV cache's capacity, a whole number of pages
+    pools: tuple[PoolSpec, ...]  # one for each cache group
     max_running_requests: int
     chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
     max_adapters: int = 0  # LoRA adapter slots; 0 if LoRA is off
     max_adapter_rank: int = 256
-    # the capacity of the sliding-window layers' KV pool, in whole pages; 0 without such layers
-    max_window_tokens: int = 0
-    window: int = 0  # the sliding window in tokens, including the attending token; 0 without such layers
-    answer_window: int = 0  # a generated token attends to the prompt and this many generated tokens; 0 means all
     block: int = 0  # a diffusion model's block size; 0 for any other model
-    # Under HiSparse, `max_total_tokens` sizes the host pool, and a step fetches only what a device buffer lacks.
-    max_device_tokens: int = 0  # the device pool's capacity, in whole pages; 0 without HiSparse
-    device_buffer: int = 0  # the device KV slots that a request keeps while it decodes
+
+    @property
+    def max_total_tokens(self) -> int:
+        """The capacity of the primary cache group's pool."""
+        return self.pools[0].tokens
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The capacity of the smallest pool that must hold a whole prompt."""
+        return min(pool.tokens for pool in self.pools if not pool.sliding_window)
+
+    @property
+    def has_answer_window(self) -> bool:
+        return any(pool.kind is CacheKind.ANSWER_WINDOW for pool in self.pools)
 
     @property
     def step_tokens(self) -> int:
@@ -85,19 +93,19 @@ class Limits(Struct, frozen=True):
         """The maximum length of a prompt and its output together."""
         return self.max_tokens_with(0)
 
-    @property
-    def answer_pages(self) -> int:
-        """The maximum number of pages that the answer window spans."""
-        return pages_for(self.answer_window - 1) + 1
-
     def max_tokens_with(self, prompt: int) -> int:
         """Returns `max_request_tokens` for a prompt of this length.
 
-        A request may outgrow the KV cache if its answer window fits beside its prompt.
+        A request may outgrow a sliding-window pool, and an answer-window pool in which that fits beside its prompt.
         """
-        if self.answer_window and pages_for(prompt) + self.answer_pages <= pages_for(self.max_total_tokens):
-            return self.context_length
-        return min(self.context_length, self.max_device_tokens or self.max_total_tokens)
+        longest = self.context_length
+        for pool in self.pools:
+            recycles_pages = pool.kind is CacheKind.ANSWER_WINDOW and (
+                pages_for(prompt) + pages_spanned(pool.window) <= pages_for(pool.tokens)
+            )
+            if not (recycles_pages or pool.sliding_window):
+                longest = min(longest, pool.tokens)
+        return longest
 
 
 class EngineInfo(Struct, frozen=True):

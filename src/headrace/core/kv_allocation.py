@@ -28,31 +28,30 @@ class KvCopy(Protocol):
         """Stops the copy, which never touches the pages after this returns. Blocks for one short local copy at most."""
 
 
-class WindowAllocation(Struct, eq=False):
-    """A request's pages in the KV pool of the sliding-window layers."""
+class GroupAllocation(Struct, eq=False):
+    """A request's pages in one cache group. A group's manager may subclass it, to keep its own records."""
 
-    pages: list[int]  # indexed by page position in the whole sequence
-    first: int  # the entries before this index have left the window, and are stale
-    published: int  # the entries before this index have been offered to the prefix cache
+    table: list[int]  # the page table; entries that no token will read again may be stale
 
     @property
     def held(self) -> list[int]:
-        return self.pages[self.first :]
+        """The pages that the request owns or has locked."""
+        return self.table
 
 
 class KvAllocation(Struct, eq=False):
-    """A request's batch slot and KV pages.
-
-    `pages[:shared]` are locked in the prefix cache, and the rest are private to this allocation.
-    """
+    """A request's batch slot, and its pages in every cache group."""
 
     serial: int
     batch_slot: int
-    pages: list[int]
-    page_tables: tuple[list[int], ...]  # `pages`, then any sliding-window table, as a `ScheduledRequest` takes them
-    shared: int
+    groups: tuple[GroupAllocation, ...]
+    page_tables: tuple[list[int], ...]  # the `table` of each of `groups`, as a `ScheduledRequest` takes them
     namespace: Namespace | None  # the prefix cache namespace; None shares nothing
     epoch: int  # the prefix cache's epoch at admission; KV from an earlier epoch is never shared again
     copies: list[KvCopy] = []  # revoked before any page is freed
-    window: WindowAllocation | None = None
     saved: int = 0  # how many pages have been offered to HiCache
+
+    @property
+    def pages(self) -> list[int]:
+        """The pages that the request holds in the primary cache group. Those of its prompt come first, in order."""
+        return self.groups[0].held

@@ -44,5 +44,5 @@ class KvStore(Protocol):
         """Overwrites the pages. Corrupt `data` affects only the requests that attend to these slots."""
 
 
-# returns a store for each layer group; call it each time, as pools may be freed
+# Returns a store for each cache group. Call it each time, because the pools may be freed.
 KvStores = Callable[[], Sequence[KvStore]]

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from headrace.core.cache_group import CacheKind
 from headrace.core.list_kind import ListKind, Load
 
 
@@ -19,6 +20,7 @@ class PoolStats(Struct, frozen=True, gc=False):
     evictable: int
     used: int
     pinned_sessions: int = 0
+    kind: CacheKind = CacheKind.FULL
 
     @property
     def usage(self) -> float:
@@ -53,7 +55,7 @@ class Totals(Struct, gc=False):
 
 class Snapshot(Struct, frozen=True):
     lists: dict[ListKind, ListStats]  # every kind
-    pool: PoolStats
+    pools: tuple[PoolStats, ...]  # one for each cache group
     totals: Totals
     max_running_requests: int
     weight_version: str
@@ -63,13 +65,19 @@ class Snapshot(Struct, frozen=True):
     recent_cache_hit_rate: float  # the prefix cache hit rate of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
     asleep: bool = False  # the engine's memory is released, so no step can run; `paused` is then true as well
-    window_pool: PoolStats | None = None  # the sliding-window layers' pool, if the model has any
-    device_pool: PoolStats | None = None  # under HiSparse, where `pool` is the host's
+
+    @property
+    def pool(self) -> PoolStats:
+        """The primary cache group's pool. Under HiSparse, that is the host pool."""
+        return self.pools[0]
 
     @property
     def kv_usage(self) -> float:
         """The usage of the fullest KV pool."""
-        return max(pool.usage for pool in (self.pool, self.window_pool, self.device_pool) if pool)
+        return max(pool.usage for pool in self.pools)
+
+    def pools_of(self, kind: CacheKind) -> list[PoolStats]:
+        return [pool for pool in self.pools if pool.kind is kind]
 
     def requests(self, load: Load) -> int:
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)

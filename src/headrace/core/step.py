@@ -1,10 +1,11 @@
 """The interface between the scheduler and a model runner: the plan of a step, and its result."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Final, Protocol
 
 from msgspec import Struct
 
+from headrace.core.cache_group import BufferedDecodes, BufferMisses
 from headrace.core.constraint import Constraint
 from headrace.core.messages import GenerateReq
 from headrace.core.multimodal import MultiModalItem
@@ -19,6 +20,11 @@ NO_ANSWER: Final = 2**31 - 1
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def pages_spanned(tokens: int) -> int:
+    """Returns the most pages that a run of this many tokens can touch."""
+    return pages_for(tokens - 1) + 1
 
 
 class LogitEdits(Struct, gc=False):
@@ -67,7 +73,7 @@ class ScheduledRequest(Struct, gc=False):
     allocation: int  # the `KvAllocation`'s serial, never reused; the pages of computed tokens change only with it
     start: int
     tokens: list[int]
-    page_tables: tuple[list[int], ...]  # one per layer group; borrowed, so valid only during `launch`
+    page_tables: tuple[list[int], ...]  # one per cache group; borrowed, so valid only during `launch`
     sampler: Sampler | None  # samples the token after the last one; None samples nothing
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
@@ -105,7 +111,7 @@ class StepPlan(Struct):
     draft_token_budget: int = 0  # how many draft tokens the step can hold in all
     # The vision encoder inputs that the next prefill chunk waits for. `scheduled_reqs` may then be empty.
     encoder_inputs: Sequence[MultiModalItem] = ()
-    buffered: int = 0  # HiSparse: this many leading requests decode one token from a device buffer, not from full KV
+    group_inputs: dict[int, BufferedDecodes] = {}  # by cache group, for those that need more than page tables
 
     @property
     def is_empty(self) -> bool:
@@ -121,7 +127,7 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptLogprobsRequest.targets`
     errors: dict[int, str] = {}  # an error fails only that request
     embeddings: dict[int, bytes] = {}  # float32, pooled over the input up to the end of this chunk
-    misses: int = 0  # HiSparse: keys that were fetched into device buffers, over all layers
+    group_outputs: Mapping[int, BufferMisses] = {}  # by cache group
 
 
 class LaunchedStep(Protocol):

@@ -51,7 +51,7 @@ class Controls:
             case FlushReq():
                 self._flushes.append((self._clock() + call.timeout, call))
             case WatchCacheReq():
-                self._scheduler.kv_cache.cache.tree.watch(call.watch)
+                self._scheduler.kv_cache.tree.watch(call.watch)
                 self._replies.append(ControlReply(call.call, True, "Cache events switched."))
             case ListRequestsReq():
                 listing = msgspec.msgpack.encode(list_requests(self._scheduler, call))

@@ -18,12 +18,12 @@ from headrace.engine.plugins import install_plugins
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
-from headrace.features.diffusion.launch import build_dllm, dllm_algorithm_of, dllm_cache_manager
+from headrace.features.diffusion.launch import build_dllm, dllm_algorithm_of
 from headrace.features.disaggregation.launch import build_pd_connector
 from headrace.features.documents.parking import Parking
 from headrace.features.hicache.file_backend import FileBackend
 from headrace.features.hicache.launch import build_hicache, open_file_backend
-from headrace.features.hisparse.launch import build_hisparse, check_hisparse, hisparse_cache_manager, hisparse_loader
+from headrace.features.hisparse.launch import build_hisparse, check_hisparse, hisparse_loader
 from headrace.features.lora.slots import AdapterSlots
 from headrace.features.speculative.launch import load_models, max_draft_tokens, with_speculation
 from headrace.features.weight_update.handler import WeightUpdates
@@ -71,7 +71,7 @@ def make_loop(
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
-    scheduler = Scheduler(config, time.monotonic, dllm_cache_manager(config) or hisparse_cache_manager(config))
+    scheduler = Scheduler(config, time.monotonic)
     encoder_scheduling = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
     hicache = build_hicache(args, model, file_backend, start_in_thread, scheduler)

@@ -203,5 +203,5 @@ class EngineLoop:
     def _publish(self) -> None:
         replies = self._controls.advance()
         accepted, outputs = self._scheduler.outbox.drain()
-        kv_events = self._scheduler.kv_cache.cache.tree.take_events()
+        kv_events = self._scheduler.kv_cache.tree.take_events()
         self._deliver(EngineUpdate(self._scheduler.snapshot(), accepted, outputs, replies, kv_events))

@@ -50,7 +50,7 @@ def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
     config = scheduler.config
     if config.whole_prompts:
         yield WholePrompts()
-    if config.limits.answer_window:
+    if config.limits.has_answer_window:
         yield AnswerStarts(scheduler.lists)
     if config.prefill_spans:
         yield KvVersions()

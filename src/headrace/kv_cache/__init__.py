@@ -1,1 +1,1 @@
-"""KV cache bookkeeping: which pages are free, cached or in use. Holds page numbers, never tensors."""
+"""KV cache bookkeeping: which pages are free, cached or in use. It holds page numbers, never tensors."""

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Forward, KvShape
+from headrace.backends.backend import CacheGroup, Forward, KvShape
 from headrace.backends.ops import HeadShape
 from headrace.config.field_types import Positive
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo, Pooling
 from headrace.models.quantization.methods import read_quantization_config
@@ -37,6 +38,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     # each input instead of logits.
     pooling: Pooling | None = field(default=None, name="$pooling")
     served_context: int | None = field(default=None, name="$context")  # --context-length
+    # Set only in a tensor-parallel rank's shard: `cache_groups`, with that rank's heads.
+    rank_groups: tuple[CacheGroup, ...] = field(default=(), name="$groups")
 
     vocab_size: Positive
     hidden_size: Positive
@@ -92,19 +95,53 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> HeadShape:
+        """The heads that `config.json` gives for the whole model. A layer's own are `layer_heads`."""
         num_heads = self.num_attention_heads
         return HeadShape(
             num_heads, self.num_key_value_heads or num_heads, self.head_dim or self.hidden_size // num_heads
         )
 
+    def layer_heads(self, layer: int) -> HeadShape:
+        return self.heads
+
+    def layer_rope(self, layer: int) -> Rope:
+        return self.rope
+
+    def layer_window(self, layer: int) -> int | None:
+        """Returns the layer's sliding window, or None if it has none."""
+        return self.active_sliding_window if self.is_sliding_layer(layer) else None
+
+    def kv_source(self, layer: int) -> int:
+        """Returns the layer whose KV `layer` attends to: itself, or an earlier one with the same heads and window."""
+        return layer
+
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Groups the layers that store KV by their window and heads, with the sliding-window groups last.
+
+        A sliding window that covers the whole context is treated as full attention.
+        """
+        context = self.served_context or self.rope.context_length
+        members: dict[tuple[int, HeadShape], list[int]] = {}
+        for layer in range(self.num_hidden_layers):
+            if self.kv_source(layer) == layer:
+                window = self.layer_window(layer) or context
+                members.setdefault((window if window < context else 0, self.layer_heads(layer)), []).append(layer)
+        if all(window for window, _ in members):
+            members[0, self.layer_heads(0)] = []  # the primary group
+
+        def group(window: int, heads: HeadShape) -> CacheGroup:
+            layers = tuple(members[window, heads])
+            if window:
+                return CacheGroup(CacheKind.SLIDING_WINDOW, layers, heads, window)
+            if self.answer_window:
+                return CacheGroup(CacheKind.ANSWER_WINDOW, layers, heads, self.answer_window)
+            return CacheGroup(CacheKind.LATENT if heads.latent else CacheKind.FULL, layers, heads)
+
+        return tuple(group(*key) for key in sorted(members, key=lambda key: key[0] > 0))
+
     @property
     def kv(self) -> KvShape:
-        """The KV cache's shape. A sliding window that covers the whole context is treated as full attention."""
-        num_layers, window = self.num_hidden_layers, self.active_sliding_window
-        sliding_layers = tuple(filter(self.is_sliding_layer, range(num_layers)))
-        if not sliding_layers or window is None or window >= (self.served_context or self.rope.context_length):
-            return KvShape(num_layers, self.heads, block=self.diffusion.size if self.diffusion else 1)
-        return KvShape(num_layers, self.heads, window=window, window_layers=sliding_layers)
+        return KvShape(self.rank_groups or self.cache_groups(), block=self.diffusion.size if self.diffusion else 1)
 
     @property
     def rope(self) -> Rope:
@@ -117,11 +154,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return read_rope(self.rope_scaling | present, self.max_position_embeddings)
 
     @property
-    def ropes(self) -> tuple[Rope, Rope]:
-        """The RoPE of the full-attention layers, and that of the sliding-window layers."""
-        return self.rope, self.rope
-
-    @property
     def short_rope_length(self) -> int | None:
         """The longest sequence that uses LongRoPE's short factors, or None for any other kind of RoPE."""
         rope = self.rope
@@ -132,9 +164,19 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """For M-RoPE, the position axis (0 time, 1 height, 2 width) of each rotary pair: [rotary_dim / 2]."""
         return None
 
-    def rotary_args(self, rope: Rope) -> tuple[NDArray[np.float32], float]:
-        """Returns the inverse frequencies and the scale that `Ops.rotary` takes."""
-        return rope.inv_freq(self.heads.size - self.heads.latent), rope.attention_scaling
+    def rotary_key(self, layer: int) -> tuple[Rope, int]:
+        """Returns the layer's RoPE, and the size of the part of a head that it applies to."""
+        heads = self.layer_heads(layer)
+        return self.layer_rope(layer), heads.size - heads.latent
+
+    def rotary_layers(self) -> dict[tuple[Rope, int], int]:
+        """Returns a layer for each distinct `rotary_key`."""
+        return {self.rotary_key(layer): layer for layer in range(self.num_hidden_layers)}
+
+    def rotary_args(self, layer: int) -> tuple[NDArray[np.float32], float]:
+        """Returns the layer's inverse frequencies and scale, as `Ops.rotary` takes them."""
+        rope, size = self.rotary_key(layer)
+        return rope.inv_freq(size), rope.attention_scaling
 
     @property
     def active_sliding_window(self) -> int | None:
@@ -143,7 +185,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def answer_window(self) -> int:
-        """See `Limits.answer_window`. It applies to every layer, so such a model has no sliding-window layer."""
+        """The answer window of the layers that have no sliding window, or 0 for none."""
         return 0
 
     def is_sliding_by_default(self, layer: int) -> bool:
@@ -173,21 +215,31 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def check(self) -> None:
         """Raises a `LaunchError` that names any config field that `build` would get wrong."""
-        heads = self.heads
         read_quantization_config(self.quantization_config)
         if self.hidden_act not in self.supported_activations:
             supported = self.supported_activations[0]
             raise LaunchError(f"hidden_act {self.hidden_act!r} is not supported (supported: {supported})")
-        if heads.query % heads.kv:
-            raise LaunchError(f"num_key_value_heads {heads.kv} does not divide {heads.query} query heads")
-        if heads.size % 2 or not 0 < heads.size <= _MAX_HEAD_DIM:
-            raise LaunchError(f"head_dim must be even, positive and at most {_MAX_HEAD_DIM}, not {heads.size}")
+        self._check_heads()
         self._check_layer_types()
         self._check_ropes()
         if self.diffusion and self.diffusion.mask_token >= self.vocab_size:
             raise LaunchError(
                 f"mask_token_id {self.diffusion.mask_token} is outside the vocabulary of {self.vocab_size}"
             )
+
+    def _check_heads(self) -> None:
+        for layer in range(self.num_hidden_layers):
+            heads, source = self.layer_heads(layer), self.kv_source(layer)
+            if heads.query % heads.kv:
+                raise LaunchError(f"num_key_value_heads {heads.kv} does not divide {heads.query} query heads")
+            if heads.size % 2 or not 0 < heads.size <= _MAX_HEAD_DIM:
+                raise LaunchError(f"head_dim must be even, positive and at most {_MAX_HEAD_DIM}, not {heads.size}")
+            is_stored = 0 <= source <= layer and self.kv_source(source) == source
+            if not is_stored or (heads, self.layer_window(layer)) != (
+                self.layer_heads(source),
+                self.layer_window(source),
+            ):
+                raise LaunchError(f"layer {layer} cannot share the KV of layer {source}")
 
     def _check_layer_types(self) -> None:
         if unknown := sorted(set(self.layer_types).difference(_LAYER_TYPES)):
@@ -198,10 +250,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
             raise LaunchError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
 
     def _check_ropes(self) -> None:
-        for rope in self.ropes:
+        for (rope, _), layer in self.rotary_layers().items():
             if rope.partial_rotary_factor != 1 and not self.partial_rotary:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported")
-            if not self.rotary_args(rope)[0].size:
+            if not self.rotary_args(layer)[0].size:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves no dimensions to rotate")
             if isinstance(rope, LongRope) and rope.original_max_position_embeddings != self.short_rope_length:
                 raise LaunchError("longrope in sliding-window layers needs the same length in full-attention layers")

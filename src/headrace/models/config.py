@@ -117,7 +117,9 @@ def make_config(
     name, family = _identify(saved | overrides, origin)
     fields = family.normalize_config(saved) | family.normalize_config(overrides)
     _warn_of_unknown_overrides(family.normalize_config(overrides).keys() - saved.keys(), family)
-    architecture = structs.replace(convert(fields, family, origin, _NULLABLE_FIELDS), served_context=context)
+    architecture = structs.replace(
+        convert(fields, family, origin, _NULLABLE_FIELDS), served_context=context, rank_groups=()
+    )
     try:
         architecture.check()
     except LaunchError as error:

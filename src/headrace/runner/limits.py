@@ -1,7 +1,8 @@
 """Sizes the KV cache, and chooses the batch limits that the launch flags leave open."""
 
 import logging
-from typing import Final, NamedTuple
+from collections.abc import Sequence
+from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
-from headrace.runner.sliding_window import divide_pools, max_window_pages, min_window_pages
+from headrace.runner.pool_sizes import GroupCost, PoolSizer, PoolSizes
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +37,8 @@ class MemoryEstimate(Struct, frozen=True):
 
     available: int  # before the weights are loaded
     weights: int
-    kv_per_token: int  # in the full-attention layers
+    groups: Sequence[GroupCost]
     working: int | None = None  # a step's peak on a GPU, where the KV pool takes the rest
-    window_per_token: int = 0
-
-
-class PoolSizes(NamedTuple):
-    pages: int
-    window_pages: int
-    reason: str
 
 
 def format_bytes(count: int) -> str:
@@ -52,7 +46,7 @@ def format_bytes(count: int) -> str:
 
 
 def unconstrained_limits(
-    args: ModelArgs, model_context: int, defaults: BatchDefaults, window: int = 0, answer_window: int = 0
+    args: ModelArgs, model_context: int, groups: Sequence[GroupCost], defaults: BatchDefaults
 ) -> Limits:
     """Returns the limits that would apply with unlimited memory."""
     context = args.context_length or model_context
@@ -68,42 +62,31 @@ def unconstrained_limits(
     pool = args.max_total_tokens or running * pages_for(context) * PAGE_TOKENS
     if pool < PAGE_TOKENS:
         raise LaunchError(f"--max-total-tokens {pool} is less than one page of {PAGE_TOKENS} tokens")
-    limits = Limits(
-        context,
-        pool // PAGE_TOKENS * PAGE_TOKENS,
-        running,
-        min(chunk, pool),
-        window=window,
-        answer_window=answer_window,
-    )
-    window_pages = max_window_pages(limits, args.swa_full_tokens_ratio) if window else 0
-    return replace(limits, max_window_tokens=window_pages * PAGE_TOKENS)
+    sizer = PoolSizer(groups, pool // PAGE_TOKENS, context, running, min(chunk, pool), args.swa_full_tokens_ratio)
+    return Limits(context, sizer.pools(sizer.unconstrained), running, min(chunk, pool))
 
 
 def resolve_limits(
-    args: ModelArgs,
-    model_context: int,
-    memory: MemoryEstimate,
-    defaults: BatchDefaults = CPU_DEFAULTS,
-    window: int = 0,
-    answer_window: int = 0,
+    args: ModelArgs, model_context: int, memory: MemoryEstimate, defaults: BatchDefaults = CPU_DEFAULTS
 ) -> Limits:
     """Returns the limits that fit in `memory`, and logs them."""
-    unconstrained = unconstrained_limits(args, model_context, defaults, window, answer_window)
+    unconstrained = unconstrained_limits(args, model_context, memory.groups, defaults)
     context, running = unconstrained.context_length, unconstrained.max_running_requests
-    pages, window_pages, reason = pool_pages(args, memory, unconstrained)
-    pool, window_pool = pages * PAGE_TOKENS, window_pages * PAGE_TOKENS
+    sizer = _sizer(args, memory, unconstrained)
+    sizes, reason = _pool_sizes(args, memory, sizer, unconstrained)
+    pool = sizes.pages * PAGE_TOKENS
     # No step can compute more tokens than the pool holds, and activations are sized by the chunk.
     chunk = min(unconstrained.chunked_prefill_size, pool)
-    limits = replace(unconstrained, max_total_tokens=pool, max_window_tokens=window_pool, chunked_prefill_size=chunk)
-    logger.info("KV pool: %d tokens, up to %s (%s)", pool, format_bytes(pool * memory.kv_per_token), reason)
-    if window:
-        size = format_bytes(window_pool * memory.window_per_token)
-        logger.info("Sliding-window KV pool (window of %d): %d tokens, up to %s", window, window_pool, size)
+    limits = replace(unconstrained, pools=sizer.pools(sizes), chunked_prefill_size=chunk)
+    logger.info("KV pool: %d tokens, up to %s (%s)", pool, format_bytes(pool * sizer.full_cost), reason)
+    for spec, group in zip(limits.pools, memory.groups, strict=True):
+        if spec.sliding_window:
+            size = format_bytes(spec.tokens * group.bytes_per_token)
+            logger.info("Sliding-window KV pool (window of %d): %d tokens, up to %s", spec.window, spec.tokens, size)
     logger.info("Context: %d tokens (%s)", context, "--context-length" if args.context_length else "the model's")
     logger.info("Batches: up to %d requests, and %d prompt tokens a step", running, limits.chunked_prefill_size)
     if pool < context:
-        bounded = "a prompt and its answer's window" if answer_window else "a request"
+        bounded = "a prompt and its answer's window" if limits.has_answer_window else "a request"
         logger.warning("The KV pool is smaller than the context, so %s may total at most %d tokens", bounded, pool)
     return limits
 
@@ -133,32 +116,41 @@ def _chunked_prefill_size(requested: int | None, context: int, default: int) -> 
     return requested
 
 
-def pool_pages(args: ModelArgs, memory: MemoryEstimate, unconstrained: Limits) -> PoolSizes:
-    """Returns the pages of the full-attention and sliding-window KV pools. Raises `LaunchError` if they cannot fit."""
-    budget, budget_text = _budget(args, memory)
-    spare, full_cost, window_cost = (
-        (budget - memory.weights) // PAGE_TOKENS,
-        memory.kv_per_token,
-        memory.window_per_token,
+def check_pools_fit(args: ModelArgs, memory: MemoryEstimate, unconstrained: Limits) -> None:
+    _pool_sizes(args, memory, _sizer(args, memory, unconstrained), unconstrained)
+
+
+def _sizer(args: ModelArgs, memory: MemoryEstimate, unconstrained: Limits) -> PoolSizer:
+    return PoolSizer(
+        memory.groups,
+        pages_for(unconstrained.max_sequence_tokens),
+        unconstrained.context_length,
+        unconstrained.max_running_requests,
+        unconstrained.chunked_prefill_size,
+        args.swa_full_tokens_ratio,
     )
-    fitting_pages = spare // (full_cost + window_cost)
+
+
+def _pool_sizes(
+    args: ModelArgs, memory: MemoryEstimate, sizer: PoolSizer, unconstrained: Limits
+) -> tuple[PoolSizes, str]:
+    """Returns the sizes of all KV pools, and the reason for them. Raises `LaunchError` if they cannot fit."""
+    budget, budget_text = _budget(args, memory)
+    spare = (budget - memory.weights) // PAGE_TOKENS
+    fitting_pages = spare // (sizer.full_cost + sizer.window_cost)
     if fitting_pages < 1:
         raise LaunchError(
             f"the weights need {format_bytes(memory.weights)}, which leaves no room for KV in {budget_text}"
         )
-    max_pages = unconstrained.max_total_tokens // PAGE_TOKENS
+    max_pages = sizer.unconstrained.pages
     if args.max_total_tokens is not None:
-        window_reserve = min_window_pages(unconstrained) * window_cost
-        if max_pages * full_cost + window_reserve > spare:
-            fitting_pages = max(fitting_pages, (spare - window_reserve) // max(full_cost, 1))
+        if max_pages * sizer.full_cost + sizer.min_window_budget > spare:
+            fitting_pages = max(fitting_pages, (spare - sizer.min_window_budget) // max(sizer.full_cost, 1))
             raise LaunchError(
                 f"--max-total-tokens {args.max_total_tokens} is too many: "
                 f"only {fitting_pages * PAGE_TOKENS} tokens fit beside the weights in {budget_text}"
             )
-        window_pages = min(
-            unconstrained.max_window_tokens // PAGE_TOKENS, (spare - max_pages * full_cost) // max(window_cost, 1)
-        )
-        return PoolSizes(max_pages, window_pages, "--max-total-tokens")
+        return sizer.fill_windows(spare), "--max-total-tokens"
     if args.mem_fraction_static or memory.working is not None:
         pages, reason = fitting_pages, budget_text
     else:
@@ -166,14 +158,11 @@ def pool_pages(args: ModelArgs, memory: MemoryEstimate, unconstrained: Limits) -
         # of what the weights leave, or up to half where that is what one whole context needs.
         pages = max(1, fitting_pages // 4, min(pages_for(unconstrained.context_length), fitting_pages // 2))
         reason = f"a share of {budget_text}"
-    window_pages = 0
-    if unconstrained.window:
-        pages, window_pages = divide_pools(pages, full_cost, window_cost, unconstrained, args.swa_full_tokens_ratio)
-    if pages > max_pages:
-        return PoolSizes(
-            max_pages, window_pages, f"a whole context for each of {unconstrained.max_running_requests} requests"
-        )
-    return PoolSizes(pages, window_pages, reason)
+    sizes = sizer.divide(pages)
+    if sizes.pages > max_pages:
+        reason = f"a whole context for each of {unconstrained.max_running_requests} requests"
+        return replace(sizes, pages=max_pages), reason
+    return sizes, reason
 
 
 def _budget(args: ModelArgs, memory: MemoryEstimate) -> tuple[int, str]:

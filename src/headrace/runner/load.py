@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
 from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
@@ -27,9 +28,9 @@ from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
     MemoryEstimate,
+    check_pools_fit,
     format_bytes,
     gpu_defaults,
-    pool_pages,
     resolve_limits,
     unconstrained_limits,
     with_lora_limits,
@@ -38,6 +39,7 @@ from headrace.runner.limits import (
 from headrace.runner.model import CompileRunner, LoadedModel
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.multimodal import MultiModalInputBuilder
+from headrace.runner.pool_sizes import GroupCost
 from headrace.runner.provenance import DigestedTensors, launch_digest
 from headrace.runner.shard_spec import UNSHARDED, ShardSpec
 from headrace.runner.vision_encoder import VisionEncoder, image_info
@@ -57,6 +59,14 @@ class Footprint(Struct, frozen=True):
 
 NO_FOOTPRINT: Final = Footprint()
 
+
+class HostOffload(Struct, frozen=True):
+    """Keeps the KV of a model's sparse layers in a host pool, with a host-offloaded group for their device pages."""
+
+    host_to_device_ratio: float
+    buffer: int  # the device slots that a request keeps while it decodes
+
+
 ModelLoader = Callable[[ModelArgs, Backend | None, Footprint], LoadedModel]
 
 
@@ -71,6 +81,7 @@ def load_model(
     backend: Backend | None = None,
     reserved: Footprint = NO_FOOTPRINT,
     shard_spec: ShardSpec = UNSHARDED,
+    offload: HostOffload | None = None,
 ) -> LoadedModel:
     """Loads the weights, sizes the KV cache and compiles the forward pass.
 
@@ -100,14 +111,16 @@ def load_model(
     if vision_encoder:
         weight_bytes = max(weight_bytes - weights.nbytes, 0)
         reserved = replace(reserved, weights=reserved.weights + vision_encoder.working_bytes)
+    kv = _kv_shape(args, architecture, offload)
+    costs = _group_costs(kv, reserved, offload)
     if isinstance(backend, Accelerator):
         limits, compile_runner = _load_on_gpu(
-            args, architecture, weights, weight_bytes, reserved, backend, shard_spec, vision_encoder
+            args, architecture, weights, weight_bytes, reserved, kv, costs, backend, shard_spec, vision_encoder
         )
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
         limits, compile_runner = _load_on_host(
-            args, config, weights, weight_bytes, reserved, backend, shard_spec, vision_encoder
+            args, config, weights, weight_bytes, reserved, kv, costs, backend, shard_spec, vision_encoder
         )
         advice = _HOST_ADVICE
     check_unused(tensors, weights.parameters.keys(), overridden=bool(args.json_model_override_args))
@@ -118,7 +131,7 @@ def load_model(
         tokenizer_folder=str(tokenizer),
         device="cuda" if isinstance(backend, Accelerator) else "cpu",
         accelerator=backend.description,
-        kv_bytes=_kv_bytes(_kv_shape(args, architecture), limits),
+        kv_bytes=_kv_bytes(kv, limits),
     )
     if isinstance(source, DigestedTensors):
         info = replace(info, provenance=launch_digest(args, backend, config, info.model, source))
@@ -137,6 +150,8 @@ def _load_on_host(
     weights: Weights,
     weight_bytes: int,
     reserved: Footprint,
+    kv: KvShape,
+    costs: list[GroupCost],
     backend: Backend,
     shard_spec: ShardSpec,
     vision_encoder: VisionEncoder | None,
@@ -146,10 +161,9 @@ def _load_on_host(
     context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
-    kv = _kv_shape(args, architecture)
     available = shard_spec.host_memory(args.host_memory or available_memory())
-    memory = _memory_estimate(available, weight_bytes, kv, reserved)
-    limits = resolve_limits(args, context, memory, window=kv.window, answer_window=architecture.answer_window)
+    memory = MemoryEstimate(available, weight_bytes + reserved.weights, costs)
+    limits = resolve_limits(args, context, memory)
     limits = shard_spec.agree_on_limits(
         with_lora_limits(args, with_diffusion_blocks(limits, architecture.diffusion), by_default=True)
     )
@@ -169,25 +183,27 @@ def _load_on_gpu(
     weights: Weights,
     weight_bytes: int,
     reserved: Footprint,
+    kv: KvShape,
+    costs: list[GroupCost],
     gpu: Accelerator,
     shard_spec: ShardSpec,
     vision_encoder: VisionEncoder | None,
 ) -> tuple[Limits, CompileRunner]:
     """Builds the model and profiles its largest step. The KV pool gets the memory that is then left."""
-    kv, context = _kv_shape(args, architecture), architecture.rope.context_length
+    context = architecture.rope.context_length
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        unconstrained = unconstrained_limits(args, context, defaults, kv.window, architecture.answer_window)
+        unconstrained = unconstrained_limits(args, context, costs, defaults)
         unconstrained = with_diffusion_blocks(unconstrained, architecture.diffusion)
         unconstrained = shard_spec.agree_on_limits(with_lora_limits(args, unconstrained, by_default=False))
-        pool_pages(args, _memory_estimate(available, weight_bytes, kv, reserved, working=0), unconstrained)
+        check_pools_fit(args, MemoryEstimate(available, weight_bytes + reserved.weights, costs, 0), unconstrained)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, unconstrained)
-    memory = _memory_estimate(available, available - gpu.free_memory(), kv, reserved, working)
-    limits = resolve_limits(args, context, memory, defaults, kv.window, architecture.answer_window)
+    memory = MemoryEstimate(available, available - gpu.free_memory() + reserved.weights, costs, working)
+    limits = resolve_limits(args, context, memory, defaults)
     limits = shard_spec.agree_on_limits(
         with_lora_limits(args, with_diffusion_blocks(limits, architecture.diffusion), by_default=False)
     )
@@ -201,23 +217,32 @@ def _compile_vision(vision_encoder: VisionEncoder | None, limits: Limits) -> Mul
     return vision_encoder.compile(limits) if vision_encoder else None
 
 
-def _kv_shape(args: ModelArgs, architecture: Architecture) -> KvShape:
-    return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
+def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload | None = None) -> KvShape:
+    kv = replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
+    if offload is None or kv.sparse_group is None:
+        return kv
+    device = replace(kv.groups[kv.sparse_group], kind=CacheKind.HOST_OFFLOADED, window=offload.buffer, indexer=None)
+    return replace(kv, groups=(*kv.groups, device))
 
 
-def _memory_estimate(
-    available: int, weights: int, kv: KvShape, reserved: Footprint, working: int | None = None
-) -> MemoryEstimate:
-    full = kv.groups[0].bytes_per_token
-    return MemoryEstimate(
-        available, weights + reserved.weights, full + reserved.kv_per_token, working, kv.bytes_per_token - full
+def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) -> list[GroupCost]:
+    """A reserved model's KV is charged to the primary group, whose page numbers it uses."""
+    primary, *others = (
+        GroupCost(
+            group.bytes_per_token(kv.int8),
+            group.kind,
+            group.window,
+            offload.host_to_device_ratio if offload and group.indexer else 1,
+        )
+        for group in kv.groups
     )
+    return [replace(primary, bytes_per_token=primary.bytes_per_token + reserved.kv_per_token), *others]
 
 
 def _kv_bytes(kv: KvShape, limits: Limits) -> int:
-    tokens = (limits.max_total_tokens, limits.max_window_tokens)
-    device = (kv.bytes_per_token - kv.index_bytes_per_token) * limits.max_device_tokens
-    return device + sum(group.bytes_per_token * count for group, count in zip(kv.groups, tokens, strict=False))
+    return sum(
+        group.bytes_per_token(kv.int8) * pool.tokens for group, pool in zip(kv.groups, limits.pools, strict=True)
+    )
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class LoadedModel:
 
     @property
     def pools(self) -> Sequence[KvStore]:
-        """The KV pool of each layer group. Do not keep a reference, or a pool would outlive its compiled model."""
+        """The KV pool of each cache group. Do not keep a reference, or a pool would outlive its compiled model."""
         assert isinstance(self._runner, ModelRunner)
         return self._runner.pools
 

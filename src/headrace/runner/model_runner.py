@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, AnswerWindows, Batch, CompiledModel, LogitsRequest, PendingSamplerOutput
+from headrace.core.cache_group import CacheKind
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
@@ -21,7 +22,7 @@ class PageTables:
     """The page table of every batch slot, as the backend reads it. A step writes only the entries that changed."""
 
     def __init__(self, limits: Limits) -> None:
-        groups, batch_slots = 2 if limits.window or limits.max_device_tokens else 1, limits.max_running_requests
+        groups, batch_slots = len(limits.pools), limits.max_running_requests
         self.array = np.zeros((groups, batch_slots, pages_for(limits.max_request_tokens)), np.int32)
         # (group, batch slot) -> (allocation, pages written).
         self._written: dict[tuple[int, int], tuple[int, int]] = {}
@@ -30,7 +31,7 @@ class PageTables:
         """Writes the request's new pages to `array`, and appends their flat indexes to `new_pages`."""
         for group, pages in enumerate(scheduled_req.page_tables):
             allocation, known = self._written.get((group, scheduled_req.batch_slot), (scheduled_req.allocation, 0))
-            # Pages past the computed tokens may have been lent for draft tokens and since replaced.
+            # Pages past the computed tokens may have been allocated for draft tokens and since replaced.
             known = min(known, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
             if known < len(pages):
                 self.array[group, scheduled_req.batch_slot, known : len(pages)] = pages[known:]
@@ -67,7 +68,7 @@ class _PendingStep(Struct):
 
     def result(self) -> StepResult:
         sampler_output = self.pending.wait()
-        result = StepResult([[] for _ in range(self.num_reqs)], misses=sampler_output.misses)
+        result = StepResult([[] for _ in range(self.num_reqs)], group_outputs=sampler_output.group_outputs)
         for req_index, logits_indexes in self.prompt_ranges.items():
             if NO_TOKEN in sampler_output.tokens[logits_indexes.start : logits_indexes.stop]:
                 result.errors[req_index] = _NO_TOKEN_ERROR
@@ -117,12 +118,13 @@ class ModelRunner:
         self.multimodal: Final = multimodal
         self._compiled = compiled
         self._page_tables = PageTables(limits)
-        self._answer_window = limits.answer_window
+        self._answer_windows = [
+            (group, pool.window) for group, pool in enumerate(limits.pools) if pool.kind is CacheKind.ANSWER_WINDOW
+        ]
 
     @property
-    def pools(self) -> list[KvStore]:
-        compiled = self._compiled
-        return [pool for pool in (compiled.kv, compiled.window_kv, compiled.device_kv) if pool is not None]
+    def pools(self) -> Sequence[KvStore]:
+        return self._compiled.pools
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         if self.multimodal is None:
@@ -182,12 +184,12 @@ class ModelRunner:
             logits_requests=logits_requests,
             new_pages=new_pages,
             adapters=lora_slots_of(plan),
-            buffered=plan.buffered,
+            group_inputs={**plan.group_inputs},
             long_rope=long_rope_of(plan, bounds),
         )
-        if self._answer_window:
+        for group, window in self._answer_windows:
             starts = np.array([scheduled_req.answer_start for scheduled_req in scheduled_reqs], np.int32)
-            batch.answer_windows = AnswerWindows(self._answer_window, starts)
+            batch.group_inputs[group] = AnswerWindows(window, starts)
         if self.multimodal:
             self.multimodal.fill(batch, scheduled_reqs)
         return _PendingStep(

@@ -3,7 +3,7 @@
 import logging
 from typing import Final
 
-from headrace.backends.backend import Backend, EncodingBackend, KvShape
+from headrace.backends.backend import Backend, EncodingBackend
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
@@ -11,6 +11,7 @@ from headrace.core.multimodal import DynamicResolutionLayout, ImageInfo
 from headrace.models.architecture import Architecture
 from headrace.models.config import ModelConfig
 from headrace.models.source import locate
+from headrace.models.vision.chunking import StageGroup
 from headrace.models.vision.encoder import PREPROCESSOR_FILES, MultiModalModel, read_image_info
 from headrace.models.weights.loader import Weights
 from headrace.runner.encoder_cache import EncoderCache
@@ -37,8 +38,8 @@ def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
     return info
 
 
-def _working_bytes(kv: KvShape, limits: Limits) -> int:
-    row_bytes = kv.heads.query * kv.heads.size * 4
+def _working_bytes(stages: StageGroup) -> int:
+    kv, limits, row_bytes = stages.kv, stages.limits, stages.heads.query * stages.heads.size * 4
     return limits.max_total_tokens * kv.bytes_per_token + limits.chunked_prefill_size * _ACTIVATION_COPIES * row_bytes
 
 
@@ -59,7 +60,7 @@ class VisionEncoder:
 
     @property
     def working_bytes(self) -> int:
-        return sum(_working_bytes(each.kv, each.limits) for each in self._model.stage_groups)
+        return sum(map(_working_bytes, self._model.stage_groups))
 
     def compile(self, limits: Limits) -> MultiModalInputBuilder:
         encoders = {

@@ -7,10 +7,10 @@ happens when decoding runs out of pages. "Preemption" here is a retraction that 
 from bisect import bisect_left
 
 from headrace.core.request import Request
+from headrace.kv_cache.manager import KvCacheManager, PrefixHit
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import BatchShares, spare_requests
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.plugin_set import PluginSet
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
@@ -55,10 +55,10 @@ class Admission:
 
     def head_fits(self) -> bool:
         head = self._next_in_line()
-        return self._kv_cache.fits(head, self._kv_cache.match(head), self._lists.holders())
+        return self._kv_cache.fits(head, self._kv_cache.match_prefix(head), self._lists.holders())
 
-    def is_delayed(self, req: Request, hit: list[int]) -> bool:
-        return any(connector.delays_admission(req, len(hit)) for connector in self._plugins.kv_connectors)
+    def is_delayed(self, req: Request, hit: PrefixHit) -> bool:
+        return any(connector.delays_admission(req, hit.num_pages) for connector in self._plugins.kv_connectors)
 
     def admit_next(self) -> Request | None:
         """Moves the next request to the chunked prefill list, and returns it. Returns None if none can be admitted.
@@ -72,7 +72,7 @@ class Admission:
         if self._lpm and head.serial == waiting.first_key.serial:
             preferred = self._lpm.choose(waiting.first_to_last())
         for req in dict.fromkeys([preferred, head]):
-            hit = kv_cache.match(req)
+            hit = kv_cache.match_prefix(req)
             if self.is_delayed(req, hit):
                 return None
             if kv_cache.fits(req, hit, self._lists.holders()):
@@ -88,7 +88,7 @@ class Admission:
             return []
         head = self._next_in_line()
         if candidates := self._preemptible_by(head):
-            hit, holders = self._kv_cache.match(head), self._lists.holders()
+            hit, holders = self._kv_cache.match_prefix(head), self._lists.holders()
 
             def fits_without(count: int) -> bool:
                 leaving = {req.serial for req in candidates[:count]}
@@ -139,7 +139,7 @@ class Admission:
         equals = (req for req in running if req.spec.priority == head.spec.priority)
         return outranked + spare_requests(equals, calls, spare)
 
-    def _admit(self, req: Request, hit: list[int]) -> Request:
+    def _admit(self, req: Request, hit: PrefixHit) -> Request:
         move([req], self._lists.of(req), self._lists.chunked)
         self._kv_cache.admit(req, hit)
         if req.admitted_at is None:

@@ -37,7 +37,7 @@ class EncoderScheduling(ChunkLimit, StepObserver):
         (serial, mm_items), self._awaited = self._awaited, None
         lists = self._scheduler.lists
         try:
-            self._has_encoded(mm_items, self._scheduler.kv_cache.cache.epoch)
+            self._has_encoded(mm_items, self._scheduler.kv_cache.epoch)
         except EncodingError as error:
             if req := lists.find(serial):
                 lists.of(req).abort_one(req, Aborted(f"Encoding an image failed: {error}", 500))
@@ -45,7 +45,7 @@ class EncoderScheduling(ChunkLimit, StepObserver):
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
         mm_items = overlapping(req.spec.mm_items, req.scheduled, req.scheduled + max_tokens)
         with suppress(EncodingError):  # the failure was another request's, and this one gets its own attempt
-            if not mm_items or self._has_encoded(mm_items, self._scheduler.kv_cache.cache.epoch):
+            if not mm_items or self._has_encoded(mm_items, self._scheduler.kv_cache.epoch):
                 return max_tokens
         plan.encoder_inputs, self._awaited = mm_items, (req.serial, mm_items)
         return 0

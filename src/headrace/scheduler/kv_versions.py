@@ -6,7 +6,7 @@ from itertools import chain, groupby, islice
 from headrace.core.messages import WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, StepPlan, StepResult
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.plugin import RequestObserver, StepObserver
 
 

@@ -8,8 +8,8 @@ from typing import cast
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
+from headrace.kv_cache.manager import KvCacheManager
 from headrace.scheduler.config import Policy
-from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Outbox
 from headrace.scheduler.policies import QueueKey, queue_key
 from headrace.scheduler.request_list import RequestList

@@ -5,8 +5,8 @@ from itertools import islice, takewhile
 from typing import Final, NamedTuple
 
 from headrace.core.request import Request
+from headrace.kv_cache.manager import KvCacheManager
 from headrace.scheduler.config import Policy
-from headrace.scheduler.memory import KvCacheManager
 
 # `lpm` looks this far down the queue, and lets this many requests pass the one at its head.
 LPM_LOOKAHEAD: Final = 64
@@ -63,5 +63,5 @@ class LongestPrefixFirst:
 
     def _score(self, req: Request) -> int:
         if req.serial not in self._cached_pages:
-            self._cached_pages[req.serial] = len(self._kv_cache.match(req))
+            self._cached_pages[req.serial] = self._kv_cache.match_prefix(req).num_pages
         return self._cached_pages[req.serial]

@@ -56,7 +56,7 @@ def _queue_obstacle(scheduler: Scheduler) -> str:
     """Returns what blocks the head of the queue, other than a batch slot. That blocks every request behind it."""
     kv_cache, in_flight_steps = scheduler.kv_cache, scheduler.in_flight_steps
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
-        if scheduler.admission.is_delayed(head, kv_cache.match(head)):
+        if scheduler.admission.is_delayed(head, kv_cache.match_prefix(head)):
             return "a prefix that is being restored"
         if not scheduler.admission.head_fits():
             return "KV pages"

@@ -11,12 +11,11 @@ from headrace.core.messages import Aborted, AbortReq, FinishReason
 from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
 from headrace.core.step import StepPlan, StepResult
+from headrace.kv_cache.manager import KvCacheManager
 from headrace.scheduler.admission import Admission
-from headrace.scheduler.answer_window import AnswerWindowManager
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock, Outbox
 from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.plugin import FirstToken
@@ -25,7 +24,6 @@ from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduled_requests import schedule_decode, schedule_prefill
 from headrace.scheduler.stats import SchedulerStats
 from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_timeout
-from headrace.scheduler.window_memory import SlidingWindowManager
 
 
 class InFlightStep(Struct):
@@ -38,16 +36,10 @@ class InFlightStep(Struct):
     launched_at: float
 
 
-def _kv_cache_manager_for(config: SchedulerConfig) -> KvCacheManager:
-    if config.limits.answer_window:
-        return AnswerWindowManager(config)
-    return SlidingWindowManager(config) if config.limits.window else KvCacheManager(config)
-
-
 class Scheduler:
     """The caller launches every plan, and later calls `commit` or `fail` once for each, in launch order."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock, kv_cache: KvCacheManager | None = None) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
         self.config = config
         self.plugins = PluginSet()
         self.paused = False
@@ -55,7 +47,7 @@ class Scheduler:
         self.steps_blocked = False  # a control task is about to change the model between two steps
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._on_finish)
-        self.kv_cache = kv_cache or _kv_cache_manager_for(config)
+        self.kv_cache = KvCacheManager(config.limits, config.prefix_cache)
         self.clock = clock
         self.stats = SchedulerStats()
         self.lists = Lists(self.outbox, self.kv_cache, config.policy)
@@ -174,7 +166,7 @@ class Scheduler:
             observer.before_commit(in_flight.plan, result)
         self.plugins.decode_strategy.commit(in_flight.plan, in_flight.serials, result)
         generated = self._commit_requests(in_flight, result, now)
-        self.kv_cache.slide(chain.from_iterable(self.lists.stepped))
+        self.kv_cache.remove_skipped_pages(chain.from_iterable(self.lists.stepped))
         self.kv_cache.step_ended(in_flight.number)
         self.stats.step_ended(in_flight.launched_at, now, in_flight.prefill_tokens, generated)
 
@@ -198,7 +190,7 @@ class Scheduler:
         is_generating = not self.halted and any(self.lists.stepped)
         return Snapshot(
             lists=lists,
-            pool=self.kv_cache.stats(),
+            pools=self.kv_cache.stats(),
             totals=structs.replace(self.stats.totals),
             max_running_requests=self.config.limits.max_running_requests,
             weight_version=self.outbox.weight_version,
@@ -208,8 +200,6 @@ class Scheduler:
             recent_cache_hit_rate=self.stats.recent_cache_hit_rate,
             step_started_at=self.in_flight_steps[0].launched_at if self.in_flight_steps else None,
             asleep=self.asleep,
-            window_pool=self.kv_cache.window_stats(),
-            device_pool=self.kv_cache.device_stats(),
         )
 
     def _allocate_decode_slots(self) -> list[Request] | None:
@@ -232,7 +222,7 @@ class Scheduler:
             ]
             if self.in_flight_steps and any(req.needs_last_token for req in decoding_reqs):
                 return None
-            if self.kv_cache.grow(decoding_reqs):
+            if self.kv_cache.allocate_for_decode(decoding_reqs):
                 return decoding_reqs
             victims = [self.admission.retraction_victim()]
 
@@ -240,13 +230,13 @@ class Scheduler:
         """Adds prefill chunks until the token budget is spent or a prompt has to wait. Returns their token count."""
         budget = full_budget = self.config.limits.chunked_prefill_size
         while budget and (req := self._next_prefill()):
-            size = self.kv_cache.extend(req, budget)
+            size = self.kv_cache.allocate_for_extend(req, budget)
             for limit in self.plugins.chunk_limits:
                 size = size and limit.limit_chunk(req, size, plan)
             if not size:
                 break
             scheduled_req = schedule_prefill(req, size)
-            self.kv_cache.publish(req)
+            self.kv_cache.cache_pages(req)
             if not self.plugins.decode_strategy.take_request(req) and req.scheduled == len(req.tokens):
                 move([req], self.lists.chunked, self.lists.prefill_launched)
             plan.scheduled_reqs.append(scheduled_req)

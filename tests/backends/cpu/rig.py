@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+from msgspec.structs import replace
 
-from headrace.backends.backend import Batch, KvShape, LogitsRequest
+from headrace.backends.backend import Batch, CacheGroup, KvShape, LogitsRequest
 from headrace.backends.ops import HeadShape, Norm
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PAGE_TOKENS
 
 BATCH_SLOTS, PAGES_PER_SLOT = 8, 24
 PAGES = BATCH_SLOTS * PAGES_PER_SLOT
-LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, PAGES * PAGE_TOKENS, BATCH_SLOTS, 1024)
+LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, (PoolSpec(PAGES * PAGE_TOKENS),), BATCH_SLOTS, 1024)
 ONE_HEAD = HeadShape(1, 1, 2)
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 POISON = 0  # a token whose embedding is NaN, and so are its keys and values
@@ -30,6 +32,19 @@ class Shape:
 
     def __str__(self):
         return f"{self.heads.query}x{self.heads.kv}x{self.heads.size}-{np.dtype(self.dtype).name}"
+
+
+def windowed_shape(layers, heads, window=0, window_layers=(), answer_window=0, int8=False, block=1):
+    """Returns a shape with one head shape, and a second cache group if there is a sliding window."""
+    others = tuple(layer for layer in range(layers) if not (window and layer in window_layers))
+    primary = CacheGroup(CacheKind.ANSWER_WINDOW if answer_window else CacheKind.FULL, others, heads, answer_window)
+    sliding = [CacheGroup(CacheKind.SLIDING_WINDOW, window_layers, heads, window)] if window else []
+    return KvShape((primary, *sliding), int8, block)
+
+
+def limits_for(kv, limits=LIMITS):
+    """Returns `limits` with an equal pool for each of the shape's groups."""
+    return replace(limits, pools=tuple(PoolSpec(limits.max_total_tokens, each.kind, each.window) for each in kv.groups))
 
 
 def toy_model(backend, shape, int8=False):
@@ -76,7 +91,7 @@ def toy_model(backend, shape, int8=False):
             x = layer(context, x)
         return ops.linear(ops.rms_norm(ops.select_logits_rows(context, x), last), head)
 
-    return backend.compile(forward, KvShape(shape.layers, heads, int8), LIMITS)
+    return backend.compile(forward, KvShape.uniform(shape.layers, heads, int8), LIMITS)
 
 
 def fixed_logits_model(backend, logits):
@@ -88,7 +103,7 @@ def fixed_logits_model(backend, logits):
     def forward(context):
         return ops.linear(ops.select_logits_rows(context, ops.embed(context, table)), head, bias)
 
-    return backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+    return backend.compile(forward, KvShape.uniform(1, ONE_HEAD), LIMITS)
 
 
 def page_tables(seed=None):
@@ -119,7 +134,7 @@ def logprobs(compiled, sequences, tables=None, vocabulary=Shape.vocabulary, read
     options = LogprobOptions(token_ids=tuple(range(vocabulary)))
     read = range(sum(len(tokens) for *_, tokens in sequences)) if read is None else read
     batch = make_batch(sequences, [LogitsRequest(i, Sampler(), options) for i in read], tables)
-    batch.answer_windows = answer_windows
+    batch.group_inputs = {0: answer_windows} if answer_windows else {}
     sampler_output = compiled.launch(batch).wait()
     found = np.full((len(read), vocabulary), np.nan)
     for index, scores in sampler_output.logprobs.items():

@@ -6,13 +6,14 @@ from functools import cache
 import numpy as np
 import pytest
 
-from headrace.backends.backend import AnswerWindows, KvShape
+from headrace.backends.backend import AnswerWindows
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import HeadShape, Norm
 from headrace.backends.reference import ReferenceBackend
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
-from tests.backends.cpu.rig import logprobs
+from tests.backends.cpu.rig import limits_for, logprobs, windowed_shape
 
 LENGTH, PAGES_PER_SLOT, BATCH_SLOTS, OUTPUTS = 600, 38, 4, 7
 TOKENS, POISON = list(range(LENGTH)), LENGTH
@@ -76,10 +77,10 @@ class Layer:
             attended = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
             return ops.linear(ops.select_logits_rows(context, attended), head)
 
-        kv = KvShape(1, heads, case.int8, case.window, (0,) if case.window else (), case.block or 1)
+        kv = windowed_shape(1, heads, case.window, (0,), case.answer_window, case.int8, case.block or 1)
         tokens = (NAN_PAGE + 1) * 16
-        limits = Limits(PAGES_PER_SLOT * PAGE_TOKENS, tokens, BATCH_SLOTS, 1024, max_window_tokens=tokens)
-        self.case, self.compiled = case, backend.compile(forward, kv, limits)
+        limits = Limits(PAGES_PER_SLOT * PAGE_TOKENS, (PoolSpec(tokens),), BATCH_SLOTS, 1024)
+        self.case, self.compiled = case, backend.compile(forward, kv, limits_for(kv, limits))
         pages = [rng.permutation(NAN_PAGE) for _ in kv.groups]
         self.tables = np.array(pages, np.int32).reshape(-1, BATCH_SLOTS, PAGES_PER_SLOT)
         logprobs(self.compiled, [(0, 0, [POISON] * 16)], np.full_like(self.tables, NAN_PAGE), read=[])
@@ -164,13 +165,13 @@ def test_nan_spoils_only_the_tokens_that_see_it(backend, case, one_prefill):
 def test_a_prompt_continues_in_another_pool(backend, case, one_prefill):
     source, target = Layer(backend, case), Layer(backend, case)
     source((0, 0, TOKENS[:45]))
-    for group, name in enumerate(["kv", "window_kv"][: len(source.tables)]):
-        data = getattr(source.compiled, name).read(source.tables[group, 0, :3], 37)
-        getattr(target.compiled, name).write(target.tables[group, 1, :3], data)
+    for group in range(len(source.tables)):
+        data = source.compiled.pools[group].read(source.tables[group, 0, :3], 37)
+        target.compiled.pools[group].write(target.tables[group, 1, :3], data)
     assert np.array_equal(target((1, 37, [37])), one_prefill[37:38])
 
 
 def test_a_latent_key_is_stored_once_and_layers_only_in_their_own_pool():
     compiled = Layer(CpuBackend(1), CASES[-1]).compiled
-    assert compiled.kv.layout.page_bytes == 0
-    assert compiled.window_kv.layout.page_bytes == PAGE_TOKENS * (160 * 2 + 2 * 4)
+    assert compiled.pools[0].layout.page_bytes == 0
+    assert compiled.pools[1].layout.page_bytes == PAGE_TOKENS * (160 * 2 + 2 * 4)

@@ -88,14 +88,14 @@ def test_a_misshapen_model_is_refused(body, message):
         return ops.linear(ops.select_logits_rows(context, x), ops.matrix([zeros(4, x.node.width)]))
 
     with pytest.raises(ValueError, match=message):
-        backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+        backend.compile(forward, KvShape.uniform(1, ONE_HEAD), LIMITS)
 
 
 def test_a_pass_must_end_in_logits():
     backend = CpuBackend(1)
     table = backend.ops.matrix([zeros(4, 6)])
     with pytest.raises(ValueError, match="must end with"):
-        backend.compile(lambda context: backend.ops.embed(context, table), KvShape(1, ONE_HEAD), LIMITS)
+        backend.compile(lambda context: backend.ops.embed(context, table), KvShape.uniform(1, ONE_HEAD), LIMITS)
 
 
 def test_the_best_instruction_set_is_the_default():
@@ -113,6 +113,6 @@ def test_impossible_settings_are_refused():
 
 @pytest.mark.parametrize("pages", [[-1], [PAGES], [0, 1]])
 def test_bytes_go_only_to_pages_that_exist_and_that_they_fill(pages):
-    kv = toy_model(CpuBackend(1), Shape(ONE_HEAD)).kv
+    kv = toy_model(CpuBackend(1), Shape(ONE_HEAD)).pools[0]
     with pytest.raises(ValueError, match="page"):
         kv.write(pages, kv.read([0], 1))

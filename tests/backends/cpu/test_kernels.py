@@ -46,7 +46,7 @@ def test_a_model_agrees_with_the_reference(backend, shape):
 
 
 def run_forward(backend, make_forward, tokens, vocabulary, heads=ONE_HEAD):
-    compiled = backend.compile(make_forward(backend.ops), KvShape(1, heads), LIMITS)
+    compiled = backend.compile(make_forward(backend.ops), KvShape.uniform(1, heads), LIMITS)
     return logprobs(compiled, [(0, 0, tokens)], vocabulary=vocabulary)
 
 

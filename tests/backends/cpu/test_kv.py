@@ -9,12 +9,15 @@ from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS
 from tests.backends.cpu.rig import logprobs
 
 LENGTH, PAGES_PER_SLOT, BATCH_SLOTS = 600, 38, 4
-LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS, 1024)
+LIMITS = Limits(
+    PAGES_PER_SLOT * PAGE_TOKENS, (PoolSpec(BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS),), BATCH_SLOTS, 1024
+)
 TOKENS = list(range(LENGTH))
 SHAPES = [HeadShape(3, 3, 6), HeadShape(7, 1, 20), HeadShape(6, 2, 64), HeadShape(2, 1, 80)]
 
@@ -36,7 +39,7 @@ class Layer:
             attended = ops.attention(context, queries, 0, heads, heads.size**-0.5)
             return ops.linear(ops.select_logits_rows(context, attended), head)
 
-        self.size, self.compiled = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
+        self.size, self.compiled = heads.size, backend.compile(forward, KvShape.uniform(1, heads, int8), LIMITS)
         self.tables = (
             np.random.default_rng(0)
             .permutation(BATCH_SLOTS * PAGES_PER_SLOT)

@@ -35,7 +35,7 @@ def logprobs_of(backend, body, width):
     ops = backend.ops
     identity = ops.matrix([np.eye(width, dtype=np.float32)])
     compiled = backend.compile(
-        lambda c: ops.linear(ops.select_logits_rows(c, body(c)), identity), KvShape(1, ONE_HEAD), LIMITS
+        lambda c: ops.linear(ops.select_logits_rows(c, body(c)), identity), KvShape.uniform(1, ONE_HEAD), LIMITS
     )
     return lambda tokens: logprobs(compiled, [(0, 0, tokens)], vocabulary=width)
 

@@ -12,7 +12,7 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import LIMITS, make_batch, prompt
 
 HEADS, WIDTH, VOCABULARY = HeadShape(2, 1, 12), 24, 67
-KV = KvShape(1, HEADS)
+KV = KvShape.uniform(1, HEADS)
 
 
 class Parts:

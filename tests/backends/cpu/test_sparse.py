@@ -5,21 +5,21 @@ from functools import cache
 import numpy as np
 import pytest
 
-from headrace.backends.backend import Batch, KvShape, LogitsRequest
+from headrace.backends.backend import Batch, CacheGroup, KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import HeadShape, Indexer, IndexerInputs, Norm
 from headrace.backends.reference import ReferenceBackend
+from headrace.core.cache_group import BufferedDecodes, CacheKind, PoolSpec
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import PAGE_TOKENS
-from tests.backends.cpu.rig import logprobs
+from tests.backends.cpu.rig import limits_for, logprobs
 
 LENGTH, PAGES_PER_SLOT, BATCH_SLOTS, OUTPUTS = 400, 140, 3, 7
 TOKENS, POISON = list(range(LENGTH)), LENGTH
-SMALL = KvShape(1, HeadShape(3, 1, 16, latent=10), indexer=Indexer(19, 10, 9))
-LARGE = KvShape(
-    1, HeadShape(37, 1, 96, latent=72), indexer=Indexer(70, 36, 270)
-)  # two blocks of keys, and tiles of heads
+SMALL = CacheGroup(CacheKind.LATENT, (0,), HeadShape(3, 1, 16, latent=10), indexer=Indexer(19, 10, 9))
+# Two blocks of keys, and tiles of heads.
+LARGE = CacheGroup(CacheKind.LATENT, (0,), HeadShape(37, 1, 96, latent=72), indexer=Indexer(70, 36, 270))
 shapes = pytest.mark.parametrize("shape", [SMALL, LARGE], ids=["small", "large"])
 
 
@@ -51,8 +51,11 @@ class Layer:
             return ops.linear(ops.select_logits_rows(context, attended), head)
 
         tokens = BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS
-        limits = Limits(tokens, tokens, BATCH_SLOTS, 2300, max_device_tokens=buffer and tokens, device_buffer=buffer)
-        self.compiled = backend.compile(forward, shape, limits)
+        device = [CacheGroup(CacheKind.HOST_OFFLOADED, shape.layers, heads, buffer)] if buffer else []
+        kv = KvShape((shape, *device))
+        self.compiled = backend.compile(
+            forward, kv, limits_for(kv, Limits(tokens, (PoolSpec(tokens),), BATCH_SLOTS, 2300))
+        )
         pages = [rng.permutation(BATCH_SLOTS * PAGES_PER_SLOT) for _ in range(2 if buffer else 1)]
         self.tables = np.array(pages, np.int32).reshape(-1, BATCH_SLOTS, PAGES_PER_SLOT)
 
@@ -62,18 +65,19 @@ class Layer:
     def stage(self, length, buffer):
         """Copies batch slot 0 to the host pool, and corrupts the device pages that the buffer does not need."""
         host, device = self.tables[:, 0, : -(-length // PAGE_TOKENS)].tolist()
-        data, kept = self.compiled.device_kv.read(device, length), -(-buffer // PAGE_TOKENS)
-        self.compiled.kv.write(host, data)
+        data, kept = self.compiled.pools[1].read(device, length), -(-buffer // PAGE_TOKENS)
+        self.compiled.pools[0].write(host, data)
         if device[kept:]:
-            self.compiled.device_kv.write(device[kept:], np.full_like(data[kept:], 255))
+            self.compiled.pools[1].write(device[kept:], np.full_like(data[kept:], 255))
 
     def decode(self, position, tokens=1, buffered=1):
         """Returns the logprobs and the number of buffer misses."""
         arrays = [TOKENS[position : position + tokens], [0, tokens], [position], [0]]
         logits_requests = [LogitsRequest(0, 0, LogprobOptions(token_ids=tuple(range(OUTPUTS))))]
-        batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, logits_requests, buffered=buffered)
+        batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, logits_requests)
+        batch.group_inputs[1] = BufferedDecodes(buffered)
         sampler_output = self.compiled.launch(batch).wait()
-        return sampler_output.logprobs[0].asked, sampler_output.misses
+        return sampler_output.logprobs[0].asked, sampler_output.group_outputs[1].keys
 
 
 def backend_for(instruction_set):
@@ -111,7 +115,10 @@ def test_a_sequence_whose_index_scores_span_several_tasks(backend):
 
 
 def test_only_a_sequence_longer_than_top_k_differs_from_dense_attention(backend):
-    dense, chosen = one_prefill(backend.instruction_set, KvShape(1, LARGE.heads)), LARGE.indexer.top_k
+    dense, chosen = (
+        one_prefill(backend.instruction_set, CacheGroup(CacheKind.LATENT, (0,), LARGE.heads)),
+        LARGE.indexer.top_k,
+    )
     same = (one_prefill(backend.instruction_set, LARGE) == dense).all(axis=1)
     assert same[:chosen].all() and not same[chosen + 5 :].any()
 
@@ -179,10 +186,10 @@ def test_keys_that_every_token_selects_outlast_those_that_none_does(best):
 def test_pages_carry_their_index_keys_and_no_stale_data(best):
     source, target = Layer(best, SMALL), Layer(best, SMALL)
     source((0, 0, TOKENS[:37]))
-    data = source.compiled.kv.read(source.tables[0, 0, :3].tolist(), 37)
+    data = source.compiled.pools[0].read(source.tables[0, 0, :3].tolist(), 37)
     expected = source((0, 37, TOKENS[37:45]))
-    assert np.array_equal(source.compiled.kv.read(source.tables[0, 0, :3].tolist(), 37), data)
-    target.compiled.kv.write(target.tables[0, 1, :3].tolist(), data)
+    assert np.array_equal(source.compiled.pools[0].read(source.tables[0, 0, :3].tolist(), 37), data)
+    target.compiled.pools[0].write(target.tables[0, 1, :3].tolist(), data)
     assert np.array_equal(target((1, 37, TOKENS[37:45])), expected)
 
 

@@ -41,7 +41,7 @@ def test_unusual_passes_agree_with_the_reference(body):
         weight = ops.matrix([weights])
         compiled = backend.compile(
             lambda context: ops.linear(body(ops, context, ops.embed(context, weight), weight), weight),
-            KvShape(1, ONE_HEAD),
+            KvShape.uniform(1, ONE_HEAD),
             LIMITS,
         )
         return logprobs(compiled, [(0, 0, range(20))], vocabulary=40, read=[3, 19])

@@ -76,7 +76,7 @@ class Matmul:
                 return ops.linear(ops.gated_linear(x, self.matrix, "silu", self.bias), identity)
             return ops.linear(x, self.matrix, self.bias)
 
-        self.compiled = backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+        self.compiled = backend.compile(forward, KvShape.uniform(1, ONE_HEAD), LIMITS)
 
     def __call__(self, tokens, slots=None):
         options = LogprobOptions(token_ids=tuple(range(self.outputs)))

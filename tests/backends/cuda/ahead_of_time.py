@@ -24,6 +24,7 @@ from headrace.backends.backend import Batch, LogitsRequest
 from headrace.backends.cuda import CudaBackend, quantization
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
@@ -31,6 +32,7 @@ from headrace.models.families.llama import Llama
 from headrace.models.families.qwen import Qwen2, Qwen3
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.storage import DTYPES, Precision
+from tests.backends.cpu.rig import limits_for
 from tests.backends.cuda.model_shapes import MODEL_SHAPES, VISION_KV, vision_encoder
 
 GPU_SPECS = {
@@ -47,7 +49,7 @@ MODELS = {
     "odd-float16": (Llama, FLOAT16, (32001, 3200, 8640, 32, 32, 100)),
     "wide-float32": (Llama, FLOAT32, (151936, 576, 1536, 9, 3, 256)),
 }
-LIMITS = Limits(32768, 3 << 20, 300, chunked_prefill_size=8192, max_adapters=256, max_window_tokens=1 << 20)
+LIMITS = Limits(32768, (PoolSpec(3 << 20),), 300, chunked_prefill_size=8192, max_adapters=256)
 
 
 class ShapesOnly:
@@ -116,13 +118,13 @@ def build(spec, model, deterministic):
     if model == "vision-encoder":
         return partial(backend.compile_encoder([vision_encoder(backend.ops)], VISION_KV, LIMITS).run, 0)
     if shape := MODEL_SHAPES.get(model):
-        limits = replace(LIMITS, max_adapters=0, answer_window=shape.answer_window)
+        limits = limits_for(shape.kv, replace(LIMITS, max_adapters=0))
         return backend.compile(shape.build(backend.ops), shape.kv, limits).launch
     family, dtype, sizes = MODELS[model]
     config = dict(zip(FIELDS.split(), sizes, strict=True), num_hidden_layers=2, max_position_embeddings=32768)
     architecture = msgspec.convert(config, family)
     forward = architecture.build(Weights(backend.ops, Blank(dtype), Precision(DTYPES[dtype.name])))
-    return backend.compile(forward, architecture.kv, LIMITS).launch
+    return backend.compile(forward, architecture.kv, limits_for(architecture.kv, LIMITS)).launch
 
 
 def traffic(random):

@@ -8,6 +8,7 @@ from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
 from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm
 from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
+from tests.backends.cpu.rig import windowed_shape
 
 VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
 
@@ -44,7 +45,7 @@ class ModelShape:
 
     @property
     def kv(self):
-        return KvShape(2, self.heads, window=self.window, window_layers=(0,) if self.window else (), block=self.block)
+        return windowed_shape(2, self.heads, self.window, (0,), self.answer_window, block=self.block)
 
     def build(self, ops):
         hidden, heads = self.hidden, self.heads
@@ -112,7 +113,7 @@ MODEL_SHAPES = {
     ),
 }
 
-VISION_KV = KvShape(1, HeadShape(16, 16, 80))  # Qwen2.5-VL's
+VISION_KV = KvShape.uniform(1, HeadShape(16, 16, 80))  # Qwen2.5-VL's
 
 
 def vision_encoder(ops):

@@ -37,7 +37,7 @@ class ColdBackend(CudaBackend):
 
     def compile(self, forward, kv, limits):
         compiled = self._build(forward, kv, limits)
-        for keys, values in compiled._state.pool:
+        for keys, values in compiled._state.layer_kv.values():
             keys.fill_(np.nan)
             values.fill_(np.nan)
         compiled.capture(self._graph_sizes)
@@ -50,8 +50,7 @@ class ColdBackend(CudaBackend):
 
 class _AllPagesNew:
     def __init__(self, compiled):
-        self.inner, self.kv, self.window_kv = compiled, compiled.kv, compiled.window_kv
-        self.device_kv = None
+        self.inner, self.pools = compiled, compiled.pools
 
     def launch(self, batch):
         return self.inner.launch(structs.replace(batch, new_pages=list(range(batch.page_tables.size))))

@@ -37,13 +37,13 @@ def tables_for(sequences, page_tables, torch_device, case, deterministic=False):
     starts, counts = np.array(sequences, np.int32).T
     bounds, batch_slots = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(sequences), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, batch_slots, page_tables[None], [])
-    batch.answer_windows = AnswerWindows(case.window, np.full_like(batch_slots, case.prompt)) if case.prompt else None
+    batch.group_inputs = {0: AnswerWindows(case.window, np.full_like(batch_slots, case.prompt))} if case.prompt else {}
     spec = GpuSpec("", 132, device().spec.shared_bytes)
     planner = AttentionPlanner(
         spec, case.heads, deterministic, case.window, case.bidirectional, case.block, bool(case.prompt)
     )
     layout = BatchLayout(batch, [GroupLayout(planner, 0)], NO_ADAPTERS)
-    return layout.unflatten(torch.from_numpy(layout.flatten()).to(torch_device), case.heads)
+    return layout.unflatten(torch.from_numpy(layout.flatten()).to(torch_device))
 
 
 def attended(case, sequences, deterministic=False):

@@ -9,13 +9,12 @@ from headrace.backends.ops import HeadShape, LayerNorm, Norm
 from headrace.backends.quantized import INT8
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
-from tests.backends.cpu.rig import LIMITS, make_batch, page_tables, prompt
+from tests.backends.cpu.rig import LIMITS, limits_for, make_batch, page_tables, prompt, windowed_shape
 from tests.backends.cuda.rig import ColdBackend, random_codes
 
 WIDTH, VOCABULARY = 32, 67
 HEADS, LATENT = HeadShape(2, 1, 16), HeadShape(3, 1, 14, latent=10)
 TABLES = np.concatenate([page_tables(1), page_tables(2)])
-POOLS = replace(LIMITS, max_window_tokens=LIMITS.max_total_tokens)
 slow = pytest.mark.slow
 
 
@@ -56,7 +55,8 @@ def windowed(backend, window_layers=(0,), layers=2, activation="gelu_tanh"):
         x = ops.rms_norm(ops.gated_linear(ops.reorder(x, order), up, activation), norm, x)
         return ops.soft_cap(ops.linear(x, table), 2.5)
 
-    return backend.compile(forward, KvShape(layers, HEADS, window=3, window_layers=window_layers), POOLS)
+    kv = windowed_shape(layers, HEADS, 3, window_layers)
+    return backend.compile(forward, kv, limits_for(kv))
 
 
 def latent(backend):
@@ -72,7 +72,7 @@ def latent(backend):
         mixed = ops.head_linear(ops.attention(context, rotated, 0, LATENT, 0.3), after)
         return ops.linear(ops.select_logits_rows(context, mixed), head)
 
-    return backend.compile(forward, KvShape(1, LATENT), POOLS)
+    return backend.compile(forward, KvShape.uniform(1, LATENT), LIMITS)
 
 
 def vision_encoder(backend, pairs):
@@ -88,7 +88,7 @@ def vision_encoder(backend, pairs):
     def project(context):
         return ops.activate(ops.linear(ops.activate(ops.input_embeddings(context, WIDTH), "gelu"), last), "tanh")
 
-    return backend.compile_encoder([attend, project], KvShape(1, HEADS), LIMITS)
+    return backend.compile_encoder([attend, project], KvShape.uniform(1, HEADS), LIMITS)
 
 
 def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
@@ -126,7 +126,7 @@ def test_sliding_windows_in_a_pool_of_their_own(deterministic, options):
     assert backend._device.replays == 1
 
     ours, other = models[0], windowed(ColdBackend(deterministic), **options)
-    for group, (source, target) in enumerate([(ours.kv, other.kv), (ours.window_kv, other.window_kv)]):
+    for group, (source, target) in enumerate(zip(ours.pools, other.pools, strict=True)):
         target.write(TABLES[group, 2, :1], source.read(TABLES[group, 1, :1], 5))
     np.testing.assert_array_equal(
         last_logprobs(other, replace(step, batch_slots=step.batch_slots + 1)), last_logprobs(ours, step)
@@ -134,7 +134,7 @@ def test_sliding_windows_in_a_pool_of_their_own(deterministic, options):
 
 
 def test_a_group_without_layers_has_pages_of_no_bytes():
-    store = windowed(ColdBackend(), layers=1).kv
+    store = windowed(ColdBackend(), layers=1).pools[0]
     assert store.layout.page_bytes == 0 and store.read([3, 4], 20).shape == (2, 1, 0)
     store.write([5, 6], store.read([3, 4], 20))
 
@@ -142,7 +142,7 @@ def test_a_group_without_layers_has_pages_of_no_bytes():
 def test_a_latent_key_is_stored_once_and_attended_to():
     models = latent(ColdBackend(graph_sizes=[2])), latent(ReferenceBackend())
     assert_alike(models, [batch_of([(1, 0, prompt(4))]), batch_of([(1, 4, [4])])])
-    assert models[0].kv.layout.page_bytes == 16 * KvShape(1, LATENT).bytes_per_token
+    assert models[0].pools[0].layout.page_bytes == 16 * KvShape.uniform(1, LATENT).bytes_per_token
 
 
 @pytest.mark.parametrize("pairs", [8, 0])

@@ -87,7 +87,7 @@ def test_a_broken_token_harms_neither_its_prefix_nor_its_neighbours():
 def test_padding_writes_to_the_scratch_page_alone():
     compiled = toy_model(ColdBackend(graph_sizes=[4]), SMALL)
     logprobs(compiled, [(2, 0, [5])], TABLES)
-    for keys, values in compiled.inner._state.pool:
+    for keys, values in compiled.inner._state.layer_kv.values():
         for half in keys, values:
             written = ~half[:-1].isnan().all(-1).all(1)
             assert written.nonzero().tolist() == [[TABLES[0, 2, 0], 0]]

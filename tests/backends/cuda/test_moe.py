@@ -82,7 +82,7 @@ class Layer:
             )
             return ops.linear(ops.select_logits_rows(context, x), head)
 
-        self.ops, self.compiled = ops, backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+        self.ops, self.compiled = ops, backend.compile(forward, KvShape.uniform(1, ONE_HEAD), LIMITS)
 
     def __call__(self, tokens, read):
         return logprobs(self.compiled, [(0, 0, tokens)], vocabulary=9, read=read)

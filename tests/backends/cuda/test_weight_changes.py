@@ -112,7 +112,7 @@ def test_new_weights_reach_a_graph_and_survive_an_offload(folder, tmp_path, dete
 def test_a_dropped_compiled_model_gives_its_pool_back_at_once(monkeypatch):
     backend = ColdBackend(graph_sizes=[1])
     dropped, alive = fixed_logits_model(backend, [1.0]), []
-    pool = weakref.ref(dropped.inner._state.pool[0][0])
+    pool = weakref.ref(dropped.inner._state.layer_kv[0][0])
     gc.collect()
     monkeypatch.setattr(backend._device, "release", lambda: alive.append(pool() is not None))
     del dropped

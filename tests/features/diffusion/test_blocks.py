@@ -63,7 +63,7 @@ def test_a_prefix_is_reused_by_whole_blocks(block, common, cached):
 
 
 def test_a_page_of_a_long_block_cannot_be_known_by_its_own_tokens(monkeypatch):
-    monkeypatch.setattr("headrace.kv_cache.prefix_cache.RadixTree", lambda _: RadixTree())
+    monkeypatch.setattr("headrace.kv_cache.full_attention.RadixTree", lambda _: RadixTree())
     with pytest.raises(AssertionError, match="wrong tokens"):
         test_a_prefix_is_reused_by_whole_blocks(32, 63, 32)
 

@@ -103,7 +103,11 @@ def test_a_published_config_need_not_state_its_blocks(tmp_path, family, blocks):
     del config["mask_token_id"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = read_config(tmp_path, {})
-    assert (found.architecture.diffusion, found.embedding, found.architecture.kv.window) == (blocks, None, 0)
+    assert (found.architecture.diffusion, found.embedding, found.architecture.kv.has_sliding_window) == (
+        blocks,
+        None,
+        False,
+    )
 
 
 @pytest.mark.parametrize("family", DIFFUSION)

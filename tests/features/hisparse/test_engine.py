@@ -61,7 +61,7 @@ def serve(engine, prompts, new, jobs=()):
 
 
 def assert_at_rest(engine):
-    assert (engine.snapshot.pool.used, engine.snapshot.device_pool.used) == (0, 0)
+    assert (engine.snapshot.pool.used, engine.snapshot.pools[1].used) == (0, 0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"device_buffer_size": 8, "top_k": "8"}, {"device_buffer_size": 75.0}])
@@ -94,8 +94,9 @@ def test_a_full_host_pool_retracts_and_changes_no_answer(model, jobs):
 def device_bytes(engine):
     """Returns the allocated device bytes, including the indexer keys for the whole host pool."""
     compiled = engine.model._runner._compiled
-    on_device = compiled.sparse.device() if compiled.device_kv else compiled.sparse.latent()
-    return on_device.nbytes + compiled.sparse.index().nbytes
+    sparse = compiled.storage.sparse
+    on_device = sparse.device() if len(compiled.pools) > 1 else sparse.latent()
+    return on_device.nbytes + sparse.index().nbytes
 
 
 def test_the_same_device_memory_decodes_four_times_as_many_long_requests(model, jobs):

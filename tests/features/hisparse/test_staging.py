@@ -22,7 +22,7 @@ def staged(new=6, **config):
 
 
 def used(rig):
-    return rig.snapshot.pool.used, rig.snapshot.device_pool.used
+    return rig.snapshot.pool.used, rig.snapshot.pools[1].used
 
 
 def test_a_request_waits_for_its_copy_with_its_first_token_sent_and_then_keeps_only_its_buffer():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule, TokenLogprob
@@ -16,7 +17,7 @@ from headrace.features.speculative.speculator import Speculator
 from headrace.features.speculative.standalone import ModelDrafter
 
 VOCABULARY = 50_000
-LIMITS = Limits(16_384, 16_384, 64, 512)
+LIMITS = Limits(16_384, (PoolSpec(16_384),), 64, 512)
 
 
 class Machine:

@@ -141,7 +141,9 @@ def test_a_taken_rendezvous_address_is_named(folders):
 def test_the_shards_cover_the_model_once(folders, ranks):
     architecture = open_checkpoint(node_args(folders[0], 1)).config.architecture
     shards = split_model(architecture, ranks)
-    assert [head for shard in shards for head in shard.queries] == list(range(6))
+    assert [head for shard in shards for head in shard.query_heads(shard.full_model.heads)] == list(range(6))
     assert [unit for shard in shards for unit in shard.inner] == list(range(160))
     for shard in shards:
-        assert shard.inner and set(shard.kv) == {head // 2 for head in shard.queries}
+        assert shard.inner and set(shard.kv_heads(shard.full_model.heads)) == {
+            head // 2 for head in shard.query_heads(shard.full_model.heads)
+        }

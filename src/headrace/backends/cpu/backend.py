@@ -21,7 +21,7 @@ from headrace.backends.backend import (
     SamplerOutput,
 )
 from headrace.backends.cpu.graph import FreeBuffers, lower, prune_rows
-from headrace.backends.cpu.kv import KvStorage, allocate_kv
+from headrace.backends.cpu.kv import KvStorage
 from headrace.backends.cpu.ops import CpuOps
 from headrace.backends.cpu.trace import Trace, TracedTensor
 from headrace.backends.ops import Context, EmbeddingOps
@@ -49,20 +49,20 @@ class CpuBackend:
         if head is None or logits.node is not nodes[-1] or logits.node.row_kind is not native.RowKind.logits:
             raise ValueError("a forward pass must end with a plain linear operation over the logits rows")
         body, hidden = lower(*prune_rows(nodes[:-1], head.source), limits.step_tokens, defaultdict(list))
-        storage = allocate_kv(kv, limits)
+        storage = KvStorage(kv, limits)
         model = native.CompiledModel(self._workspace(storage, limits), body, hidden, head.weight, head.bias, head.cap)
-        return _CpuModel(model, storage.sparse, storage.kv, storage.window_kv, storage.device_kv)
+        return _CpuModel(model, storage)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledEmbedder:
         result = _trace(forward, kv)
         if result.trace.pooling is None or result.node.row_kind is not native.RowKind.logits:
             raise ValueError("an embedding model's forward pass must pool")
         body, rows = lower(*prune_rows(result.trace.nodes, result.node), limits.step_tokens, defaultdict(list))
-        embedder = native.CompiledEmbedder(self._workspace(allocate_kv(kv, limits), limits), body, rows)
+        embedder = native.CompiledEmbedder(self._workspace(KvStorage(kv, limits), limits), body, rows)
         return _CpuEmbedder(embedder, result.trace.pooling)
 
     def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
-        workspace = self._workspace(allocate_kv(kv, limits), limits)
+        workspace = self._workspace(KvStorage(kv, limits), limits)
         free: FreeBuffers = defaultdict(list)
         results = [_trace(stage, kv) for stage in stages]
         passes = [lower(result.trace.nodes, result.node, limits.step_tokens, free) for result in results]
@@ -79,10 +79,11 @@ def _trace(forward: Forward, kv: KvShape) -> TracedTensor:
 @dataclass(frozen=True, slots=True)
 class _CpuModel:
     model: native.CompiledModel
-    sparse: native.SparseKv | None
-    kv: KvStore
-    window_kv: KvStore | None
-    device_kv: KvStore | None
+    storage: KvStorage
+
+    @property
+    def pools(self) -> Sequence[KvStore]:
+        return self.storage.stores
 
     def launch(self, batch: Batch) -> PendingSamplerOutput:
         """The calling thread is one of the workers, so the step is done when this returns."""
@@ -91,7 +92,10 @@ class _CpuModel:
             index: TokenLogprob.packed(tokens[index], logprob, top, requested)
             for index, logprob, top, requested in entries
         }
-        return ReadySamplerOutput(SamplerOutput(tokens, logprobs, self.sparse.take_misses() if self.sparse else 0))
+        output = SamplerOutput(tokens, logprobs)
+        if self.storage.sparse:
+            output.group_outputs = self.storage.take_group_outputs()
+        return ReadySamplerOutput(output)
 
 
 @dataclass(frozen=True, slots=True)

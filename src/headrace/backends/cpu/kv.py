@@ -1,22 +1,22 @@
 """The native KV pools, and their `KvStore`s."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from headrace import _native as native
-from headrace.backends.backend import KvShape
-from headrace.backends.token_major_kv import sparse_stores
+from headrace.backends.backend import CacheGroup, KvShape
+from headrace.backends.token_major_kv import SparsePools
+from headrace.core.cache_group import BufferMisses
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore, PageBytes
 from headrace.core.step import pages_for
 
 
 class CpuKvStore:
-    def __init__(self, kv: KvShape, tokens: int, window: int) -> None:
-        self.pool = native.KvPool(kv.layers, _heads(kv), pages_for(tokens), kv.int8, window)
-        self.layout = kv.layout("cpu", "int8" if kv.int8 else "int16", self.pool.head_bytes)
+    def __init__(self, group: CacheGroup, pool: native.KvPool, int8: bool) -> None:
+        self.pool = pool
+        self.layout = group.layout("cpu", "int8" if int8 else "int16", pool.head_bytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         data = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
@@ -27,28 +27,34 @@ class CpuKvStore:
         self.pool.write(np.array(pages, np.int32), data)
 
 
-@dataclass(frozen=True, slots=True)
 class KvStorage:
     """The native pools that a workspace needs, and the `KvStore`s that a `CompiledModel` exposes for them."""
 
-    pools: list[native.KvPool]  # one for each group
-    sparse: native.SparseKv | None
-    kv: KvStore
-    window_kv: KvStore | None = None
-    device_kv: KvStore | None = None
+    def __init__(self, kv: KvShape, limits: Limits) -> None:
+        self.sparse: native.SparseKv | None = None
+        self._sparse_pools = SparsePools.of(kv, limits)
+        sparse_stores: Mapping[int, KvStore] = {}
+        if sizes := self._sparse_pools:
+            self.sparse = sparse = _sparse_kv(kv.groups[sizes.group], sizes)
+            sparse_stores = sizes.stores(kv, "cpu", "int16", sparse.latent(), sparse.index(), sparse.device())
+        self.pools: list[native.KvPool] = []
+        self.stores: list[KvStore] = []
+        for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True)):
+            layers = 0 if index in sparse_stores else len(group.layers)  # a pool without layers only numbers pages
+            pool = native.KvPool(layers, _heads(group), pages_for(spec.tokens), kv.int8, group.sliding_window)
+            self.pools.append(pool)
+            self.stores.append(sparse_stores.get(index) or CpuKvStore(group, pool, kv.int8))
+
+    def take_group_outputs(self) -> dict[int, BufferMisses]:
+        return self._sparse_pools.group_outputs(self.sparse.take_misses()) if self.sparse and self._sparse_pools else {}
 
 
-def allocate_kv(kv: KvShape, limits: Limits) -> KvStorage:
-    if kv.indexer is None:
-        stores = list(map(CpuKvStore, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
-        return KvStorage([store.pool for store in stores], None, *stores)
-    indexer = native.Indexer(kv.indexer.heads, kv.indexer.size, kv.indexer.top_k)
-    pages, device_pages = pages_for(limits.max_total_tokens), pages_for(limits.max_device_tokens)
-    sparse = native.SparseKv(kv.layers, _heads(kv), indexer, pages, device_pages, limits.device_buffer)
-    pools = [native.KvPool(0, _heads(kv), count, False, 0) for count in (pages, device_pages) if count]
-    main, device = sparse_stores(kv, "cpu", "int16", sparse.latent(), sparse.index(), sparse.device())
-    return KvStorage(pools, sparse, main, device_kv=device)
+def _sparse_kv(group: CacheGroup, sizes: SparsePools) -> native.SparseKv:
+    assert group.indexer
+    indexer = native.Indexer(group.indexer.heads, group.indexer.size, group.indexer.top_k)
+    device = sizes.device_group or 0, sizes.device_pages, sizes.buffer
+    return native.SparseKv(len(group.layers), _heads(group), indexer, sizes.group, sizes.pages, *device)
 
 
-def _heads(kv: KvShape) -> native.HeadShape:
-    return native.HeadShape(kv.heads.query, kv.heads.kv, kv.heads.size, kv.heads.latent)
+def _heads(group: CacheGroup) -> native.HeadShape:
+    return native.HeadShape(group.heads.query, group.heads.kv, group.heads.size, group.heads.latent)

@@ -108,8 +108,20 @@ class CpuOps(CpuWeights):
             context,
             heads,
             rotary,
-            lambda qkv, cos_sin, out: native.RopeStore(qkv, None, cos_sin, kv_layer, *norms, out),
+            lambda qkv, cos_sin, out: native.RopeStore(qkv, None, cos_sin, kv_layer, *norms, False, out),
             qkv,
+        )
+
+    def rope_queries(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
+    ) -> Tensor:
+        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(norm), native.Norm())
+        return _record_kv_store(
+            context,
+            heads,
+            rotary,
+            lambda q, cos_sin, out: native.RopeStore(q, None, cos_sin, kv_layer, *norms, True, out),
+            queries,
         )
 
     def latent_store(
@@ -120,7 +132,7 @@ class CpuOps(CpuWeights):
             context,
             heads,
             rotary,
-            lambda q, k, cos_sin, out: native.RopeStore(q, k, cos_sin, kv_layer, *norms, out),
+            lambda q, k, cos_sin, out: native.RopeStore(q, k, cos_sin, kv_layer, *norms, False, out),
             queries,
             key,
         )
@@ -155,22 +167,23 @@ class CpuOps(CpuWeights):
         scale: float,
     ) -> Tensor:
         trace = cast(Trace, context)
+        heads, (_, kv_layer) = trace.kv.group_of(layer).heads, trace.kv.place(layer)
 
         def store(queries: Tensor, key: Tensor, norm: Norm | None) -> Tensor:
             def build(
                 q: native.Buffer, k: native.Buffer, cos_sin: native.Buffer, out: native.Buffer
             ) -> native.SparseRopeStore:
-                return native.SparseRopeStore(q, k, cos_sin, layer, _norm(norm), out)
+                return native.SparseRopeStore(q, k, cos_sin, kv_layer, _norm(norm), out)
 
             sources = node_of(queries), node_of(key), trace.cos_sin(cast(RotaryParams, rotary))
             return trace.record(Node(build, sources, sources[0].width, native.RowKind.tokens))
 
         return record_row_wise(
-            lambda index, weights, q, out: native.SparseAttention(index, weights, q, layer, scale, out),
+            lambda index, weights, q, out: native.SparseAttention(index, weights, q, kv_layer, scale, out),
             store(indexing.queries, indexing.key, None),
             indexing.weights,
             store(queries, key, norm),
-            width=trace.kv.heads.query * trace.kv.heads.latent,
+            width=heads.query * heads.latent,
         )
 
     def bidirectional_attention(

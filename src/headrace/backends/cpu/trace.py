@@ -44,8 +44,8 @@ class Trace:
         return Tensor(TracedTensor(self, node))
 
     def kv_layer(self, layer: int, heads: HeadShape) -> native.KvLayer:
-        if heads != self.kv.heads:
-            raise ValueError(f"the KV pool was made for {self.kv.heads}, not {heads}")
+        if heads != (stored := self.kv.group_of(layer).heads):
+            raise ValueError(f"the KV pool was made for {stored}, not {heads}")
         return native.KvLayer(*self.kv.place(layer))
 
     def cos_sin(self, rotary: RotaryParams) -> Node:

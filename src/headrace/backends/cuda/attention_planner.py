@@ -39,6 +39,7 @@ class AttentionPlanner:
         block: int = 1,
         has_answer_window: bool = False,
     ) -> None:
+        self.heads: Final = heads
         self.has_answer_window: Final = has_answer_window
         group = heads.query // heads.kv
         if heads.latent:  # accumulators for all query heads would not fit in registers

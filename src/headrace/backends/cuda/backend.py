@@ -15,6 +15,7 @@ from headrace.backends.cuda.encoder import CudaEncoder
 from headrace.backends.cuda.ops import CudaOps
 from headrace.backends.cuda.state import DeviceState
 from headrace.backends.cuda.warmup import warmup_batches
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 
@@ -71,8 +72,8 @@ class CudaBackend:
 
     @memory_errors()
     def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
-        state, (pool,) = self._allocate(kv, limits, bidirectional=True)
-        encoder = CudaEncoder(self._device, self.ops, stages, state, pool)
+        state, groups = self._allocate(kv, limits, bidirectional=True)
+        encoder = CudaEncoder(self._device, self.ops, stages, state, groups)
         for batch in warmup_batches(limits):
             for stage in range(len(stages)):
                 _run_trial(partial(encoder.run, stage), batch)
@@ -87,20 +88,12 @@ class CudaBackend:
     ) -> tuple[DeviceState, list[GroupLayout]]:
         self._device.activate()
         state = DeviceState(self._device.torch_device, kv, limits, self.ops.dtype, full)
-        has_answer_window = bool(limits.answer_window)
-        groups = zip(state.kv, (limits.answer_window, kv.window), strict=False)
-        planner = partial(
-            AttentionPlanner,
-            self._device.spec,
-            kv.heads,
-            self._deterministic,
-            bidirectional=bidirectional,
-            block=kv.block,
-            has_answer_window=has_answer_window,
-        )
-        return state, [
-            GroupLayout(planner(window) if len(pool) else None, pool.shape[2] - 1) for pool, window in groups
-        ]
+        layouts = []
+        for group, pool in zip(kv.groups, state.kv, strict=True):
+            masking = group.window, bidirectional, kv.block, group.kind is CacheKind.ANSWER_WINDOW
+            planner = AttentionPlanner(self._device.spec, group.heads, self._deterministic, *masking)
+            layouts.append(GroupLayout(planner if group.layers else None, pool.shape[2] - 1))
+        return state, layouts
 
 
 def _warm_up(compiled: CompiledModel, batch: Batch) -> None:

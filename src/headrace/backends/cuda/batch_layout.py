@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch
+from headrace.backends.backend import AnswerWindows, Batch
 from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPlanner, Integers, expand_counts, padded
 from headrace.backends.cuda.kernels.attention import AttentionWork
 from headrace.backends.cuda.kernels.lora import GROUP_COLUMNS, GROUP_ROWS, LoraGroups, programs_for
-from headrace.backends.cuda.kernels.rowwise import SLOT, TOKEN_COLUMNS, WINDOW_SLOT
+from headrace.backends.cuda.kernels.rowwise import TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 
@@ -25,7 +25,7 @@ NO_ADAPTERS: Final = AdapterLimits(0, 0)
 
 
 class GroupLayout(NamedTuple):
-    """The attention planner and the scratch page of one layer group."""
+    """The attention planner and the scratch page of one cache group."""
 
     planner: AttentionPlanner | None  # None if the group has no layers
     scratch_page: int
@@ -41,7 +41,8 @@ class RowMetadata(NamedTuple):
 class BatchTables(NamedTuple):
     tokens: torch.Tensor  # with the columns that `kernels.rowwise` names
     logits_requests: torch.Tensor  # indexes into `tokens`
-    attention: list[list[AttentionWork]]  # for each group of layers
+    slots: list[torch.Tensor]  # for each cache group, each token's KV slot
+    attention: list[list[AttentionWork]]  # for each cache group
     token_rows: RowMetadata
     logits_rows: RowMetadata
 
@@ -60,10 +61,12 @@ class BatchLayout:
         sequence, offset = expand_counts(counts)
         batch_slots, positions = batch.batch_slots[sequence], batch.start_positions[sequence] + offset
         pages = batch.page_tables[: len(pools), batch_slots, positions // PAGE_TOKENS]
-        slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+        width = -(-(size or len(positions)) // 4) * 4  # of the tables that have one entry for each token
+        slots = np.repeat([[pool.scratch_page * PAGE_TOKENS] for pool in pools], width, axis=1)
+        slots[:, : len(positions)] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
         axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
         long_rope = np.zeros_like(batch_slots) if batch.long_rope is None else batch.long_rope
-        columns = [batch.tokens, positions, slots[0], batch_slots, slots[-1], long_rope, *axes]
+        columns = [batch.tokens, positions, long_rope, batch_slots, *axes]
         tokens = np.zeros((len(batch_slots), TOKEN_COLUMNS.value), np.int64)
         tokens[:, : len(columns)] = np.stack(columns, axis=1)
         logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
@@ -81,8 +84,6 @@ class BatchLayout:
             ends = (batch.start_positions + counts)[sequence]
             self._plans = [[planner.plan_padded(singles, ends, size)] if planner else [] for planner, _ in pools]
             tokens = padded(tokens, size)
-            for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
-                tokens[len(batch_slots) :, column.value] = pool.scratch_page * PAGE_TOKENS
         self.tokens = tokens
         self.logits_requests = logits_requests
         self.ends_sequence = (offset == counts[sequence] - 1)[logits_requests]
@@ -96,39 +97,45 @@ class BatchLayout:
                 _group_by_lora_slot(lora_slots, len(tokens), adapters),
                 _group_by_lora_slot(lora_slots[logits_requests], len(logits_rows), adapters),
             ]
-        self._has_answer_window = any(planner and planner.has_answer_window for planner, _ in pools)
+        self._planners = [planner for planner, _ in pools]
         answers = []
-        if self._has_answer_window:
-            starts = (
-                positions + counts[sequence] if batch.answer_windows is None else batch.answer_windows.starts[sequence]
-            )
-            answers = [padded(starts, -(-len(tokens) // 4) * 4)]
+        for group, planner in enumerate(self._planners):
+            if planner and planner.has_answer_window:
+                windows = batch.group_inputs.get(group)
+                starts = (
+                    windows.starts[sequence] if isinstance(windows, AnswerWindows) else positions + counts[sequence]
+                )
+                answers.append(padded(starts, width))
         # The logits indexes go last. The rows of the other tables are multiples of 16 bytes, so every table stays
         # aligned.
         attention = [table for plans in self._plans for plan in plans for table in (plan.splits, plan.merges)]
-        self._tables: list[Integers] = [tokens, num_valid, *answers, *attention, *groups, logits_rows]
+        self._tables: list[Integers] = [tokens, num_valid, *slots, *answers, *attention, *groups, logits_rows]
 
     def flatten(self) -> NDArray[np.int32]:
         return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
 
-    def unflatten(self, flat: torch.Tensor, heads: HeadShape) -> BatchTables:
+    def unflatten(self, flat: torch.Tensor) -> BatchTables:
         """Returns views of the uploaded `flatten()` array, and allocates buffers for attention's partial results."""
         parts = flat.split_with_sizes([table.size for table in self._tables])
         tokens, num_valid, *others, logits_rows = (
             part.view(table.shape) for part, table in zip(parts, self._tables, strict=True)
         )
         remaining = iter(others)
-        answer_starts = next(remaining) if self._has_answer_window else None
+        slots = [next(remaining) for _ in self._planners]
+        answer_starts = [next(remaining) if each and each.has_answer_window else None for each in self._planners]
 
-        def work(plan: AttentionPlan) -> AttentionWork:
+        def work(plan: AttentionPlan, heads: HeadShape, starts: torch.Tensor | None) -> AttentionWork:
             lse = flat.new_empty((max(plan.partials, 1), plan.tile.tokens, heads.query), dtype=torch.float32)
             partials = lse.new_empty((*lse.shape, heads.value_size))
-            return AttentionWork(plan.tile, next(remaining), next(remaining), partials, lse, answer_starts)
+            return AttentionWork(plan.tile, next(remaining), next(remaining), partials, lse, starts)
 
-        attention = [list(map(work, plans)) for plans in self._plans]
+        attention = [
+            [work(plan, planner.heads, starts) for plan in plans] if planner else []
+            for planner, plans, starts in zip(self._planners, self._plans, answer_starts, strict=True)
+        ]
         adapted: Sequence[LoraGroups | None] = [LoraGroups(table, *self._adapters) for table in remaining]
         adapted = adapted or [None, None]
-        return BatchTables(tokens, logits_rows, attention, *map(RowMetadata, num_valid, adapted))
+        return BatchTables(tokens, logits_rows, slots, attention, *map(RowMetadata, num_valid, adapted))
 
 
 def _group_by_lora_slot(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:

@@ -63,17 +63,15 @@ class CudaCompiledModel:
         device: CudaDevice,
         forward: Forward,
         state: DeviceState,
-        pools: list[GroupLayout],
+        groups: list[GroupLayout],
         adapters: AdapterLimits,
     ) -> None:
-        self.kv, *windowed = (CudaKv(device, *group) for group in zip(state.shape.groups, state.kv, strict=True))
-        self.window_kv = windowed[0] if windowed else None
-        self.device_kv = None
+        self.pools = [CudaKv(device, *group) for group in zip(state.shape.groups, state.kv, strict=True)]
         self._device = device
         self._run = partial(_run, forward, state)
         self._state = state
         self._adapters = adapters
-        self._pools = pools
+        self._groups = groups
         self._graphs: list[_Graph] = []  # by rising size
         self._histories = PenaltyHistories()
         self._spare = [StagingBuffer(device), StagingBuffer(device)]
@@ -101,7 +99,7 @@ class CudaCompiledModel:
             pages = staging.upload(batch.page_tables.ravel()[indexes])
             self._state.page_tables.view(-1).index_copy_(0, staging.upload(indexes), pages)
         graph = self._graph_for(batch)
-        layout = BatchLayout(batch, self._pools, self._adapters, graph.size if graph else None)
+        layout = BatchLayout(batch, self._groups, self._adapters, graph.size if graph else None)
         inputs = staging.upload(layout.flatten(), graph.inputs if graph else None)
         head = graph.replay() if graph else self._run(layout, inputs, upload_input_embeddings(batch, staging))
         blocks = []
@@ -128,8 +126,8 @@ class CudaCompiledModel:
 
     def _capture(self, size: int) -> _Graph:
         none = np.zeros(0, np.int32)
-        empty = Batch(none, np.zeros(1, np.int32), none, none, np.zeros((2, 1, 1), np.int32), [])
-        layout = BatchLayout(empty, self._pools, self._adapters, size)
+        empty = Batch(none, np.zeros(1, np.int32), none, none, np.zeros((len(self._groups), 1, 1), np.int32), [])
+        layout = BatchLayout(empty, self._groups, self._adapters, size)
         inputs = torch.from_numpy(layout.flatten()).to(self._device.torch_device)
         return _Graph(size, inputs, self._device.capture(partial(self._run, layout, inputs)))
 
@@ -141,7 +139,7 @@ def _run(
     inputs: torch.Tensor,
     input_embeddings: DeviceEmbeddings | None = None,
 ) -> DeferredLinear:
-    head = forward(Context(StepContext(state, layout.unflatten(inputs, state.shape.heads), input_embeddings)))
+    head = forward(Context(StepContext(state, layout.unflatten(inputs), input_embeddings)))
     if not isinstance(head, DeferredLinear) or head.residual is not None:
         raise ValueError("a forward pass must end with a plain linear operation over the logits rows")
     return head

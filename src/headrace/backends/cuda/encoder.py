@@ -17,13 +17,13 @@ from headrace.backends.ops import Context
 
 class CudaEncoder:
     def __init__(
-        self, device: CudaDevice, ops: CudaOps, stages: Sequence[Forward], state: DeviceState, pool: GroupLayout
+        self, device: CudaDevice, ops: CudaOps, stages: Sequence[Forward], state: DeviceState, groups: list[GroupLayout]
     ) -> None:
         self._device = device
         self._ops = ops
         self._stages = stages
         self._state = state
-        self._pool = pool
+        self._groups = groups
         self._staging = StagingBuffer(device)
 
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
@@ -32,9 +32,9 @@ class CudaEncoder:
         staging.reset()
         with fatal_faults(self._device):
             batch_slots, pages = np.minimum(batch.page_tables.shape[1:], state.page_tables.shape[1:]).tolist()
-            state.page_tables[0, :batch_slots, :pages] = staging.upload(batch.page_tables[0, :batch_slots, :pages])
-            layout = BatchLayout(batch, [self._pool], NO_ADAPTERS)
-            tables = layout.unflatten(staging.upload(layout.flatten()), state.shape.heads)
+            state.page_tables[:, :batch_slots, :pages] = staging.upload(batch.page_tables[:, :batch_slots, :pages])
+            layout = BatchLayout(batch, self._groups, NO_ADAPTERS)
+            tables = layout.unflatten(staging.upload(layout.flatten()))
             output = self._stages[stage](Context(StepContext(state, tables, upload_input_embeddings(batch, staging))))
             values = staging.download(self._ops.materialize(output).float())
         with wait_errors_are_fatal():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from headrace.backends.backend import KvShape
+from headrace.backends.backend import CacheGroup
 from headrace.backends.cuda.device import CudaDevice
 from headrace.core.kv_store import PageBytes
 from headrace.core.step import PAGE_TOKENS
@@ -18,10 +18,10 @@ class CudaKv:
     the call returns.
     """
 
-    def __init__(self, device: CudaDevice, kv: KvShape, pool: torch.Tensor) -> None:
+    def __init__(self, device: CudaDevice, group: CacheGroup, pool: torch.Tensor) -> None:
         self._device = device
         self._pages = pool.permute(2, 3, 0, 1, 4, 5)  # [page, KV head, layer, K or V, slot, head size]
-        self.layout = kv.layout("cuda", str(pool.dtype).removeprefix("torch."), self._pages[0, 0].nbytes)
+        self.layout = group.layout("cuda", str(pool.dtype).removeprefix("torch."), self._pages[0, 0].nbytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         with self._device.side_stream():

@@ -133,17 +133,25 @@ class CudaOps(WeightOps):
         key_norm: Norm | None = None,
     ) -> Tensor:
         step, norms = cast(StepContext, context), (_head_norm(query_norm), _head_norm(key_norm))
-        tokens, cos_sin, state = step.tables.tokens, step.cos_sin(cast(rope.RopeParams, rotary)), step.state
-        pool, group = state.pool[layer], state.groups[layer]
-        return _with_values(qkv, rope.rope_store(self.materialize(qkv), tokens, cos_sin, pool, group, heads, *norms))
+        slots, cos_sin = step.slots(layer), step.cos_sin(cast(rope.RopeParams, rotary))
+        pool = step.state.layer_kv[layer]
+        return _with_values(qkv, rope.rope_store(self.materialize(qkv), slots, cos_sin, pool, heads, *norms))
+
+    def rope_queries(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
+    ) -> Tensor:
+        step, norms = cast(StepContext, context), (_head_norm(norm), _head_norm(None))
+        slots, cos_sin = step.slots(layer), step.cos_sin(cast(rope.RopeParams, rotary))
+        values, pool = self.materialize(queries), step.state.layer_kv[layer]
+        return _with_values(queries, rope.rope_store(values, slots, cos_sin, pool, heads, *norms, queries_only=True))
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         step, inputs = cast(StepContext, context), (self.materialize(queries), self.materialize(key))
-        tokens, cos_sin, state = step.tables.tokens, step.cos_sin(cast(rope.RopeParams, rotary)), step.state
-        keys, group = state.pool[layer][0], state.groups[layer]
-        return _with_values(queries, rope.latent_store(*inputs, tokens, cos_sin, keys, group, heads, _head_norm(norm)))
+        slots, cos_sin = step.slots(layer), step.cos_sin(cast(rope.RopeParams, rotary))
+        keys, _ = step.state.layer_kv[layer]
+        return _with_values(queries, rope.latent_store(*inputs, slots, cos_sin, keys, heads, _head_norm(norm)))
 
     def attention(
         self,
@@ -210,8 +218,8 @@ class CudaOps(WeightOps):
         sinks: Vector | None,
         bidirectional: bool,
     ) -> Tensor:
-        query_values, group = self.materialize(queries), step.state.groups[layer]
-        pool, page_tables = step.state.pool[layer], step.state.group_tables[group]
+        query_values, group = self.materialize(queries), step.state.layer_groups[layer]
+        pool, page_tables = step.state.layer_kv[layer], step.state.group_tables[group]
         out = query_values.new_empty((len(query_values), heads.query * heads.value_size), dtype=self.dtype)
         for work in step.tables.attention[group]:
             if work.tile.bidirectional != bidirectional:

@@ -25,18 +25,18 @@ class DeviceState:
         Every pool ends with a scratch page, which padding writes to.
         """
         dtype = torch.bfloat16 if activations == torch.bfloat16 else torch.float16
-        heads, batch_slots = kv.heads, limits.max_running_requests
-        pages = map(pages_for, (limits.max_total_tokens, limits.max_window_tokens) if full else (1, 1))
-        page = heads.kv, PAGE_TOKENS, heads.size
+        batch_slots = limits.max_running_requests
         self.shape = kv
-        # For each group: [layer, key or value, page, KV head, slot, head size]. A latent key holds its value.
-        self.kv = [
-            torch.empty((group.layers, 1 if heads.latent else 2, count + 1, *page), dtype=dtype, device=torch_device)
-            for group, count in zip(kv.groups, pages, strict=False)
-        ]
-        self.groups = [kv.place(layer)[0] for layer in range(kv.layers)]
-        layers = (self.kv[group][index] for group, index in map(kv.place, range(kv.layers)))
-        self.pool = [(layer[0], layer[-1]) for layer in layers]  # views of each layer's keys and values
+        self.kv: list[torch.Tensor] = []  # for each group: [layer, key or value, page, KV head, slot, head size]
+        self.layer_groups: dict[int, int] = {}
+        self.layer_kv: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # views of each layer's keys and values
+        for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True)):
+            heads, pages = group.heads, pages_for(spec.tokens) if full else 1
+            copies = 1 if heads.latent else 2  # a latent key holds its value
+            shape = len(group.layers), copies, pages + 1, heads.kv, PAGE_TOKENS, heads.size
+            self.kv.append(pool := torch.empty(shape, dtype=dtype, device=torch_device))
+            for at, layer in enumerate(group.layers):
+                self.layer_groups[layer], self.layer_kv[layer] = index, (pool[at, 0], pool[at, -1])
         tables = len(self.kv), batch_slots, pages_for(limits.max_request_tokens)
         self.page_tables = torch.zeros(tables, dtype=torch.int32, device=torch_device)
         self.group_tables = self.page_tables.unbind()
@@ -64,6 +64,10 @@ class StepContext:
     tables: BatchTables
     input_embeddings: DeviceEmbeddings | None = None
     _cos_sin: dict[RopeParams, torch.Tensor] = field(default_factory=dict)
+
+    def slots(self, layer: int) -> torch.Tensor:
+        """Returns each token's slot in the layer's KV pool."""
+        return self.tables.slots[self.state.layer_groups[layer]]
 
     def cos_sin(self, rotation: RopeParams) -> torch.Tensor:
         if rotation not in self._cos_sin:

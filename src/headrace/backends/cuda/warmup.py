@@ -26,7 +26,7 @@ def _batch(limits: Limits, count: int) -> Batch:
     longest = limits.max_request_tokens
     bounds = np.array([*range(0, count, longest), count], np.int32)
     starts = np.minimum(longest - np.diff(bounds), _LONG_ENOUGH_TO_SPLIT).astype(np.int32)
-    page_tables = np.zeros((2, len(starts), pages_for(longest)), np.int32)
+    page_tables = np.zeros((len(limits.pools), len(starts), pages_for(longest)), np.int32)
     everything = Sampler(temperature=1, top_k=1, top_p=0.5), LogprobOptions(1, (0,)), LogitEdits([0], allowed=b"\1")
     logits_requests = [LogitsRequest(0, *everything)]
     logits_requests += [

@@ -1,12 +1,12 @@
 """RoPE, the KV slots that each token attends to, and attention over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch, KvShape
+from headrace.backends.backend import AnswerWindows, Batch, KvShape
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference.kv import Floats, Kv
 from headrace.backends.reference.sparse import SparseKv
@@ -18,8 +18,8 @@ class Step(Struct):
 
     batch: Batch
     shape: KvShape
-    pools: Sequence[Kv]
-    sparse: SparseKv | None = None  # replaces the pools in a model with sparse attention
+    pools: Mapping[int, Kv]  # by cache group
+    sparse: SparseKv | None = None  # replaces the pools of the groups that sparse attention uses
 
     def positions(self) -> list[int]:
         sequences = zip(self.batch.start_positions, np.diff(self.batch.query_start_loc), strict=True)
@@ -32,6 +32,7 @@ class Step(Struct):
     def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
         """Yields the KV slots that each token attends to: up to the next multiple of `block` in its sequence."""
         batch, (group, _) = self.batch, self.shape.place(layer)
+        window, answers = self.shape.groups[group].sliding_window, batch.group_inputs.get(group)
         sequences = zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)
         for sequence, (batch_slot, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
@@ -39,10 +40,10 @@ class Step(Struct):
                 batch.page_tables[group, batch_slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             )
             for end in range(start + 1, start + count + 1):
-                if answers := batch.answer_windows:
+                if isinstance(answers, AnswerWindows):
                     yield np.delete(slots[:end], slice(answers.starts[sequence], max(0, end - answers.window)))
                 else:
-                    yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % block]
+                    yield slots[max(0, end - window) if window else 0 : end + -end % block]
 
 
 class RotaryEmbedding(Struct):

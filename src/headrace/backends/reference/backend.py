@@ -22,22 +22,24 @@ from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, floats
 from headrace.backends.reference.sampling import sample
 from headrace.backends.reference.sparse import SparseKv
+from headrace.backends.token_major_kv import SparsePools
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 
 
 class _ReferenceModel:
-    kv: KvStore
-    device_kv: KvStore | None
-
     def __init__(self, passes: Sequence[Forward], kv: KvShape, limits: Limits) -> None:
         self._passes = passes
         self._shape = kv
-        self._sparse = SparseKv(kv, limits) if kv.indexer else None
-        sizes = () if self._sparse else (limits.max_total_tokens, limits.max_window_tokens)
-        self._pools = list(map(Int8Kv if kv.int8 else Kv, kv.groups, sizes))
-        self.kv, self.device_kv = self._sparse.stores if self._sparse else (self._pools[0], None)
-        self.window_kv = self._pools[1] if kv.window else None
+        sparse_pools = SparsePools.of(kv, limits)
+        self._sparse = SparseKv(kv, sparse_pools) if sparse_pools else None
+        stores: dict[int, KvStore] = dict(self._sparse.stores) if self._sparse else {}
+        self._pools = {
+            index: (Int8Kv if kv.int8 else Kv)(group, spec.tokens)
+            for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True))
+            if index not in stores
+        }
+        self.pools = [stores.get(index) or self._pools[index] for index in range(len(kv.groups))]
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
@@ -45,7 +47,7 @@ class _ReferenceModel:
         step = Step(batch, self._shape, self._pools, self._sparse)
         logits = floats(self._passes[0](Context(step)))
         positions = step.positions()
-        sampler_output = SamplerOutput([], {}, self._sparse.take_misses() if self._sparse else 0)
+        sampler_output = SamplerOutput([], {}, self._sparse.take_group_outputs() if self._sparse else {})
         for index, (row, logits_request) in enumerate(zip(logits, batch.logits_requests, strict=True)):
             token, logprob = sample(row, logits_request, positions[logits_request.index] + 1)
             sampler_output.tokens.append(token)

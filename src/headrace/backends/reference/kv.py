@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.backend import KvShape
+from headrace.backends.backend import CacheGroup
 from headrace.core.kv_store import PageBytes
 from headrace.core.step import PAGE_TOKENS
 
@@ -15,14 +15,16 @@ Floats = NDArray[np.float32]
 class Kv:
     """Keys and values as `[layers, slots, kv heads, head size]`, rounded to float16."""
 
-    def __init__(self, shape: KvShape, slots: int) -> None:
-        heads, copies = shape.heads, 1 if shape.heads.latent else 2
-        both = np.zeros((copies, shape.layers, slots, heads.kv, heads.size), np.float32)
+    dtype = "float16"
+
+    def __init__(self, group: CacheGroup, slots: int) -> None:
+        heads, layers, copies = group.heads, len(group.layers), 1 if group.heads.latent else 2
+        both = np.zeros((copies, layers, slots, heads.kv, heads.size), np.float32)
         self.keys, self.values = both[0], both[-1, ..., : heads.value_size]
         # A view, as [page, kv head, key or value, layer, slot, head size].
-        self._pages = both.reshape(copies, shape.layers, slots // PAGE_TOKENS, PAGE_TOKENS, heads.kv, heads.size)
+        self._pages = both.reshape(copies, layers, slots // PAGE_TOKENS, PAGE_TOKENS, heads.kv, heads.size)
         self._pages = self._pages.transpose(2, 4, 0, 1, 3, 5)
-        self.layout = shape.layout("reference", "int8" if shape.int8 else "float16", self._pages[0, 0].nbytes)
+        self.layout = group.layout("reference", self.dtype, self._pages[0, 0].nbytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         data = np.ascontiguousarray(self._pages[list(pages)])
@@ -46,6 +48,8 @@ class Kv:
 
 class Int8Kv(Kv):
     """Rounds each head to integer multiples of 1/127 of its largest magnitude."""
+
+    dtype = "int8"
 
     def to_key_basis(self, heads: Floats) -> Floats:
         """Applies a Hadamard transform, which spreads a key's outlier channels and leaves the scores unchanged."""

@@ -38,7 +38,6 @@ from headrace.backends.reference.attention import AttentionSoftmax, RotaryEmbedd
 from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import StackedMatrix, quantize, unwrap_matrix
 from headrace.backends.reference.moe import ReferenceMoe
-from headrace.backends.reference.sparse import tokens_of
 from headrace.core.info import Pooling
 
 
@@ -177,6 +176,17 @@ class ReferenceOps:
             queries.append(kv.to_key_basis(rope.apply(_normed(query, query_norm), angles)).ravel())
         return _with_values(qkv, np.stack(queries))
 
+    def rope_queries(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
+    ) -> Tensor:
+        step, rope = cast(Step, context), cast(RotaryEmbedding, rotary)
+        kv, _ = step.pool(layer)
+        rotated = [
+            kv.to_key_basis(rope.apply(_normed(row.reshape(heads.query, heads.size), norm), angles)).ravel()
+            for row, angles in zip(floats(queries), rope.angles(step), strict=True)
+        ]
+        return _with_values(queries, np.stack(rotated))
+
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
@@ -215,14 +225,15 @@ class ReferenceOps:
         scale: float,
     ) -> Tensor:
         step, rope, outputs = cast(Step, context), cast(RotaryEmbedding, rotary), []
-        kv, heads, rank = step.sparse, step.shape.heads, step.shape.heads.latent
+        kv, heads = step.sparse, step.shape.group_of(layer).heads
+        rank, (_, index) = heads.latent, step.shape.place(layer)
         assert kv is not None
-        for row, (token, angles) in enumerate(zip(tokens_of(step.batch), rope.angles(step), strict=True)):
+        for row, (token, angles) in enumerate(zip(kv.tokens_of(step.batch), rope.angles(step), strict=True)):
             latent_key, index_key = floats(key)[row], rope.apply(floats(indexing.key)[row], angles)
             latent_key = np.concatenate([_normed(latent_key[:rank], norm), rope.apply(latent_key[rank:], angles)])
-            kv.store(layer, token, latent_key, index_key)
+            kv.store(index, token, latent_key, index_key)
             index_queries = rope.apply(floats(indexing.queries)[row].reshape(-1, len(index_key)), angles)
-            keys = kv.select_keys(layer, token, index_queries, floats(indexing.weights)[row])
+            keys = kv.select_keys(index, token, index_queries, floats(indexing.weights)[row])
             rotated = floats(queries)[row].reshape(1, heads.query, heads.size).copy()
             rotated[..., rank:] = rope.apply(rotated[..., rank:], angles)
             outputs.append((AttentionSoftmax(scale).weights(rotated @ keys.T) @ keys[:, :rank]).ravel())

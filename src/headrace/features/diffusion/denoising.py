@@ -8,7 +8,7 @@ from headrace.core.request import Request
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import DenoisingStep, LogitEdits, MaskedPosition, ScheduledRequest
 from headrace.features.diffusion.block_state import BlockState
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
 
 _CONFIDENCE_ONLY: Final = LogprobOptions()
 

@@ -1,4 +1,4 @@
-"""Builds the dLLM plugin and its KV cache manager from the launch arguments."""
+"""Builds the dLLM plugin from the launch arguments."""
 
 import logging
 from typing import Final
@@ -9,9 +9,7 @@ from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import ModelInfo
 from headrace.features.diffusion.algorithms import ALGORITHMS, Algorithm
-from headrace.features.diffusion.cache_manager import DiffusionCacheManager
 from headrace.features.diffusion.strategy import Diffusion
-from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -30,10 +28,6 @@ def dllm_algorithm_of(args: ModelArgs) -> Algorithm:
         return msgspec.convert(settings, kind, strict=False)  # YAML reads 1e-3 as text
     except msgspec.ValidationError as error:
         raise LaunchError(f"--dllm-algorithm-config: {error}") from None
-
-
-def dllm_cache_manager(config: SchedulerConfig) -> DiffusionCacheManager | None:
-    return DiffusionCacheManager(config) if config.limits.block else None
 
 
 def build_dllm(args: ModelArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:

@@ -9,8 +9,8 @@ from headrace.core.request import Request
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
 from headrace.features.diffusion.algorithms import Algorithm
 from headrace.features.diffusion.block_state import BlockState
-from headrace.features.diffusion.cache_manager import DiffusionCacheManager
 from headrace.features.diffusion.denoising import schedule_denoising
+from headrace.kv_cache.diffusion_blocks import DiffusionBlocks
 from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.plugin import ChunkLimit, DecodeStrategy, Lifecycle, RequestObserver
 from headrace.scheduler.request_list import move
@@ -34,9 +34,9 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
     """
 
     def __init__(self, scheduler: Scheduler, algorithm: Algorithm, mask: int) -> None:
-        assert isinstance(scheduler.kv_cache, DiffusionCacheManager)
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
+        self._blocks = DiffusionBlocks(scheduler.config.limits)
         self._denoising = scheduler.lists[ListKind.DLLM]
         self._algorithm = algorithm
         self._mask = mask
@@ -47,14 +47,16 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
 
     def allocate(self) -> None:
         scheduler = self._scheduler
-        while not (scheduler.halted or scheduler.steps_blocked or self._kv_cache.grow(list(self._denoising))):
+        while not (
+            scheduler.halted or scheduler.steps_blocked or self._kv_cache.allocate_for_decode(list(self._denoising))
+        ):
             scheduler.admission.retract(scheduler.admission.retraction_victim())
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
-        return min(max_tokens, self._kv_cache.block(req).start - req.scheduled)
+        return min(max_tokens, self._blocks.next_block(req).start - req.scheduled)
 
     def take_request(self, req: Request) -> bool:
-        is_ready = req.scheduled == self._kv_cache.block(req).start
+        is_ready = req.scheduled == self._blocks.next_block(req).start
         if is_ready:
             move([req], self._scheduler.lists.chunked, self._denoising)
         return is_ready
@@ -67,7 +69,7 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         """
         chunks = {serial: index for index, serial in enumerate(serials)}
         for req in self._denoising:
-            block = self._kv_cache.block(req)
+            block = self._blocks.next_block(req)
             if req.serial not in self._block_states:
                 self._block_states[req.serial] = BlockState(
                     self._algorithm, self._mask, req.tokens[block.start :], len(block)
@@ -86,7 +88,7 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         for index, serial in enumerate(serials):
             if not (req := self._denoising.get(serial)):
                 continue
-            req.computed = req.scheduled = self._kv_cache.block(req).start
+            req.computed = req.scheduled = self._blocks.next_block(req).start
             if index in result.errors:
                 self._denoising.abort_one(req, Aborted(result.errors[index], 500))
                 continue
@@ -114,7 +116,7 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
                 break
         scheduler.stats.generated(len(req.tokens) - known)
         if not block_state.has_changed:  # a truncated block's KV depends on tokens that were dropped
-            req.computed = req.scheduled = self._kv_cache.round_down(len(req.tokens))
+            req.computed = req.scheduled = self._blocks.round_down(len(req.tokens))
         if reason is not None:
             scheduler.finish(req, reason)
         elif len(req.tokens) >= req.next_report:

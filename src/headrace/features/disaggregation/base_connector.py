@@ -37,7 +37,7 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
         self._lists = scheduler.lists
         self._scheduler = scheduler
         self._transport = transport
-        self._kv_transfer = KvTransfer(transport.page_bytes[0] > 0, scheduler.config.limits.window)
+        self._kv_transfer = KvTransfer(scheduler.config.limits.pools, transport.page_bytes)
         self._totals = scheduler.stats.totals
         self._weights = weights
         self._last_prompt: list[int] = []

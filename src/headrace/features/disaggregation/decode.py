@@ -37,8 +37,8 @@ from headrace.features.disaggregation.transport_events import (
 )
 from headrace.features.disaggregation.validation import invalid_field
 from headrace.features.disaggregation.weights import ServedWeights, are_same
+from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.memory import allocation_of
 from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
@@ -124,9 +124,9 @@ class DecodeConnector(PdConnector):
         move([req], self._lists.chunked, self._receiving)
         allocation = allocation_of(req)
         allocation.namespace = None
-        has_room = self._scheduler.kv_cache.skip(req, last_page(req))
+        has_room = self._scheduler.kv_cache.allocate_for_external_kv(req, last_page(req))
         assert has_room, "admission reserves a sliding window, and this request has no prefix hit to share one"
-        groups = self._kv_transfer.pages(req, len(allocation.pages)), self._kv_transfer.window_pages(req)
+        groups = self._kv_transfer.pages(req)
         transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *groups)
         transfer.pages = sum(map(len, groups))
         allocation.copies.append(transfer.receiver)
@@ -246,7 +246,7 @@ class DecodeConnector(PdConnector):
         """Commits the first token, and starts decoding. If pages are missing, the prompt is recomputed first."""
         if req.allocation and has_all_pages:
             req.computed = req.scheduled = req.prompt_length
-            self._scheduler.kv_cache.slide([req])
+            self._scheduler.kv_cache.remove_skipped_pages([req])
         if (versions := self._scheduler.plugins.find(KvVersions)) and (spans := done.prefill_spans):
             req.prefill_spans = spans
             if req.computed:

@@ -1,29 +1,27 @@
 """Selects the KV pages of a request that are transferred. Both workers compute the same counts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from headrace.core.cache_group import PoolSpec
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
 
 
 class KvTransfer(NamedTuple):
-    """A model's kinds of attention layer, which decide the pages to transfer for each of its requests."""
+    """A model's cache groups, which decide the pages to transfer for each of its requests."""
 
-    has_full_layers: bool
-    window: int
+    pools: Sequence[PoolSpec]
+    page_bytes: Sequence[int]  # 0 for a group without layers
 
-    def pages(self, req: Request, end: int) -> list[int]:
-        """Returns the full-attention layers' pages before index `end`."""
-        return allocation_of(req).pages[: end if self.has_full_layers else 0]
-
-    def window_pages(self, req: Request) -> list[int]:
-        """Returns the sliding-window layers' pages: the prompt's last page, and those in its window."""
-        if not self.window:
-            return []
-        return allocation_of(req).page_tables[1][
-            max(last_page(req) - pages_for(self.window - 1), 0) : last_page(req) + 1
-        ]
+    def pages(self, req: Request) -> list[list[int]]:
+        """Returns each group's pages: all of the prompt's, or its last page and those in that page's sliding window."""
+        last, pages = last_page(req), []
+        for pool, nbytes, table in zip(self.pools, self.page_bytes, allocation_of(req).page_tables, strict=True):
+            first = max(last - pages_for(pool.window - 1), 0) if pool.sliding_window else 0
+            pages.append(table[first : last + 1] if nbytes else [])
+        return pages
 
 
 def last_page(req: Request) -> int:

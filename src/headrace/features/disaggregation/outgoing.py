@@ -10,7 +10,7 @@ from headrace.features.disaggregation.peer_messages import Offer, TransferDone
 from headrace.features.disaggregation.rooms import Peer
 from headrace.features.disaggregation.transport_events import Transport
 from headrace.features.disaggregation.weights import ServedWeights
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.plugin import FirstToken
 
 
@@ -50,14 +50,16 @@ class OutgoingTransfer(Struct, eq=False):
         if not (self.pulled and self.ready):
             return
         allocation, end = allocation_of(req), pages_for(self.ready) if self.first_token else self.ready // PAGE_TOKENS
-        if pages := self.kv_transfer.pages(req, end)[self.sent :]:
+        # The primary group's pages leave as they are computed, and those of the other groups at the end.
+        primary, *others = self.kv_transfer.pages(req)
+        if pages := primary[self.sent : end]:
             tokens = min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS
             allocation.copies.append(transport.send_pages(connection, transfer, self.sent, pages, tokens))
             self.sent = end
         if first_token := self.first_token:
-            if pages := self.kv_transfer.window_pages(req):
+            for group, pages in enumerate(others, 1):
                 tokens = self.ready - (end - len(pages)) * PAGE_TOKENS
-                allocation.copies.append(transport.send_pages(connection, transfer, self.sent, pages, tokens, group=1))
+                allocation.copies.append(transport.send_pages(connection, transfer, self.sent, pages, tokens, group))
                 self.sent += len(pages)
             self.done_sent = True
             origin = first_token.version, req.cached_tokens, self.prefill_spans, self.weights.id

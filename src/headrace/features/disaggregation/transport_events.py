@@ -61,7 +61,7 @@ class Transport(Protocol):
 
     @property
     def page_bytes(self) -> Sequence[int]:
-        """The size of a page in each layer group."""
+        """The size of a page in each cache group."""
 
     def start(self, wake: Callable[[], None]) -> None:
         """Starts calling `wake` after each new event, with no lock held, because `wake` calls the transport."""

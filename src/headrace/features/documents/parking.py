@@ -108,13 +108,15 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         for req in self._parked:
             link = req.spec.link
             assert link is not None
-            chain, mark = self._chains[link.chain], (link.index, kv_cache.cache.epoch)
+            chain, mark = self._chains[link.chain], (link.index, kv_cache.epoch)
             is_next = link.index == chain.turn + 1 and self._lists.decoding.get(chain.serials.get(chain.turn, -1))
             # Encode early only once, or links that do not all fit the encoder cache would evict each other for ever.
             if is_next and chain.encoded != mark:
-                mm_items = overlapping(req.spec.mm_items, len(kv_cache.match(req)) * PAGE_TOKENS, req.prompt_length)
+                mm_items = overlapping(
+                    req.spec.mm_items, kv_cache.match_prefix(req).num_pages * PAGE_TOKENS, req.prompt_length
+                )
                 with suppress(EncodingError):  # it is tried again when the link's turn comes
-                    if not self._has_encoded(mm_items, kv_cache.cache.epoch):
+                    if not self._has_encoded(mm_items, kv_cache.epoch):
                         plan.encoder_inputs = mm_items
                         return
                 chain.encoded = mark

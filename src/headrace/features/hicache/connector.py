@@ -16,13 +16,12 @@ from headrace.core.step import PAGE_TOKENS, LaunchedStep, ScheduledRequest, Step
 from headrace.features.hicache.copies import PageRef, Restore, save
 from headrace.features.hicache.file_format import key_of, scope_of
 from headrace.features.hicache.host_cache import HostCache
+from headrace.kv_cache.group_manager import allocation_of
+from headrace.kv_cache.manager import max_cached_tokens
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.memory import allocation_of, max_cached_tokens
 from headrace.scheduler.plugin import KvConnector, Lifecycle, Start, StepObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
-
-_FULL, _WINDOW = range(2)  # the layer groups
 
 
 class CacheSource(Struct, frozen=True):
@@ -48,7 +47,11 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._groups = [group for group, length in enumerate(lengths) if length]
         # More would evict the start of the same text.
         self._max_pages = host_cache.room_for(list(filter(None, lengths)))
-        self._window_pages = pages_for(scheduler.config.limits.window - 1)
+        pools = scheduler.config.limits.pools
+        # For each sliding-window group, how many earlier pages a page's first token reads.
+        self._window_pages = {
+            group: pages_for(pools[group].window - 1) for group in self._groups if pools[group].sliding_window
+        }
         self._saves: deque[Callable[[], None]] = deque()  # one for each plan not yet launched
         self._wake: Callable[[], None] = lambda: None
 
@@ -72,7 +75,7 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
     def take_admitted(self, req: Request) -> bool:
         allocation, key = allocation_of(req), self._keys(req)
         span = self._stored_span(key, req.computed // PAGE_TOKENS, max_cached_tokens(req) // PAGE_TOKENS)
-        if not (span and self._kv_cache.skip(req, span.stop)):
+        if not (span and self._kv_cache.allocate_for_external_kv(req, span.stop)):
             return False
         refs = [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
         restore = Restore(span, refs)
@@ -88,8 +91,8 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         for req in [req for req in self._restoring if _restore_of(req).done]:
             restore = _restore_of(req)
             is_complete = restore.restored_pages == len(restore.refs)
-            if not is_complete and _WINDOW in self._groups:
-                # A shorter prefix needs a sliding window that it has freed.
+            if not is_complete and (self._window_pages or len(self._groups) > 1):
+                # A shorter prefix needs a sliding window that it has freed, or a group that was not reached.
                 self._scheduler.admission.retract(req)
                 continue
             allocation_of(req).copies.remove(restore)
@@ -111,7 +114,7 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         refs: list[PageRef] = []
         for serial, scheduled_req in zip(serials, plan.scheduled_reqs, strict=True):
             refs += self._to_save(self._lists.decoding.get(serial) or self._lists.require(serial), scheduled_req)
-        self._saves.append(partial(self._save, refs, self._kv_cache.cache.epoch))
+        self._saves.append(partial(self._save, refs, self._kv_cache.epoch))
 
     def _to_save(self, req: Request, scheduled_req: ScheduledRequest) -> list[PageRef]:
         """Returns the pages to save. The last prefill chunk lists the whole prompt, to mark its pages as used."""
@@ -120,38 +123,46 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         span = range(
             first, min(min(req.scheduled, len(req.tokens), req.max_shared_tokens) // PAGE_TOKENS, self._max_pages)
         )
-        if not span or self._kv_cache.cache.shared_in(allocation) is None:
+        if not span or self._kv_cache.shared_in(allocation) is None:
             return []
         allocation.saved, key, from_page = span.stop, self._keys(req), scheduled_req.start // PAGE_TOKENS
         return [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, from_page)]
 
     def _save(self, refs: list[PageRef], epoch: int) -> None:
-        if refs and epoch == self._kv_cache.cache.epoch:  # a new epoch may mean that an earlier step failed
+        if refs and epoch == self._kv_cache.epoch:  # a new epoch may mean that an earlier step failed
             save(refs, self._source.pools, self._host_cache)
 
     def _page_refs(
         self, allocation: KvAllocation, key: Callable[[int, int], bytes], group: int, span: range, from_page: int
     ) -> list[PageRef]:
         """Returns the pages in `span` that the allocation holds while it computes from page `from_page` on."""
-        first = max(span.start, from_page - self._window_pages) if group == _WINDOW else span.start
+        first = max(span.start, from_page - self._window_pages.get(group, from_page))
         return [
             PageRef(key(group, page), group, allocation.page_tables[group][page]) for page in range(first, span.stop)
         ]
 
     def _stored_span(self, key: Callable[[int, int], bytes], first: int, end: int) -> range:
-        """Returns the longest run of pages from `first` that can be restored, with its last sliding window."""
-        if _FULL in self._groups:
-            end = next((page for page in range(first, end) if key(_FULL, page) not in self._host_cache), end)
-        if _WINDOW in self._groups:
-            page = end
-            while page > max(first, end - self._window_pages):
-                page -= 1
-                if key(_WINDOW, page) not in self._host_cache:
-                    end = page
-        return range(first, end)
+        """Returns the longest run of pages from `first` after which every group can resume."""
+        while True:
+            longest = end
+            for group in self._groups:
+                end = self._stored_end(key, group, first, end)
+            if end == longest or len(self._groups) == 1:
+                return range(first, end)
+
+    def _stored_end(self, key: Callable[[int, int], bytes], group: int, first: int, end: int) -> int:
+        """Returns the last page up to `end` at which one group can resume: it needs all pages, or its last window."""
+        if group not in self._window_pages:
+            return next((page for page in range(first, end) if key(group, page) not in self._host_cache), end)
+        page = end
+        while page > max(first, end - self._window_pages[group]):
+            page -= 1
+            if key(group, page) not in self._host_cache:
+                end = page
+        return end
 
     def _keys(self, req: Request) -> Callable[[int, int], bytes]:
-        """Returns a function from layer group and page index to key. An adapter is identified by its weights."""
+        """Returns a function from cache group and page index to key. An adapter is identified by its weights."""
         salts = without_adapter(req.namespace)
         scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), salts)
         return lambda group, page: key_of(scope, group, req.page_hashes[page])

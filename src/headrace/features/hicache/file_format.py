@@ -12,7 +12,7 @@ HEADER_BYTES: Final = _HEADER.size
 
 
 def scope_of(provenance: bytes, adapter: bytes, salts: tuple[str, ...]) -> bytes:
-    """Hashes everything that a page's key depends on, except its tokens and its layer group."""
+    """Hashes everything that a page's key depends on, except its tokens and its cache group."""
     fields = [provenance, adapter, *(salt.encode(errors="surrogatepass") for salt in salts)]
     return sha256(b"".join([struct.pack("<I", VERSION), *(sha256(field).digest() for field in fields)])).digest()
 

@@ -1,17 +1,18 @@
 """HiSparse's KV connector: stages each computed prompt to the host pool, and marks which requests use a buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-from headrace.core.kv_store import KvStores
+from headrace.core.cache_group import BufferedDecodes
+from headrace.core.kv_store import KvStore, KvStores
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.core.step import StepPlan, StepResult, StepRunner
-from headrace.features.hisparse.cache_manager import HostOffloadManager, device_pages
 from headrace.features.hisparse.offload import Offload
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
+from headrace.kv_cache.host_offload import HostOffloadManager
 from headrace.scheduler.plugin import KvConnector, Lifecycle, Start, StepObserver
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
@@ -20,8 +21,9 @@ from headrace.scheduler.scheduler import Scheduler
 class HiSparse(KvConnector, StepObserver, Lifecycle):
     """Every request in the decoding list has been staged, and has only its buffer on the device."""
 
-    def __init__(self, pools: KvStores, start: Start, scheduler: Scheduler) -> None:
-        assert isinstance(scheduler.kv_cache, HostOffloadManager)
+    def __init__(self, pools: KvStores, host_group: int, start: Start, scheduler: Scheduler) -> None:
+        (self._device,) = (group for group in scheduler.kv_cache.groups if isinstance(group, HostOffloadManager))
+        self._host_group = host_group
         self._pools = pools
         self._start = start
         self._kv_cache = scheduler.kv_cache
@@ -42,22 +44,30 @@ class HiSparse(KvConnector, StepObserver, Lifecycle):
         for req in list(self._staging):
             allocation = allocation_of(req)
             if not allocation.copies:
-                allocation.copies.append(offload := Offload(allocation.pages, device_pages(allocation), req.computed))
-                self._start(partial(offload.run, self._pools, self._wake))
+                host, device = allocation.page_tables[self._host_group], allocation.page_tables[self._device.index]
+                allocation.copies.append(offload := Offload(host, device, req.computed))
+                self._start(partial(offload.run, self._host_and_device, self._wake))
             elif (offload := cast(Offload, allocation.copies[0])).done:
                 self._staged(req, offload.error)
 
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Records how many requests decode from a device buffer. Decoding requests come first in a plan."""
-        plan.buffered = sum(self._decoding.get(serial) is not None for serial in serials)
+        num_reqs = sum(self._decoding.get(serial) is not None for serial in serials)
+        plan.group_inputs[self._device.index] = BufferedDecodes(num_reqs)
 
     def before_commit(self, plan: StepPlan, result: StepResult) -> None:
-        self._totals.hisparse_misses += result.misses
+        if misses := result.group_outputs.get(self._device.index):
+            self._totals.hisparse_misses += misses.keys
+
+    def _host_and_device(self) -> Sequence[KvStore]:
+        pools = self._pools()
+        return pools[self._host_group], pools[self._device.index]
 
     def _staged(self, req: Request, error: Exception | None) -> None:
         if error:
             self._staging.abort_one(req, Aborted(f"Copying its KV to the host pool failed: {error!r}", 500))
             return
         allocation_of(req).copies.clear()
-        self._kv_cache.shrink_to_buffer(req)
+        self._device.shrink_to_buffer(req)
+        self._kv_cache.releases += 1
         move([req], self._staging, self._decoding)

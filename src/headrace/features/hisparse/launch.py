@@ -5,21 +5,16 @@ from typing import Annotated, Final
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from headrace.backends.backend import Backend, KvShape
+from headrace.backends.backend import Backend, CacheGroup
 from headrace.config.model_args import ModelArgs
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
-from headrace.core.info import Limits
-from headrace.core.step import PAGE_TOKENS, pages_for
-from headrace.features.hisparse.cache_manager import HostOffloadManager
 from headrace.features.hisparse.connector import HiSparse
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.limits import format_bytes
-from headrace.runner.load import Footprint, ModelLoader, load_model
+from headrace.runner.load import Footprint, HostOffload, ModelLoader, load_model
 from headrace.runner.model import LoadedModel
-from headrace.runner.shard_spec import ShardSpec
-from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.plugin import Start
 from headrace.scheduler.scheduler import Scheduler
 
@@ -49,37 +44,26 @@ def hisparse_loader(args: ModelArgs, usual: ModelLoader) -> ModelLoader:
     return load_with_host_pool if args.enable_hisparse else usual
 
 
-def hisparse_cache_manager(config: SchedulerConfig) -> HostOffloadManager | None:
-    return HostOffloadManager(config) if config.limits.max_device_tokens else None
-
-
 def build_hisparse(model: LoadedModel, start: Start, scheduler: Scheduler) -> HiSparse | None:
-    return HiSparse(lambda: model.pools, start, scheduler) if model.info.limits.max_device_tokens else None
+    if all(pool.kind is not CacheKind.HOST_OFFLOADED for pool in model.info.limits.pools):
+        return None
+    host_group = model.config.architecture.kv.sparse_group
+    assert host_group is not None
+    return HiSparse(lambda: model.pools, host_group, start, scheduler)
 
 
 def load_with_host_pool(args: ModelArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
-    """Loads the model. The usual KV pool becomes the device pool, sized to leave memory for the host pool."""
-    settings, config = _settings(args), open_checkpoint(args).config
-    kv = config.architecture.kv
-    assert kv.indexer is not None, "open_checkpoint refuses HiSparse without an indexer"
-    ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.top_k)
-    more = int(ratio * kv.bytes_per_token) - kv.index_bytes_per_token
-    model = load_model(
-        args, backend, replace(beside, kv_per_token=beside.kv_per_token + more), _PoolSplit(ratio, buffer)
-    )
-    _log(model.info.limits, kv)
+    """Loads the model with its sparse layers' KV in a host pool, and a host-offloaded group for the device."""
+    settings, kv = _settings(args), open_checkpoint(args).config.architecture.kv
+    assert kv.sparse_group is not None, "open_checkpoint refuses HiSparse without an indexer"
+    group = kv.groups[kv.sparse_group]
+    assert group.indexer
+    offload = HostOffload(settings.host_to_device_ratio, _buffer(settings, group.indexer.top_k))
+    model = load_model(args, backend, beside, offload=offload)
+    pools = model.info.limits.pools
+    (device,) = (pool for pool in pools if pool.kind is CacheKind.HOST_OFFLOADED)
+    _log(group, pools[kv.sparse_group].tokens, device.tokens, offload.buffer)
     return model
-
-
-class _PoolSplit(ShardSpec):
-    def __init__(self, ratio: float, buffer: int) -> None:
-        self._ratio = ratio
-        self._buffer = buffer
-
-    def agree_on_limits(self, limits: Limits) -> Limits:
-        device = limits.max_total_tokens
-        host = round(pages_for(device) * self._ratio) * PAGE_TOKENS
-        return replace(limits, max_total_tokens=host, max_device_tokens=device, device_buffer=self._buffer)
 
 
 def _settings(args: ModelArgs) -> HiSparseConfig:
@@ -100,10 +84,10 @@ def _buffer(settings: HiSparseConfig, chosen: int) -> int:
     return buffer
 
 
-def _log(limits: Limits, kv: KvShape) -> None:
-    host, device, index = limits.max_total_tokens, limits.max_device_tokens, kv.index_bytes_per_token
-    latent = kv.bytes_per_token - index
+def _log(group: CacheGroup, host: int, device: int, buffer: int) -> None:
+    index = group.index_bytes_per_token
+    latent = group.bytes_per_token(int8=False) - index
     sizes = map(format_bytes, (device * latent, host * index))
     logger.info("HiSparse's device pool: %d tokens, up to %s, and %s of index keys", device, *sizes)
     logger.info("HiSparse's host pool: %d tokens, up to %s", host, format_bytes(host * latent))
-    logger.info("A decoding request keeps up to %d tokens on the device. The prefix cache is off", limits.device_buffer)
+    logger.info("A decoding request keeps up to %d tokens on the device. The prefix cache is off", buffer)

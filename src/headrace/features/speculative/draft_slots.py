@@ -3,7 +3,7 @@
 from headrace.core.request import Request
 from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan
 from headrace.features.speculative.mask_budget import BudgetedConstraint, MaskBudget
-from headrace.scheduler.memory import allocation_of
+from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.plugin import DecodeStrategy
 from headrace.scheduler.scheduler import Scheduler
 
@@ -33,7 +33,7 @@ class SpeculativeDecoding(DecodeStrategy):
         decoding_reqs = filter(None, map(self._decoding.get, serials))
         mask_budget = MaskBudget()
         plan.draft_slots = [
-            self._lend_slots(req, scheduled_req, limit, mask_budget)
+            self._allocate_slots(req, scheduled_req, limit, mask_budget)
             for req, scheduled_req in zip(decoding_reqs, plan.scheduled_reqs, strict=False)
         ]
 
@@ -41,15 +41,15 @@ class SpeculativeDecoding(DecodeStrategy):
         """Keeps the KV of the accepted draft tokens, and returns the other slots."""
         accepted = max(added - 1, 0)
         req.computed = req.scheduled = req.computed + accepted
-        self._kv_cache.take_back(allocation_of(req), req.computed)
+        self._kv_cache.free_lookahead(allocation_of(req), req.computed)
         self._stats.verified(req, len(scheduled_req.draft_tokens), accepted)
 
-    def _lend_slots(
+    def _allocate_slots(
         self, req: Request, scheduled_req: ScheduledRequest, limit: int, mask_budget: MaskBudget
     ) -> DraftSlots:
         allocation = allocation_of(req)
         end = min(req.scheduled + limit, req.max_length - 1)  # the last output token needs no KV slot
-        room = self._kv_cache.lend(allocation, end) - req.scheduled
+        room = self._kv_cache.allocate_lookahead(allocation, end) - req.scheduled
         scope = allocation.serial if allocation.namespace is None else (allocation.epoch, allocation.namespace)
         constraint = BudgetedConstraint(req.constraint, mask_budget) if req.constraint else None
         return DraftSlots(scheduled_req, 0 if req.has_slow_masks else room, req.spec, req.tokens, constraint, scope)

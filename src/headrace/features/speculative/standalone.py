@@ -121,7 +121,7 @@ class ModelDrafter:
         own, known, state = draft.slots.scheduled_req, draft.slots.tokens, self._state(draft)
         unread = draft.tokens[-1:] or known[state.computed :]
         # The draft model may prefill long after the target model, so its sliding-window layers keep the whole text.
-        tables = own.page_tables[:1] * (2 if self._limits.window else 1)
+        tables = own.page_tables[:1] * len(self._limits.pools)
         scheduled_req = ScheduledRequest(
             own.batch_slot, own.allocation, state.computed, unread[:limit], tables, None, long_rope=own.long_rope
         )

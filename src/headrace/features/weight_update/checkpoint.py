@@ -48,16 +48,18 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: Loa
 
 def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
     """Yields the settings that affect the computation, under their `config.json` names."""
-    heads, rope = architecture.heads, architecture.rope
-    sliding = bool(architecture.kv.window) or len(set(architecture.ropes)) > 1
+    layers, groups = range(architecture.num_hidden_layers), architecture.cache_groups()
     yield "model_type", architecture.model_type
     for field, value in structs.asdict(architecture).items():
         if field not in _FORMAT_DEPENDENT:
             yield field, np.float32(value) if isinstance(value, float) else value
-    yield "num_key_value_heads", heads.kv
-    yield "head_dim", heads.size
-    yield "rope_theta", np.float32(rope.rope_theta)
-    for frequencies, scale in map(architecture.rotary_args, architecture.ropes):
-        yield "rope_scaling", np.array([scale, rope.softmax_scale_factor], np.float32).tobytes() + frequencies.tobytes()
-    yield "sliding_window", architecture.kv.window or architecture.answer_window
-    yield "layer_types", bytes(map(architecture.is_sliding_layer, range(architecture.num_hidden_layers))) * sliding
+    yield "rope_theta", np.float32(architecture.rope.rope_theta)
+    for layer in layers:
+        yield "num_key_value_heads", architecture.layer_heads(layer).kv
+        yield "head_dim", architecture.layer_heads(layer).size
+    yield "sliding_window", ", ".join(str(group.window) for group in groups if group.window) or "0"
+    yield "layer_types", str([group.layers for group in groups]).encode()
+    for layer in layers:
+        frequencies, scale = architecture.rotary_args(layer)
+        scales = np.array([scale, architecture.rope.softmax_scale_factor], np.float32)
+        yield "rope_scaling", scales.tobytes() + frequencies.tobytes()

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, field
 
-from headrace.backends.backend import Forward, KvShape
+from headrace.backends.backend import CacheGroup, Forward, KvShape
 from headrace.backends.ops import Context, HeadShape, Rotary, Tensor
 from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
@@ -29,10 +29,9 @@ class Bert(Architecture, frozen=True, kw_only=True):
         num_heads = self.num_attention_heads
         return HeadShape(num_heads, num_heads, self.hidden_size // num_heads)
 
-    @property
-    def kv(self) -> KvShape:
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
         """A layer's keys and values are never read after that layer, so all layers reuse one layer of KV cache."""
-        return KvShape(1, self.heads)
+        return KvShape.uniform(1, self.heads).groups
 
     @property
     def token_types(self) -> int:

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
 
-from headrace.backends.backend import Forward, KvShape
+from headrace.backends.backend import CacheGroup, Forward
 from headrace.backends.ops import HeadShape, Indexer, MoeRouting
 from headrace.config.field_types import Positive
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
@@ -121,10 +122,9 @@ class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):
                 fields |= {"mlp_layer_types": [], "first_k_dense_replace": num_dense}
         return fields
 
-    @property
-    def kv(self) -> KvShape:
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
         indexer = Indexer(self.index_n_heads, self.index_head_dim, self.index_topk)
-        return KvShape(self.num_hidden_layers, self.heads, indexer=indexer)
+        return (CacheGroup(CacheKind.LATENT, tuple(range(self.num_hidden_layers)), self.heads, indexer=indexer),)
 
     def check(self) -> None:
         if self.layer_types:

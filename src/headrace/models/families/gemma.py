@@ -85,10 +85,11 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
         rope = super().rope
         return replace(rope, includes_factor=True) if isinstance(rope, LinearRope) else rope
 
-    @property
-    def ropes(self) -> tuple[Rope, Rope]:
+    def layer_rope(self, layer: int) -> Rope:
+        if not self.is_sliding_layer(layer):
+            return self.rope
         local = self.rope_local_scaling | {"rope_theta": self.rope_local_base_freq}
-        return self.rope, read_rope(local, self.max_position_embeddings)
+        return read_rope(local, self.max_position_embeddings)
 
     def is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern > 0

@@ -15,7 +15,7 @@ class Llama(Architecture, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        if self.kv.window:  # transformers ignores it, and other servers do not
+        if self.kv.has_sliding_window:  # transformers ignores it, and other servers do not
             raise LaunchError(
                 f"sliding_window {self.sliding_window} is not supported for Llama; with one, it is a Mistral"
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from headrace.backends.backend import Forward
+from headrace.backends.backend import CacheGroup, Forward
 from headrace.backends.ops import Context, GatedActivation, Matrix, Norm, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
@@ -37,6 +37,7 @@ class LayerSpec(Struct, frozen=True):
     index: int
     prefix: str  # of its tensor names, such as "model.layers.3"
     rotary: Rotary
+    cache_group: CacheGroup  # holds the KV that the layer attends to, and gives its heads
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps
@@ -63,26 +64,33 @@ class _OutputProjection:
 
 class SelfAttention:
     def __init__(self, layer: LayerSpec) -> None:
-        weights, options, heads, hidden = layer.weights, layer.options, layer.config.heads, layer.config.hidden_size
+        weights, options, heads, hidden = (
+            layer.weights,
+            layer.options,
+            layer.cache_group.heads,
+            layer.config.hidden_size,
+        )
         q_size, kv_size, prefix = heads.query * heads.size, heads.kv * heads.size, f"{layer.prefix}.self_attn"
-        self._ops, self._layer_index, self._heads, self._rotary = weights.ops, layer.index, heads, layer.rotary
+        self._ops, self._heads, self._rotary = weights.ops, heads, layer.rotary
+        self._kv_layer = layer.config.kv_source(layer.index)
+        self._stores_kv = self._kv_layer == layer.index
         self._scale, self._softcap = options.attention_scale or heads.size**-0.5, options.attn_logit_softcapping
         self._norm = layer.norm("input_layernorm")
-        self._qkv_proj = weights.linear(
-            {f"{prefix}.q_proj": q_size, f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size},
-            hidden,
-            options.qkv_bias,
-        )
+        kv_parts = {f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size} if self._stores_kv else {}
+        self._qkv_proj = weights.linear({f"{prefix}.q_proj": q_size} | kv_parts, hidden, options.qkv_bias)
         self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.qk_norm else None
-        self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm else None
+        self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm and self._stores_kv else None
         self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
         output = weights.linear({f"{prefix}.o_proj": hidden}, q_size, options.output_bias)
         self._o_proj = _OutputProjection(layer, output, "post_attention_layernorm")
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        ops, layer, heads = self._ops, self._layer_index, self._heads
+        ops, layer, heads = self._ops, self._kv_layer, self._heads
         qkv = self._qkv_proj(ops.rms_norm(x, self._norm))  # [tokens, (heads + 2 * kv_heads) * head_dim]
-        queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
+        if self._stores_kv:
+            queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
+        else:
+            queries = ops.rope_queries(context, qkv, layer, heads, self._rotary, self._q_norm)
         return self._o_proj(ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks), x)
 
 
@@ -125,11 +133,15 @@ def build_decoder(
     ops, root = weights.ops, "" if weights.has("embed_tokens") else "model."
     # The largest tensors load first, so that their temporary copies do not raise peak memory.
     embed_tokens, lm_head = _load_embeddings(config, weights, root)
-    rotaries = [weights.rotary(*config.rotary_args(rope), config.mrope_axes) for rope in dict.fromkeys(config.ropes)]
+    rotaries = {
+        key: weights.rotary(*config.rotary_args(index), config.mrope_axes)
+        for key, index in config.rotary_layers().items()
+    }
+    kv = config.kv
     sublayers: list[Sublayer] = []
     for index in range(config.num_hidden_layers):
-        rotary = rotaries[-1 if config.is_sliding_layer(index) else 0]
-        layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary)
+        rotary, group = rotaries[config.rotary_key(index)], kv.group_of(config.kv_source(index))
+        layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary, group)
         sublayers += [attention(layer), mlp(layer)]
     norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
 

@@ -15,7 +15,7 @@ class DeepseekSparseAttention(LatentAttention):
     def __init__(self, mla: MlaConfig, layer: LayerSpec) -> None:
         super().__init__(mla, layer)
         weights, hidden, prefix = layer.weights, layer.config.hidden_size, f"{layer.prefix}.self_attn.indexer"
-        indexer = layer.config.kv.indexer
+        indexer = layer.cache_group.indexer
         assert indexer and mla.q_lora_rank
         self._index_queries = weights.linear({f"{prefix}.wq_b": indexer.heads * indexer.size}, mla.q_lora_rank)
         self._index_key = weights.linear({f"{prefix}.wk": indexer.size}, hidden)

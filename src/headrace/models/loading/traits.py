@@ -12,10 +12,10 @@ def traits_of(config: ModelConfig) -> set[Trait]:
         Trait.ENCODER: not architecture.causal,
         Trait.IMAGES: isinstance(architecture, MultiModalModel),
         Trait.DIFFUSION: architecture.diffusion is not None,
-        Trait.SLIDING_WINDOW: bool(architecture.kv.window),
+        Trait.SLIDING_WINDOW: architecture.kv.has_sliding_window,
         Trait.ANSWER_WINDOW: bool(architecture.answer_window),
         Trait.LATENT_ATTENTION: bool(architecture.heads.latent),
-        Trait.INDEXER: architecture.kv.indexer is not None,
-        Trait.NO_INDEXER: architecture.kv.indexer is None,
+        Trait.INDEXER: architecture.kv.sparse_group is not None,
+        Trait.NO_INDEXER: architecture.kv.sparse_group is None,
     }
     return {trait for trait in Trait if has[trait]}

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch, Forward, InputEmbeddings, KvShape
 from headrace.backends.ops import HeadShape
+from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 
@@ -58,10 +59,10 @@ class StageGroup:
 
     def __init__(self, heads: HeadShape, max_rows: int) -> None:
         self.forwards: list[Forward] = []
-        self.kv = KvShape(1, heads)
+        self.heads, self.kv = heads, KvShape.uniform(1, heads)
         chunk_rows, span = min(max_rows, CHUNK_ROWS + PAGE_TOKENS), pages_for(max_rows) * PAGE_TOKENS
         pool_tokens = max(span, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
-        self.limits = Limits(span, pool_tokens, _MAX_CHUNK_SEQUENCES, chunk_rows)
+        self.limits = Limits(span, (PoolSpec(pool_tokens),), _MAX_CHUNK_SEQUENCES, chunk_rows)
         self._page_table = np.zeros((1, _MAX_CHUNK_SEQUENCES, pages_for(max_rows)), np.int32)
 
     def add_stage(self, forward: Forward, macs: int, has_attention: bool = False) -> EncoderStage:
@@ -80,7 +81,7 @@ class StageGroup:
         self, layer: AttentionStages, x: FloatArray, cu_seqlens: Sequence[int], positions: IntArray | None = None
     ) -> Encoding:
         """Runs a layer with bidirectional attention within each sequence that `cu_seqlens` delimits. Overwrites `x`."""
-        width = self.kv.heads.query * self.kv.heads.size  # `x` may be wider than the result
+        width = self.heads.query * self.heads.size  # `x` may be wider than the result
         for group in _group_sequences(cu_seqlens):
             span = slice(group[0], group[-1])
             rows, group_positions = x[span], None if positions is None else positions[:, span]
@@ -139,7 +140,7 @@ class StageGroup:
             rotary_positions=None if positions is None else np.ascontiguousarray(positions),
         )
         num_scores = sum(length * (start + length) for length in lengths) if stage.has_attention else 0
-        heads = self.kv.heads
+        heads = self.heads
         return EncoderChunk(self, stage.index, batch, len(x) * stage.macs + 2 * num_scores * heads.query * heads.size)
 
 

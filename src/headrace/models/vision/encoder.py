@@ -126,7 +126,7 @@ class EncoderBlock(Struct, frozen=True, kw_only=True):
     mlp_macs: int  # multiply-accumulates for each row
 
     def add_to(self, stages: StageGroup, ops: EncoderOps) -> AttentionStages:
-        heads = stages.kv.heads
+        heads = stages.heads
         hidden = heads.query * heads.size
 
         def queries(context: Context, x: Tensor) -> Tensor:

@@ -86,6 +86,7 @@ class GatheredOps:
     fused_moe = Unsupported(_RUN_BY_RANKS)
     soft_cap = Unsupported(_RUN_BY_RANKS)
     rope_store = Unsupported(_RUN_BY_RANKS)
+    rope_queries = Unsupported(_RUN_BY_RANKS)
     latent_store = Unsupported(_RUN_BY_RANKS)
     attention = Unsupported(_RUN_BY_RANKS)
     select_logits_rows = Unsupported(_RUN_BY_RANKS)

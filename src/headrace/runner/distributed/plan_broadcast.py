@@ -34,7 +34,7 @@ class PlanEncoder:
 
     def outline(self, scheduled_req: ScheduledRequest) -> RequestOutline:
         allocation, sent = self._sent.get(scheduled_req.batch_slot, (scheduled_req.allocation, 0))
-        # Pages past the computed tokens may have been lent for draft tokens and since replaced.
+        # Pages past the computed tokens may have been allocated for draft tokens and since replaced.
         known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
         self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
         scoring, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising

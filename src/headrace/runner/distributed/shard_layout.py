@@ -1,5 +1,6 @@
 """Decides which slice of each tensor a rank holds."""
 
+import re
 from itertools import accumulate, pairwise
 from typing import Final
 
@@ -15,6 +16,7 @@ from headrace.models.families.llada2 import Llada2
 from headrace.models.families.qwen import Qwen3Moe
 
 _VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
+_LAYER: Final = re.compile(r"\blayers\.(\d+)\.")
 _DUMMY_VOCAB_SIZE: Final = 64  # the vocabulary size of the all-zero embedding table on ranks other than 0
 
 
@@ -51,22 +53,30 @@ class Shard(Struct, frozen=True):
 
     full_model: Architecture
     rank: int
-    queries: range
-    kv: range
+    num_ranks: int
     inner: range
     expert: range
+
+    def query_heads(self, heads: HeadShape) -> range:
+        """Returns this rank's query heads in a layer that has `heads` in all."""
+        return _split_heads(heads, self.num_ranks)[self.rank][0]
+
+    def kv_heads(self, heads: HeadShape) -> range:
+        return _split_heads(heads, self.num_ranks)[self.rank][1]
 
     @property
     def architecture(self) -> Architecture:
         """The smaller model that this rank builds."""
-        full_model = self.full_model
+        full_model, heads = self.full_model, self._local_heads(self.full_model.heads)
+        groups = tuple(replace(group, heads=self._local_heads(group.heads)) for group in full_model.cache_groups())
         if isinstance(full_model, Qwen3Moe | DeepseekV3 | Llada2):
             full_model = replace(full_model, moe_intermediate_size=len(self.expert))
         return replace(
             full_model,
-            num_attention_heads=len(self.queries),
-            num_key_value_heads=len(self.kv),
-            head_dim=full_model.heads.size,
+            rank_groups=groups,
+            num_attention_heads=heads.query,
+            num_key_value_heads=heads.kv,
+            head_dim=heads.size,
             intermediate_size=len(self.inner),
             vocab_size=min(full_model.vocab_size, _DUMMY_VOCAB_SIZE) if self.rank else full_model.vocab_size,
         )
@@ -76,7 +86,9 @@ class Shard(Struct, frozen=True):
 
     def slice_of(self, name: str) -> TensorSlice | None:
         """Returns this rank's slice of the named tensor, or None if the tensor is not sharded."""
-        full_model, heads = self.full_model, self.full_model.heads
+        full_model, layer = self.full_model, _LAYER.search(name)
+        is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers  # a checkpoint may have unused layers
+        heads = full_model.layer_heads(int(layer[1])) if layer and is_in_model else full_model.heads
         query = value = heads.size
         inner = self.inner, full_model.intermediate_size
         if ".experts." in name:
@@ -90,15 +102,15 @@ class Shard(Struct, frozen=True):
             )
         match name.split(".")[-2:]:
             case ["q_proj" | "q_b_proj", _]:
-                return self._by_head(0, query)
+                return self._by_head(heads, 0, query)
             case ["k_proj" | "v_proj", _]:
-                return TensorSlice(0, _scaled(self.kv, heads.size), heads.kv * heads.size)
+                return TensorSlice(0, _scaled(self.kv_heads(heads), heads.size), heads.kv * heads.size)
             case ["kv_b_proj", absorbed]:
-                return self._by_head(0, heads.size if absorbed == "keys" else value)
+                return self._by_head(heads, 0, heads.size if absorbed == "keys" else value)
             case [_, "sinks"]:
-                return self._by_head(0, 1)
+                return self._by_head(heads, 0, 1)
             case ["o_proj", "weight"]:
-                return self._by_head(1, value)
+                return self._by_head(heads, 1, value)
             case ["gate_proj" | "up_proj", _]:
                 return TensorSlice(0, *inner)
             case ["down_proj", "weight"]:
@@ -110,21 +122,22 @@ class Shard(Struct, frozen=True):
         tensor_slice = self.slice_of(name)
         return tensor_slice is not None and tensor_slice.axis == 1
 
-    def _by_head(self, axis: int, size: int) -> TensorSlice:
-        return TensorSlice(axis, _scaled(self.queries, size), self.full_model.heads.query * size)
+    def _local_heads(self, heads: HeadShape) -> HeadShape:
+        return replace(heads, query=len(self.query_heads(heads)), kv=len(self.kv_heads(heads)))
+
+    def _by_head(self, heads: HeadShape, axis: int, size: int) -> TensorSlice:
+        return TensorSlice(axis, _scaled(self.query_heads(heads), size), heads.query * size)
 
 
 def split_model(full_model: Architecture, ranks: int) -> list[Shard]:
     """Returns each rank's shard. Raises `LaunchError` if the model cannot be split that many ways."""
-    heads, inner, expert = full_model.heads, full_model.intermediate_size, _expert_intermediate_size(full_model)
-    for count, parts in (heads.query, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
+    fewest_heads = min(full_model.heads.query, *(group.heads.query for group in full_model.cache_groups()))
+    inner, expert = full_model.intermediate_size, _expert_intermediate_size(full_model)
+    for count, parts in (fewest_heads, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
         if ranks > count:
             raise LaunchError(f"--tp-size {ranks} is more than the model's {count} {parts}")
-    per_rank = zip(_split_heads(heads, ranks), _split_units(inner, ranks), _split_units(expert, ranks), strict=True)
-    return [
-        Shard(full_model, rank, *head_ranges, units, of_expert)
-        for rank, (head_ranges, units, of_expert) in enumerate(per_rank)
-    ]
+    per_rank = zip(_split_units(inner, ranks), _split_units(expert, ranks), strict=True)
+    return [Shard(full_model, rank, ranks, *units) for rank, units in enumerate(per_rank)]
 
 
 def _expert_intermediate_size(full_model: Architecture) -> int:

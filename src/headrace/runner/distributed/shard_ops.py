@@ -67,6 +67,7 @@ class ShardOps:
     # These treat each head on its own, and run on the rank's heads. Latent keys and the indexer are replicated.
     head_linear = RankLocal()
     rope_store = RankLocal()
+    rope_queries = RankLocal()
     latent_store = RankLocal()
     attention = RankLocal()
     bidirectional_attention = RankLocal()

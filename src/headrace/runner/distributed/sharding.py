@@ -89,9 +89,9 @@ class RankShardSpec(ShardSpec):
     def agree_on_limits(self, limits: Limits) -> Limits:
         """Returns rank 0's limits, with the smallest KV pools and chunked prefill size of any rank."""
         offers = self._group.all_gather_object(limits)
+        by_group = zip(*(offer.pools for offer in offers), strict=True)
         return replace(
             offers[0],
-            max_total_tokens=min(offer.max_total_tokens for offer in offers),
-            max_window_tokens=min(offer.max_window_tokens for offer in offers),
+            pools=tuple(min(pools, key=lambda pool: pool.tokens) for pools in by_group),
             chunked_prefill_size=min(offer.chunked_prefill_size for offer in offers),
         )

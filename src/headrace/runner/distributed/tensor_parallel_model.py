@@ -39,18 +39,22 @@ class _GatheredKvStore:
     """A `KvStore` over the KV heads of all ranks, so that a disaggregation peer may have another number of ranks."""
 
     def __init__(self, workers: WorkerGroup, group: int, local: KvLayout) -> None:
-        self.layout: Final = replace(local, heads=workers.shards[0].full_model.heads.kv)
+        self._heads = workers.shards[0].full_model.cache_groups()[group].heads
+        self.layout: Final = replace(local, heads=self._heads.kv)
         self._workers = workers
         self._group = group
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         gathered = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
         for shard, part in self._workers.call("pages", lambda _: rpc.ReadPages(self._group, list(pages), tokens)):
-            gathered[:, shard.kv] = part
+            gathered[:, shard.kv_heads(self._heads)] = part
         return gathered
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        self._workers.call("pages", lambda shard: rpc.WritePages(self._group, list(pages), data.take(shard.kv, axis=1)))
+        self._workers.call(
+            "pages",
+            lambda shard: rpc.WritePages(self._group, list(pages), data.take(shard.kv_heads(self._heads), axis=1)),
+        )
 
 
 class TensorParallelModel(LoadedModel):

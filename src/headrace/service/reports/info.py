@@ -90,7 +90,7 @@ class Reports:
             "device": self._info.device,
             "is_embedding": self._info.model.embedding is not None,
             "context_length": limits.context_length,
-            "max_total_tokens": limits.max_device_tokens or limits.max_total_tokens,
+            "max_total_tokens": limits.max_sequence_tokens,
             "max_running_requests": limits.max_running_requests,
             "chunked_prefill_size": limits.chunked_prefill_size,
             **self._parsers,

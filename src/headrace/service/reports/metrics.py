@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from headrace.core.cache_group import CacheKind
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.snapshot import Snapshot
 from headrace.service.outputs.speculation_reports import accept_length, accept_rate
@@ -124,12 +125,12 @@ def _scheduler_gauges(builder: _FamilyBuilder, snapshot: Snapshot) -> Iterator[M
     yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
     yield gauge("utilization", "Share of the batch slots in use.", snapshot.pressure(Load.RUNNING))
     yield gauge("token_usage", "Share of the fuller KV pool that requests hold.", snapshot.kv_usage)
-    if sliding_window_pool := snapshot.window_pool:
+    if windows := [each.usage for each in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]:
         yield gauge("full_token_usage", "Share of the full attention KV pool in use.", pool.usage)
-        yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", sliding_window_pool.usage)
-    if device := snapshot.device_pool:
+        yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", max(windows))
+    if devices := [each.usage for each in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]:
         yield gauge("hisparse_host_token_usage", "Share of HiSparse's host pool in use.", pool.usage)
-        yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", device.usage)
+        yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", max(devices))
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)

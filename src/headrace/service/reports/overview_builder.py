@@ -9,6 +9,7 @@ from typing import Final
 import msgspec
 
 from headrace import __version__
+from headrace.core.cache_group import CacheKind
 from headrace.core.errors import InvalidRequestError
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import AbortReq, ListRequestsReq
@@ -69,8 +70,8 @@ class OverviewBuilder:
         batch_slots = sum(snapshot.max_running_requests for snapshot in snapshots)
         lists = [self._list(kind, [listing[kind] for listing in listings], limit) for kind in ListKind]
         pressure = {load: sum(each.count for each in lists if each.load is load) / batch_slots for load in Load}
-        window_pools = [snapshot.window_pool for snapshot in snapshots if snapshot.window_pool]
-        device_pools = [snapshot.device_pool for snapshot in snapshots if snapshot.device_pool]
+        window_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]
+        device_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]
         return Overview(
             model=self._model,
             version=__version__,

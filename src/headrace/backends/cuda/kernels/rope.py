@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.rowwise import AXES, LONG_ROPE, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
+from headrace.backends.cuda.kernels.rowwise import AXES, LONG_ROPE, POSITION, TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 
@@ -101,8 +101,8 @@ def _rotate(
 
 @triton.jit
 def _rope_store(
-    queries, keys, values, qkv, tokens, cos_sin, query_weight, query_eps, key_weight, key_eps,
-    QUERY: tl.constexpr, KV: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
+    queries, keys, values, qkv, slots, cos_sin, query_weight, query_eps, key_weight, key_eps,
+    QUERY: tl.constexpr, KV: tl.constexpr, BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program handles one token's block of query heads, key heads or value heads."""
@@ -110,7 +110,7 @@ def _rope_store(
     KV_BLOCKS: tl.constexpr = (KV + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
-    qkv += index * (QUERY + 2 * KV) * SIZE
+    qkv += index * WIDTH
     cos_sin += index * 2 * HALF
     if block < QUERY_BLOCKS:
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -118,7 +118,7 @@ def _rope_store(
         _rotate(target, source, heads < QUERY, cos_sin, query_weight, query_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
     else:
         heads = (block - QUERY_BLOCKS) % KV_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        slot = tl.load(tokens + index * TOKEN_COLUMNS + SLOT_COLUMN).to(tl.int64)
+        slot = tl.load(slots + index).to(tl.int64)
         at = ((slot // PAGE * KV + heads) * PAGE + slot % PAGE) * SIZE
         if block < QUERY_BLOCKS + KV_BLOCKS:
             key = qkv + (QUERY + heads) * SIZE
@@ -132,24 +132,25 @@ def _rope_store(
 
 def rope_store(
     qkv: torch.Tensor,
-    tokens: torch.Tensor,
+    slots: torch.Tensor,
     cos_sin: torch.Tensor,
     pool: tuple[torch.Tensor, torch.Tensor],
-    group: int,
     heads: HeadShape,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
+    queries_only: bool = False,
 ) -> torch.Tensor:
     """Stores keys and values in `pool`, and returns the rotated queries in its dtype.
 
-    `pool` is one layer's keys and values, each `[pages, KV heads, tokens, head size]`.
+    `pool` is one layer's keys and values, each `[pages, KV heads, tokens, head size]`. `slots` has each token's slot
+    in it. With `queries_only`, `qkv` holds only queries, and nothing is stored.
     """
     count, block_heads, half = qkv.shape[0], 8, cos_sin.shape[1] // 2
     queries = pool[0].new_empty((count, heads.query * heads.size))
-    blocks = -(-heads.query // block_heads) + 2 * -(-heads.kv // block_heads)
+    blocks = -(-heads.query // block_heads) + (0 if queries_only else 2 * -(-heads.kv // block_heads))
     _rope_store[count, blocks](
-        queries, *pool, qkv, tokens, cos_sin, *query_norm, *key_norm,
-        heads.query, heads.kv, block_heads, (SLOT, WINDOW_SLOT)[group].value,
+        queries, *pool, qkv, slots, cos_sin, *query_norm, *key_norm,
+        heads.query, heads.kv, block_heads, qkv.shape[1],
         heads.size, half, _block(half), _block(heads.size), num_warps=2,
     )  # fmt: skip
     return queries
@@ -157,8 +158,8 @@ def rope_store(
 
 @triton.jit
 def _latent_store(
-    out, keys, queries, key, tokens, cos_sin, weight, eps,
-    QUERY: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
+    out, keys, queries, key, slots, cos_sin, weight, eps,
+    QUERY: tl.constexpr, BLOCK_HEADS: tl.constexpr,
     RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     TAIL: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -175,7 +176,7 @@ def _latent_store(
     else:
         one = tl.full((1, 1), 0, tl.int64)
         source = key + (index + one) * (RANK + TAIL)
-        target = keys + (tl.load(tokens + index * TOKEN_COLUMNS + SLOT_COLUMN) + one) * (RANK + TAIL)
+        target = keys + (tl.load(slots + index) + one) * (RANK + TAIL)
         value = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
         value *= tl.rsqrt(tl.sum(value * value) / RANK + eps) * tl.load(weight + dims, dims < RANK)
         tl.store(target + dims, _finite(_saturated(value, keys)), dims < RANK)
@@ -185,17 +186,16 @@ def _latent_store(
 def latent_store(
     queries: torch.Tensor,
     key: torch.Tensor,
-    tokens: torch.Tensor,
+    slots: torch.Tensor,
     cos_sin: torch.Tensor,
     keys: torch.Tensor,
-    group: int,
     heads: HeadShape,
     norm: HeadNorm,
 ) -> torch.Tensor:
     block_heads, tail, half = 8, heads.size - heads.latent, cos_sin.shape[1] // 2
     out = torch.empty_like(queries, dtype=keys.dtype)
     _latent_store[len(queries), -(-heads.query // block_heads) + 1](
-        out, keys, queries, key, tokens, cos_sin, *norm, heads.query, block_heads, (SLOT, WINDOW_SLOT)[group].value,
+        out, keys, queries, key, slots, cos_sin, *norm, heads.query, block_heads,
         heads.latent, _block(heads.latent), tail, half, _block(half), _block(tail),
     )  # fmt: skip
     return out

@@ -9,8 +9,8 @@ from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
 
 # From `AXES` on, the table holds a rotary position for each of M-RoPE's three axes.
-TOKEN, POSITION, SLOT, BATCH_SLOT, WINDOW_SLOT, LONG_ROPE, AXES = map(tl.constexpr, range(7))
-TOKEN_COLUMNS = tl.constexpr(12)  # padded, so that a row is a multiple of 16 bytes
+TOKEN, POSITION, LONG_ROPE, BATCH_SLOT, AXES = map(tl.constexpr, range(5))
+TOKEN_COLUMNS = tl.constexpr(8)  # padded, so that a row is a multiple of 16 bytes
 PENDING = tl.constexpr(PENDING_TOKEN)
 
 

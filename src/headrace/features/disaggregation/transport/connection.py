@@ -12,7 +12,7 @@ import msgspec
 from headrace.core.kv_store import KvLayout, KvStores
 from headrace.features.disaggregation.peer_messages import PeerMessage
 from headrace.features.disaggregation.transport.copies import PageReceiver, PageSender
-from headrace.features.disaggregation.transport.wire import PAGE_KINDS, WRONG_PROTOCOL, Kind, PeerError, Wire
+from headrace.features.disaggregation.transport.wire import WRONG_PROTOCOL, Kind, PeerError, Wire
 from headrace.features.disaggregation.transport_events import PagesSent, Received, TransportEvent
 
 FRAME_BYTES: Final = 1 << 20  # a frame holds at least one page; a message waits for at most one frame
@@ -38,7 +38,7 @@ class PeerConnection:
         self.receivers: dict[int, PageReceiver] = {}
         self._pools = pools
         self._layouts = layouts
-        self._groups = {PAGE_KINDS[group].value: group for group, layout in enumerate(layouts) if layout.page_bytes}
+        self._groups = {Kind.PAGES + group: group for group, layout in enumerate(layouts) if layout.page_bytes}
         self._emit = emit
         self._messages: deque[PeerMessage] = deque()  # messages that no pages precede
         # By transfer; each queue starts with pages.

@@ -27,11 +27,7 @@ class Kind(IntEnum):
     HANDSHAKE = 1
     HEARTBEAT = 2
     MESSAGE = 3
-    PAGES = 4
-    WINDOW_PAGES = 5
-
-
-PAGE_KINDS: Final = (Kind.PAGES, Kind.WINDOW_PAGES)  # by layer group
+    PAGES = 4  # plus the index of the cache group, so this must stay the last kind
 
 
 class FrameHeader(NamedTuple):
@@ -70,7 +66,7 @@ class Wire:
         self.frames_sent += 1
 
     async def send_pages(self, transfer: int, group: int, first: int, data: NDArray[np.uint8]) -> None:
-        await self.write(_HEADER.pack(PAGE_KINDS[group], data.size, transfer, first))
+        await self.write(_HEADER.pack(Kind.PAGES + group, data.size, transfer, first))
         await self.write(data.reshape(-1).data)
         self.frames_sent += 1
 

@@ -1,0 +1,56 @@
+"""The manager of a cache group whose generated tokens attend to the prompt and an answer window."""
+
+from collections.abc import Iterable
+
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, pages_for, pages_spanned
+from headrace.kv_cache.full_attention import FullAttentionManager, TreeAllocation
+from headrace.kv_cache.group_manager import allocation_of, expected_pages
+
+
+class AnswerWindowManager(FullAttentionManager):
+    """An allocation holds the prompt's pages, then the answer window's. Page table entries in between are stale.
+
+    A page that leaves the window moves to the end of the table. A request with a full window therefore needs no more
+    pages, and any extra that it takes for a long chunk or for draft tokens is returned when that step ends.
+    """
+
+    skips_pages = True
+
+    def acquire(self, hit: list[int]) -> TreeAllocation:
+        pages = super().acquire(hit)
+        pages.table = list(hit)
+        return pages
+
+    def admission_pages(self, req: Request) -> int:
+        return min(pages_for(len(req.tokens)), self._max_pages(req))
+
+    def append_page(self, pages: TreeAllocation) -> None:
+        super().append_page(pages)
+        pages.table.append(pages.pages[-1])
+
+    def truncate(self, pages: TreeAllocation, num_pages: int) -> None:
+        self._keep(pages, len(pages.pages) - len(pages.table) + num_pages)
+        del pages.table[num_pages:]
+
+    def remove_skipped_pages(self, reqs: Iterable[Request]) -> bool:
+        has_freed = False
+        for req in reqs:
+            pages, prompt = self.of(allocation_of(req)), pages_for(req.prompt_length)
+            table, held = pages.table, pages.pages
+            oldest = len(table) - len(held) + prompt
+            for _ in range(oldest, (req.computed + 1 - self.spec.window) // PAGE_TOKENS):
+                page = held.pop(prompt)
+                if len(held) < self._max_pages(req) and len(table) * PAGE_TOKENS < req.max_length - 1:
+                    held.append(page)
+                    table.append(page)
+                else:
+                    self.pool.give_back([page])
+                    has_freed = True
+        return has_freed
+
+    def _growth_pages(self, req: Request) -> int:
+        return max(min(expected_pages(req), self._max_pages(req)) - len(self.of(allocation_of(req)).pages), 0)
+
+    def _max_pages(self, req: Request) -> int:
+        return pages_for(req.prompt_length) + pages_spanned(self.spec.window)

@@ -1,0 +1,121 @@
+"""The manager of a full-attention or latent cache group, whose prefix cache is a radix tree."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+from headrace.core.cache_group import PoolSpec
+from headrace.core.kv_allocation import GroupAllocation, KvAllocation, Namespace
+from headrace.core.page_hashes import PageHashes
+from headrace.core.request import Request
+from headrace.core.step import pages_for
+from headrace.kv_cache.group_manager import GroupManager, expected_pages
+from headrace.kv_cache.radix_tree import Edge, RadixTree
+
+
+class TreeAllocation(GroupAllocation, eq=False):
+    """`pages[:shared]` are locked in the radix tree, and the rest are private to this allocation."""
+
+    pages: list[int]  # the same list as `table`, unless an answer window leaves stale entries in that
+    shared: int
+
+    @property
+    def held(self) -> list[int]:
+        return self.pages
+
+
+class FullAttentionManager(GroupManager[TreeAllocation]):
+    """A request gets pages for every known token at admission, so chunked prefill never runs out of them."""
+
+    def __init__(self, index: int, spec: PoolSpec, block: int = 0) -> None:
+        super().__init__(index, spec)
+        self.tree: Final = RadixTree(block)
+
+    @property
+    def num_evictable(self) -> int:
+        return len(self.tree.evictable)
+
+    def match_prefix(self, req: Request, namespace: Namespace, max_pages: int) -> list[int]:
+        return self.tree.match(namespace, req.tokens, max_pages)
+
+    def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
+        needed = self.admission_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
+        locks, kept = self.tree.locks, set(hit)
+        room = self.available - sum(page not in locks for page in hit)
+        unlocks: Counter[int] = Counter()
+        for other in map(self.of, released):
+            if room >= needed:
+                break
+            shared = other.pages[: other.shared]
+            unlocks.update(shared)
+            room += len(other.pages) - len(shared)
+            room += sum(unlocks[page] == locks[page] and page not in kept for page in shared)
+        return room >= needed
+
+    def acquire(self, hit: list[int]) -> TreeAllocation:
+        self.tree.lock(hit)
+        table = list(hit)
+        return TreeAllocation(table, table, len(hit))
+
+    def admission_pages(self, req: Request) -> int:
+        return pages_for(len(req.tokens))
+
+    def append_page(self, pages: TreeAllocation) -> None:
+        page = self.pool.take()
+        pages.pages.append(self.tree.evict() if page is None else page)
+
+    def truncate(self, pages: TreeAllocation, num_pages: int) -> None:
+        self._keep(pages, num_pages)
+
+    def cache_pages(self, pages: TreeAllocation, namespace: Namespace, req: Request, num_pages: int) -> None:
+        """Stops at a page that is already cached, because a planned step still writes this request's copy."""
+        while pages.shared < num_pages:
+            if self.tree.find(edge := self._next_edge(pages, namespace, req.tokens)) is not None:
+                break
+            self.tree.insert(edge, pages.pages[pages.shared])
+            pages.shared += 1
+
+    def cache_finished(
+        self,
+        pages: TreeAllocation,
+        namespace: Namespace | None,
+        tokens: list[int],
+        page_hashes: PageHashes,
+        num_pages: int,
+    ) -> int:
+        """A page that duplicates a cached one is freed, and the allocation locks the cached one instead."""
+        while namespace is not None and pages.shared < num_pages:
+            copy = self.tree.find(edge := self._next_edge(pages, namespace, tokens))
+            if copy is None:
+                self.tree.insert(edge, pages.pages[pages.shared])
+            else:
+                self.tree.lock([copy])
+                self.pool.give_back([pages.pages[pages.shared]])
+                pages.pages[pages.shared] = copy
+            pages.shared += 1
+        self._keep(pages, pages.shared)
+        return pages.shared
+
+    def free(self, pages: TreeAllocation) -> None:
+        self.pool.give_back(self.tree.unlock(pages.pages))
+
+    def invalidate(self) -> None:
+        self.pool.give_back(self.tree.clear())
+
+    def is_consistent(self, allocations: Sequence[TreeAllocation]) -> bool:
+        locks = Counter(page for each in allocations for page in each.pages[: each.shared])
+        private = (page for each in allocations for page in each.pages[each.shared :])
+        pages = sorted([*self.pool, *self.tree.evictable, *locks, *private])
+        return dict(locks) == self.tree.locks and pages == list(range(self.pool.capacity))
+
+    def _growth_pages(self, req: Request) -> int:
+        """Returns the pages that admission leaves free for a running request to grow into."""
+        return expected_pages(req) - pages_for(len(req.tokens) - 1)
+
+    def _keep(self, pages: TreeAllocation, count: int) -> None:
+        """Frees all but the first `count` held pages, which must include every shared one."""
+        self.pool.give_back(reversed(pages.pages[count:]))
+        del pages.pages[count:]
+
+    def _next_edge(self, pages: TreeAllocation, namespace: Namespace, tokens: list[int]) -> Edge:
+        return self.tree.edge_of(pages.pages[pages.shared - 1] if pages.shared else namespace, tokens, pages.shared)

@@ -1,0 +1,140 @@
+"""The interface between the KV cache manager and the manager of one cache group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Final, Generic, TypeVar, cast
+
+from headrace.core.cache_group import PoolSpec
+from headrace.core.kv_allocation import GroupAllocation, KvAllocation, Namespace
+from headrace.core.page_hashes import PageHashes
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.kv_cache.page_pool import PagePool
+
+Pages = TypeVar("Pages", bound=GroupAllocation)
+
+
+def allocation_of(req: Request) -> KvAllocation:
+    assert req.allocation is not None
+    return req.allocation
+
+
+def expected_pages(req: Request) -> int:
+    """Returns the pages that `req` needs if its output grows by half plus a page: a long answer tends to go on.
+
+    If admission left less room, a new request would soon be retracted and its work repeated.
+    """
+    return pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
+
+
+class GroupManager(ABC, Generic[Pages]):
+    """Owns one cache group's pool, and each request's `GroupAllocation` in it.
+
+    `KvCacheManager` asks every group for room before it lets any allocate, so no method here fails halfway. The
+    defaults suit a group that caches no prefix and allocates everything at admission.
+    """
+
+    caches_prefixes: ClassVar[bool] = True  # one group that does not turns off prefix caching and pins for the model
+    skips_pages: ClassVar[bool] = False  # whether to call `remove_skipped_pages`
+
+    def __init__(self, index: int, spec: PoolSpec) -> None:
+        self.index: Final = index
+        self.spec: Final = spec
+        self.pool: Final = PagePool(spec.tokens // PAGE_TOKENS)
+
+    def of(self, allocation: KvAllocation) -> Pages:
+        return cast(Pages, allocation.groups[self.index])
+
+    @property
+    def num_evictable(self) -> int:
+        return 0
+
+    @property
+    def available(self) -> int:
+        return len(self.pool) + self.num_evictable
+
+    # Admission.
+
+    def match_prefix(self, req: Request, namespace: Namespace, max_pages: int) -> list[int]:
+        """Returns a page table for the longest prefix, of up to `max_pages`, from which this group can resume."""
+        return []
+
+    @abstractmethod
+    def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
+        """Returns whether `req` fits, with room for `beside` to grow, once `released` are freed."""
+
+    @abstractmethod
+    def acquire(self, hit: list[int]) -> Pages:
+        """Locks a prefix hit, and returns an allocation that holds nothing else."""
+
+    def admission_pages(self, req: Request) -> int:
+        """Returns the length to which admission extends the request's page table."""
+        return 0
+
+    # Steps.
+
+    @abstractmethod
+    def append_page(self, pages: Pages) -> None:
+        """Extends the page table by a free page, or else by an evicted one."""
+
+    def pages_for_extend(self, pages: Pages, end: int) -> int:
+        """Returns how many pages must be available, at the cost of pins, for a prefill chunk that ends at `end`."""
+        return 0
+
+    def pages_for_decode(self, reqs: Sequence[Request]) -> list[Pages]:
+        """Returns an allocation for each page that must be appended before these requests decode a token."""
+        index = self.index
+        return [
+            self.of(allocation)
+            for req in reqs
+            if (allocation := req.allocation) and req.scheduled >= len(allocation.page_tables[index]) * PAGE_TOKENS
+        ]
+
+    def allocate_up_to(self, pages: Pages, end: int) -> int:
+        """Appends available pages until position `end` is reached. Returns the position reached."""
+        while len(pages.table) * PAGE_TOKENS < end and self.available:
+            self.append_page(pages)
+        return min(end, len(pages.table) * PAGE_TOKENS)
+
+    def truncate(self, pages: Pages, num_pages: int) -> None:
+        """Frees the pages after the first `num_pages`, such as those of rejected draft tokens."""
+
+    def remove_skipped_pages(self, reqs: Iterable[Request]) -> bool:
+        """Frees the pages that no later token reads. Returns whether a waiting request might now fit."""
+        return False
+
+    def has_room_for_external_kv(self, pages: Pages, page: int) -> bool:
+        return True
+
+    def allocate_for_external_kv(self, pages: Pages, page: int) -> None:
+        """Allocates the pages to fill from elsewhere, so that the request can start computing at `page`."""
+
+    # The prefix cache, and the end of a request.
+
+    def cache_pages(self, pages: Pages, namespace: Namespace, req: Request, num_pages: int) -> None:
+        """Offers the first `num_pages` to the prefix cache. A step that computes them has been planned."""
+
+    def cache_finished(
+        self, pages: Pages, namespace: Namespace | None, tokens: list[int], page_hashes: PageHashes, num_pages: int
+    ) -> int:
+        """Caches the first `num_pages`, and frees what a later request could not resume from.
+
+        Returns the length in pages of the prefix that stays locked. No step may touch the allocation afterwards.
+        """
+        return num_pages
+
+    @abstractmethod
+    def free(self, pages: Pages) -> None:
+        """Unlocks an allocation after `cache_finished`. Cached pages stay until they are evicted."""
+
+    def invalidate(self) -> None:
+        """Empties this group's prefix cache."""
+
+    # Invariants.
+
+    def has_slots(self, pages: Pages, tokens: int) -> bool:
+        return tokens <= len(pages.table) * PAGE_TOKENS
+
+    @abstractmethod
+    def is_consistent(self, allocations: Sequence[Pages]) -> bool:
+        """Returns whether the locks are those of `allocations`, and each page is free, evictable or held."""

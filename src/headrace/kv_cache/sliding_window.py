@@ -1,0 +1,160 @@
+"""The manager of a sliding-window cache group."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from headrace.core.cache_group import PoolSpec
+from headrace.core.kv_allocation import GroupAllocation, KvAllocation, Namespace
+from headrace.core.page_hashes import PageHashes
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.kv_cache.group_manager import GroupManager, allocation_of, expected_pages
+from headrace.kv_cache.shared_pages import SharedPages
+
+
+class WindowAllocation(GroupAllocation, eq=False):
+    first: int  # the table's entries before this index have left the window, and are stale
+    offered: int  # the entries before this index have been offered to the prefix cache
+
+    @property
+    def held(self) -> list[int]:
+        return self.table[self.first :]
+
+
+class SlidingWindowManager(GroupManager[WindowAllocation]):
+    """Allocates pages step by step, and frees them once no future token attends to them.
+
+    The prefix cache finds pages by hash, so a page can outlive those before it. An allocation locks every page that it
+    holds, cached or not. The pool holds at least a window and a page, so a request that is alone always advances.
+    """
+
+    skips_pages = True
+
+    def __init__(self, index: int, spec: PoolSpec, chunked_prefill_size: int) -> None:
+        super().__init__(index, spec)
+        self.cached: SharedPages[tuple[Namespace, bytes]] = SharedPages()
+        self.behind = pages_for(spec.window - 1)  # how many earlier pages a page's first token reads
+        self._decode_pages = self.behind + 2  # the most that a decoding request holds, with two steps in flight
+        self._prompt_pages = min(self.behind + 1 + pages_for(chunked_prefill_size), self.pool.capacity)
+
+    @property
+    def num_evictable(self) -> int:
+        return len(self.cached.evictable)
+
+    def match_prefix(self, req: Request, namespace: Namespace, max_pages: int) -> list[int]:
+        """A prefix matches if its whole last window is cached."""
+        tail: list[int] = []
+        index = max_pages
+        while index and len(tail) < self.behind:
+            index -= 1
+            page = self.cached.find((namespace, req.page_hashes[index]))
+            if page is None:
+                tail.clear()
+            else:
+                tail.append(page)
+        return [0] * index + tail[::-1]
+
+    def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
+        locks, kept = self.cached.locks, set(self._last_window(hit))
+        unlocks = Counter(page for other in released for page in self.of(other).held)
+        freed = sum(count == locks[page] and page not in kept for page, count in unlocks.items())
+        room = self.available - sum(page not in locks for page in kept) + freed
+        # Pages that other requests also hold do not count: some of those requests wait for this prefill to end.
+        reusable = sum(locks.get(page, 0) == unlocks[page] for page in kept)
+        needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
+        return room >= needed + sum(map(self._growth_pages, beside))
+
+    def acquire(self, hit: list[int]) -> WindowAllocation:
+        self.cached.lock(window := self._last_window(hit))
+        return WindowAllocation(list(hit), len(hit) - len(window), len(hit))
+
+    def append_page(self, pages: WindowAllocation) -> None:
+        page = self.pool.take()
+        pages.table.append(self.cached.evict() if page is None else page)
+        self.cached.lock(pages.table[-1:])
+
+    def pages_for_extend(self, pages: WindowAllocation, end: int) -> int:
+        return pages_for(end) - len(pages.table)
+
+    def truncate(self, pages: WindowAllocation, num_pages: int) -> None:
+        self._unlock(pages.table[max(num_pages, pages.first) :])
+        del pages.table[num_pages:]
+
+    def remove_skipped_pages(self, reqs: Iterable[Request]) -> bool:
+        has_freed = False
+        for req in reqs:
+            pages, page = self.of(allocation_of(req)), req.computed // PAGE_TOKENS
+            if (skipped := page - self.behind - pages.first) > 0:
+                self._advance_window(pages, page)
+                has_freed |= skipped > 1  # a decoding request only trades one page for the next
+        return has_freed
+
+    def has_room_for_external_kv(self, pages: WindowAllocation, page: int) -> bool:
+        first = max(page - self.behind, pages.first)
+        freed = sum(self.cached.locks[each] == 1 for each in pages.table[pages.first : first])
+        return self.available + freed >= page + 1 - max(first, len(pages.table))
+
+    def allocate_for_external_kv(self, pages: WindowAllocation, page: int) -> None:
+        """Also allocates `page` itself, so that the request's first step never waits for it."""
+        self._advance_window(pages, page)
+        while len(pages.table) <= page:
+            self.append_page(pages)
+
+    def cache_pages(self, pages: WindowAllocation, namespace: Namespace, req: Request, num_pages: int) -> None:
+        for index in range(max(pages.offered, pages.first), num_pages):
+            if self.cached.find(key := (namespace, req.page_hashes[index])) is None:
+                self.cached.insert(key, pages.table[index])
+        pages.offered = max(pages.offered, num_pages)
+
+    def cache_finished(
+        self,
+        pages: WindowAllocation,
+        namespace: Namespace | None,
+        tokens: list[int],
+        page_hashes: PageHashes,
+        num_pages: int,
+    ) -> int:
+        """Keeps the last window. Each of its pages is cached, or swapped for the cached copy."""
+        self.truncate(pages, num_pages)
+        self._advance_window(pages, num_pages)
+        if namespace is None:
+            return num_pages
+        for index in range(pages.first, len(pages.table)):
+            copy = self.cached.find(key := (namespace, page_hashes[index]))
+            if copy is None:
+                self.cached.insert(key, pages.table[index])
+            else:
+                self.cached.lock([copy])
+                self._unlock([pages.table[index]])
+                pages.table[index] = copy
+        return num_pages
+
+    def free(self, pages: WindowAllocation) -> None:
+        self._unlock(pages.held)
+
+    def invalidate(self) -> None:
+        self.pool.give_back(self.cached.clear())
+
+    def is_consistent(self, allocations: Sequence[WindowAllocation]) -> bool:
+        locks = Counter(page for each in allocations for page in each.held)
+        pages = sorted([*self.pool, *self.cached.evictable, *locks])
+        return dict(locks) == self.cached.locks and pages == list(range(self.pool.capacity))
+
+    def _growth_pages(self, req: Request) -> int:
+        """Returns the pages to keep free for `req`. Only private pages count: passing a shared one may free none."""
+        pages = self.of(allocation_of(req))
+        own = len(pages.table) - max(pages.offered, pages.first)
+        return max(min(expected_pages(req) - len(pages.table), self._decode_pages - own), 0)
+
+    def _last_window(self, table: list[int]) -> list[int]:
+        return table[max(len(table) - self.behind, 0) :]
+
+    def _advance_window(self, pages: WindowAllocation, page: int) -> None:
+        """Unlocks the pages that no token from `page` on attends to."""
+        first = max(page - self.behind, pages.first)
+        self._unlock(pages.table[pages.first : first])
+        pages.table += [0] * (first - len(pages.table))
+        pages.first = first
+
+    def _unlock(self, pages: list[int]) -> None:
+        self.pool.give_back(self.cached.unlock(pages))

@@ -1,0 +1,95 @@
+"""Divides one budget of bytes between the KV pools of a model's cache groups."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.cache_group import CacheKind, PoolSpec
+from headrace.core.step import PAGE_TOKENS, pages_for, pages_spanned
+
+_WINDOWS_PER_REQUEST: Final = 2  # the request's own window, and one for the prefix cache
+_FULL_PAGES_PER_WINDOW_PAGE: Final = 8  # full pages that the prefix cache tracks if no layer has full attention
+
+
+class GroupCost(Struct, frozen=True):
+    """What sizing needs to know of a cache group."""
+
+    bytes_per_token: int
+    kind: CacheKind = CacheKind.FULL
+    window: int = 0  # as in `PoolSpec`
+    scale: float = 1  # its size over that of the other pools without a sliding window; above 1 for HiSparse's host pool
+
+
+class PoolSizes(Struct, frozen=True):
+    """The pools' sizes, in pages."""
+
+    pages: int  # in each pool that holds whole sequences
+    window_pages: list[int]  # in each sliding-window pool
+
+
+class PoolSizer:
+    """Pools that hold whole sequences grow together, and each sliding-window pool stays between bounds of its own.
+
+    `max_pages` is what the former would get with unlimited memory. Budgets are in bytes over `PAGE_TOKENS`, so that a
+    page costs what a token does in bytes.
+    """
+
+    def __init__(
+        self, groups: Sequence[GroupCost], max_pages: int, context: int, running: int, chunk: int, ratio: float | None
+    ) -> None:
+        self._groups = groups
+        self._context_pages = pages_for(context)
+        self._ratio = ratio  # --swa-full-tokens-ratio
+        self.windows: Final = [group for group in groups if group.kind is CacheKind.SLIDING_WINDOW]
+        self.full_cost: Final = sum(int(g.scale * g.bytes_per_token) for g in groups if g not in self.windows)
+        self.window_cost: Final = sum(group.bytes_per_token for group in self.windows)
+        # The smallest usable pool holds one window and one prefill chunk, or the longest request if that is less.
+        spans = [pages_spanned(group.window) for group in self.windows]
+        self._least = [min(span + pages_for(chunk), self._context_pages, max_pages) for span in spans]
+        most = [
+            max(int(max_pages * ratio), least)
+            if ratio
+            else min(max_pages, _WINDOWS_PER_REQUEST * running * (span + 1) + 2 * least)
+            for span, least in zip(spans, self._least, strict=True)
+        ]
+        self.unconstrained: Final = PoolSizes(max_pages, most)
+        self.min_window_budget: Final = self._cost_of(self._least)
+
+    def fill_windows(self, budget: int) -> PoolSizes:
+        """Gives `max_pages` to the pools of whole sequences, and the rest of the budget to the sliding windows."""
+        pages, most = self.unconstrained.pages, max(self.unconstrained.window_pages, default=0)
+        spare = budget - pages * self.full_cost
+        level = bisect_right(range(most + 1), spare, key=lambda level: self._cost_of(self._clamped(level))) - 1
+        return PoolSizes(pages, self._clamped(level))
+
+    def divide(self, equal_pages: int) -> PoolSizes:
+        """Returns sizes that together take at most the memory of `equal_pages` pages in every pool."""
+        if not self.windows or equal_pages < max(self._least):
+            return PoolSizes(equal_pages, [min(equal_pages, most) for most in self.unconstrained.window_pages])
+        full_cost, window_cost = self.full_cost, self.window_cost
+        budget = equal_pages * (full_cost + window_cost)
+        if self._ratio:
+            level = int(budget / (full_cost / self._ratio + window_cost))
+        else:  # whole sequences first get room for one context, but at most half of the memory
+            level = min(equal_pages, max(budget - self._context_pages * full_cost, budget // 2) // window_cost)
+        windows = self._clamped(level)
+        if not full_cost:
+            return PoolSizes(self._context_pages + _FULL_PAGES_PER_WINDOW_PAGE * max(windows), windows)
+        return PoolSizes((budget - self._cost_of(windows)) // full_cost, windows)
+
+    def pools(self, sizes: PoolSizes) -> tuple[PoolSpec, ...]:
+        window_pages = iter(sizes.window_pages)
+
+        def pages_of(group: GroupCost) -> int:
+            return next(window_pages) if group in self.windows else round(sizes.pages * group.scale)
+
+        return tuple(PoolSpec(pages_of(group) * PAGE_TOKENS, group.kind, group.window) for group in self._groups)
+
+    def _clamped(self, level: int) -> list[int]:
+        bounds = zip(self._least, self.unconstrained.window_pages, strict=True)
+        return [min(max(level, least), most) for least, most in bounds]
+
+    def _cost_of(self, window_pages: list[int]) -> int:
+        return sum(pages * group.bytes_per_token for pages, group in zip(window_pages, self.windows, strict=True))
