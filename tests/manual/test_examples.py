@@ -22,7 +22,7 @@ from tests.support.server import Server
 from tests.support.vision import noise, write_tiny_smolvlm
 
 COMMAND = re.compile(rf"(\$ |\.venv/bin/)?({'|'.join(CHECKS)}|curl) +[\w'\".-]")
-BRIEF = ("--preferred-sampling-params", '{"max_new_tokens": 64}')
+BRIEF = ("--preferred-sampling-params", '{"max_new_tokens": 160}')  # a random model pads a tool call with whitespace
 
 
 @pytest.fixture(scope="module")
