@@ -20,7 +20,7 @@ struct GroupInput {
 // Mirrors `Batch` in backends/backend.py. Its contents are not yet validated.
 struct Batch {
   std::span<const std::int32_t> tokens, query_start_loc, start_positions, batch_slots;
-  std::span<const std::int32_t> page_tables;  // [table_groups][table_rows][table_width]
+  std::span<const std::int32_t> page_tables;  // [table_groups][table_slots][table_width]
   Index table_groups, table_slots, table_width;
   std::vector<Index> logits_indices;               // indices into `tokens`
   std::span<const std::int32_t> token_types;       // aligned with `tokens`, if the pass reads them

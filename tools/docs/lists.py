@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Final
 
-from msgspec.structs import replace
-
 from headrace.config.compatibility import EXCLUSIONS
 from headrace.config.flags import choices, flags
 from headrace.core.cache_group import CacheKind
@@ -84,10 +82,9 @@ def _wildcard(metric: str) -> str:
 
 def _exported_metrics() -> set[str]:
     """Returns the names in `/metrics` for an engine that has every kind of KV pool."""
-    pool = PoolStats(capacity=1, free=1, evictable=0, used=0)
     snapshot = Snapshot(
         lists=dict.fromkeys(ListKind, ListStats()),
-        pools=tuple(replace(pool, kind=kind) for kind in CacheKind),
+        pools=tuple(PoolStats(capacity=1, free=1, evictable=0, used=0, kind=kind) for kind in CacheKind),
         totals=Totals(),
         max_running_requests=1,
         weight_version="",

@@ -84,11 +84,12 @@ class GroupManager(ABC, Generic[Pages]):
     def pages_for_decode(self, reqs: Sequence[Request]) -> list[Pages]:
         """Returns an allocation for each page that must be appended before these requests decode a token."""
         index = self.index
-        return [
-            self.of(allocation)
+        full = [
+            allocation.groups[index]
             for req in reqs
             if (allocation := req.allocation) and req.scheduled >= len(allocation.page_tables[index]) * PAGE_TOKENS
         ]
+        return cast("list[Pages]", full)
 
     def allocate_up_to(self, pages: Pages, end: int) -> int:
         """Appends available pages until position `end` is reached. Returns the position reached."""

@@ -59,9 +59,9 @@ class PoolSizer:
 
     def fill_windows(self, budget: int) -> PoolSizes:
         """Gives `max_pages` to the pools of whole sequences, and the rest of the budget to the sliding windows."""
-        pages, most = self.unconstrained.pages, max(self.unconstrained.window_pages, default=0)
+        pages = self.unconstrained.pages
         spare = budget - pages * self.full_cost
-        level = bisect_right(range(most + 1), spare, key=lambda level: self._cost_of(self._clamped(level))) - 1
+        level = bisect_right(range(spare + 1), spare, key=lambda level: self._cost_of(self._clamped(level))) - 1
         return PoolSizes(pages, self._clamped(level))
 
     def divide(self, equal_pages: int) -> PoolSizes:

@@ -128,7 +128,7 @@ def test_a_page_past_two_billion_values_is_written_and_read():
     tables = tables_for([(0, 1)], page_tables, torch_device, Case())
     qkv = torch.arange(5 * HEADS.size, dtype=torch.half, device=torch_device)[None] / 64
     cos_sin = rope.cos_sin_for(tables.tokens, rope.RopeParams(torch.ones(HEADS.size // 2, device=torch_device), 1))
-    queries = rope.rope_store(qkv, tables.tokens, cos_sin, pool, 0, HEADS, (None, 0.0), (None, 0.0))
+    queries = rope.rope_store(qkv, tables.slots[0], cos_sin, pool, HEADS, (None, 0.0), (None, 0.0))
     out = torch.empty_like(queries)
     attention.attend(out, queries, pool, torch.from_numpy(page_tables).to(torch_device), *tables.attention[0], HEADS, 1)
     torch.testing.assert_close(out[0], qkv[0, -HEADS.size :].repeat(3))
