@@ -1,4 +1,6 @@
+import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,6 +10,14 @@ settings.load_profile("seeded")
 
 # A test runner started in the background ignores SIGINT, and its children would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The oracles' matrices are tiny, and the thread pools of PyTorch and OpenBLAS spin while they wait. With another test
+# process on the same cores, that makes an oracle several times slower. Both libraries read this when they are imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Many container images turn bytecode off, and then each of the hundreds of processes of a run compiles Headrace.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture(scope="session")

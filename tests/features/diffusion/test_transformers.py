@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file, save_file
 
 from headrace.backends.reference.kv import Kv
@@ -27,10 +26,7 @@ def checkpoint(tmp_path_factory):
         folder = write_diffusion(tmp_path_factory.mktemp(family), family, **changes)
         return folder, load_relative(folder)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more would only wait for each other, in hundreds of tiny steps
-    yield write
-    torch.set_num_threads(threads)
+    return write
 
 
 def check(model, oracle, settings, new, adapter=0, tolerance=0.03):
