@@ -57,6 +57,9 @@ class Transport(Protocol):
 
     Every method but `close` runs under the scheduler's lock, so none waits for a peer, raises or calls `wake`.
     Connection numbers are never reused.
+
+    TCP is the only transport. NIXL is not offered: its RDMA writes cannot be tested without the hardware and would
+    bypass the lock that keeps late writes out of reused pages, and its port takes no key.
     """
 
     @property

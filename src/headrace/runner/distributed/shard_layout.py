@@ -48,7 +48,8 @@ class TensorSlice(Struct, frozen=True):
 class Shard(Struct, frozen=True):
     """One rank's attention heads, and its range of the intermediate units of each MLP and expert.
 
-    Only rank 0 holds the embedding table and the LM head.
+    Only rank 0 holds the embedding table and the LM head, so no logits are gathered and no second sampler can disagree
+    with the first. In exchange, the other ranks idle during the LM head, and rank 0 has less memory for its KV pool.
     """
 
     full_model: Architecture
