@@ -43,17 +43,32 @@ def simulate(requests, first_seed=0, map_seeds=map):
     return total, coverage
 
 
+def covering_seeds(seeds, map_seeds=map):
+    """Returns a few of `seeds` that together cover as much as all of them do."""
+    runs = zip(seeds, map_seeds(run_seed, seeds), strict=True)
+    reached = {seed: set(Coverage().missing()) - set(coverage.missing()) for seed, (_, coverage) in runs}
+    left, chosen = set().union(*reached.values()), []
+    while left:
+        chosen.append(max(reached, key=lambda seed: len(reached[seed] & left)))
+        left -= reached[chosen[-1]]
+    return sorted(chosen)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seed", type=int, help="run this seed alone")
     parser.add_argument("--jobs", type=int, help="processes (one for each core)")
+    parser.add_argument("--cover", type=int, metavar="N", help="print a few of the first N seeds that cover as much")
     args = parser.parse_args()
     if args.seed is not None:
         print(f"Seed {args.seed}: {run_seed(args.seed)[0]} requests, no fault found.")
         return
     with Pool(args.jobs) as pool:
+        if args.cover:
+            print(covering_seeds(range(args.cover), pool.imap))
+            return
         total, coverage = simulate(args.requests, args.first_seed, partial(pool.imap, chunksize=10))
     print(f"{coverage.table()}\n{total:,} requests, no fault found.")
     if missing := coverage.missing():

@@ -21,13 +21,17 @@ from headrace.kv_cache.sliding_window import SlidingWindowManager
 from headrace.scheduler import admission
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.scheduler import Scheduler
-from tests.sim.simulate import run_seed, simulate
+from tests.sim.simulate import REQUESTS_PER_SEED, run_seed, simulate
+
+# Printed by `python -m tests.sim.simulate --cover 500`. Print them again when the coverage test turns slow.
+COVERING_SEEDS = [7, 20, 26, 43, 45, 51, 84, 104, 115, 133, 187, 211, 217, 219, 238, 279, 289]
 
 
 def test_no_request_is_lost_and_every_event_meets_every_list():
-    """Any change to the simulator changes its random runs, so the rarest pairs may need a few more."""
-    _, coverage = simulate(20_000)
-    for seed in takewhile(lambda _: coverage.missing(), range(200, 1000)):
+    """A change to the simulator or scheduler changes the runs. Other seeds then fill in, which takes longer."""
+    _, coverage = simulate(32 * REQUESTS_PER_SEED)  # every kind of world, with and without faults
+    seeds = [seed for seed in dict.fromkeys([*COVERING_SEEDS, *range(1000)]) if seed >= 32]
+    for seed in takewhile(lambda _: coverage.missing(), seeds):
         coverage.update(run_seed(seed)[1])
     assert coverage.missing() == []
 
