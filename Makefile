@@ -65,7 +65,7 @@ soak: install $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sim.simulate --requests 1000000
 	$(BIN)/python -m tests.soak.overload --seconds 600
 	$(BIN)/python -m tests.soak.kills --seconds 300
-	$(BIN)/pytest -m soak tests/runner/distributed tests/features/documents
+	$(BIN)/pytest -m soak tests/e2e tests/runner/distributed tests/features/documents
 
 # Python is not instrumented, so GCC's runtime is preloaded. The C++ one comes too, or a throw would abort.
 sanitize: install $(VENV)/.dev-installed

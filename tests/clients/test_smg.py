@@ -1,4 +1,7 @@
-"""The SMG gateway in front of two workers, with cache-aware routing."""
+"""The SMG gateway in front of two workers, with cache-aware routing.
+
+The default run connects them over gRPC, which also carries KV events. `make test-clients` adds HTTP.
+"""
 
 import json
 import signal
@@ -44,7 +47,7 @@ def chat_body(content, **fields):
     return {"model": "smol", "messages": messages, "temperature": 0, "max_tokens": 12} | fields
 
 
-@pytest.fixture(scope="module", params=["http", "grpc"])
+@pytest.fixture(scope="module", params=[pytest.param("http", marks=pytest.mark.clients), "grpc"])
 def fleet(request, smollm):
     flags = ["--served-model-name", "smol", "--max-total-tokens", 4096, "--threads", 1]
     with ExitStack() as stack:

@@ -1,4 +1,7 @@
-"""Large calls, full queues and long waits, against a real server."""
+"""Large calls, full queues and long waits, against a real server.
+
+The large calls run at a quarter of their size, with a quarter of each memory bound. `make soak` runs the full size.
+"""
 
 import json
 import sys
@@ -23,10 +26,11 @@ STREAMS = {
     "/v1/responses": {"input": "a", "max_output_tokens": 2},
     "/v1/messages": {"model": "any", "messages": USER, "max_tokens": 2},
 }
-# Sessions count as long idle at once, and a chat template has no time limit.
+# Sessions count as long idle at once, their byte limit is scaled, and a chat template has no time limit.
 PATCHED_MAIN = (
     "import sys; from headrace.cli.main import main; from headrace.service.dispatch import sessions;"
     "from headrace.text.chat import jinja; jinja.MAX_RENDER_SECONDS = 1e9;"
+    "sessions.limits.MAX_SESSION_BYTES = sessions.limits.MAX_SESSION_BYTES * {quarters} // 4;"
     "sessions.IDLE_SECONDS = 0; sys.exit(main(sys.argv[1:]))"
 )
 # Rendering takes cubic time in the number of messages if the first one says "slow".
@@ -37,16 +41,19 @@ TEMPLATE = """\
 """
 
 
+@pytest.fixture(scope="module", params=[1, pytest.param(4, marks=pytest.mark.soak)], ids=["quarter", "full"])
+def quarters(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def large_pool_server(tiny_model, tmp_path_factory):
+def large_pool_server(tiny_model, tmp_path_factory, quarters):
     template = tmp_path_factory.mktemp("template") / "template.jinja"
     template.write_text(TEMPLATE)
     flags = ["--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", 32768, "--max-sessions", 3]
-    flags += ["--chat-template", template]
-    with Server(
-        tiny_model, *flags, "--max-request-memory", "384Mi", program=[sys.executable, "-c", PATCHED_MAIN]
-    ) as it:
-        yield it
+    flags += ["--chat-template", template, "--max-request-memory", f"{96 * quarters}Mi"]
+    with Server(tiny_model, *flags, program=[sys.executable, "-c", PATCHED_MAIN.format(quarters=quarters)]) as server:
+        yield server
 
 
 @pytest.fixture
@@ -70,15 +77,15 @@ def added_mib(server, work):
 
 
 @needs_proc
-def test_samples_share_their_prompt_in_the_queue_and_in_a_session(large_pool):
+def test_samples_share_their_prompt_in_the_queue_and_in_a_session(large_pool, quarters):
     session, other = (large_pool.post("/open_session", {}).json() for _ in range(2))
-    body = {"input_ids": list(range(1000, 9000)), "sampling_params": {"n": 4096, "max_new_tokens": 0}}
+    body = {"input_ids": list(range(1000, 9000)), "sampling_params": {"n": 1024 * quarters, "max_new_tokens": 0}}
 
     def twice():
         for _ in range(2):
-            assert len(large_pool.generate(**body, session_params={"id": session})) == 4096
+            assert len(large_pool.generate(**body, session_params={"id": session})) == 1024 * quarters
 
-    assert added_mib(large_pool, twice) < 100
+    assert added_mib(large_pool, twice) < 25 * quarters
     assert large_pool.generate(input_ids=[5], session_params={"id": other}, sampling_params={"max_new_tokens": 1})
     assert not [line for line in large_pool.log if "long been idle" in line]
     for name in (session, other):
@@ -86,11 +93,11 @@ def test_samples_share_their_prompt_in_the_queue_and_in_a_session(large_pool):
 
 
 @needs_proc
-def test_top_logprobs_take_about_the_memory_of_their_reply(large_pool):
-    body = {"messages": USER, "max_tokens": 1200, "logprobs": True, "top_logprobs": 1024, **GREEDY}
+def test_top_logprobs_take_about_the_memory_of_their_reply(large_pool, quarters):
+    body = {"messages": USER, "max_tokens": 300 * quarters, "logprobs": True, "top_logprobs": 1024, **GREEDY}
     replies = []
     added = added_mib(large_pool, lambda: replies.append(large_pool.post("/v1/chat/completions", body).content))
-    assert replies[0].count(b'"logprob":') == 1200 * 1025
+    assert replies[0].count(b'"logprob":') == 300 * quarters * 1025
     assert added < 2 * len(replies[0]) / 2**20
 
 
@@ -102,11 +109,11 @@ def test_one_token_does_not_wait_for_a_call_that_fills_the_batch(large_pool):
         assert live(large_pool) == 1024
 
 
-def test_a_huge_call_is_aborted_in_slices_and_a_full_budget_refuses_only_large_calls(large_pool):
-    huge = {"input_ids": [[5]] * 16, "sampling_params": {"n": 4096, **GREEDY}}
+def test_a_huge_call_is_aborted_in_slices_and_a_full_budget_refuses_only_large_calls(large_pool, quarters):
+    huge = {"input_ids": [[5]] * 4 * quarters, "sampling_params": {"n": 4096, **GREEDY}}
     large_pool.post("/pause_generation", {"mode": "in_place"})
     with send_without_reading(large_pool, "/generate", huge), send_without_reading(large_pool, "/generate", huge):
-        wait_until(lambda: large_pool.load()["queues"]["waiting"] == 2 * 65536)
+        wait_until(lambda: large_pool.load()["queues"]["waiting"] == 2 * 4 * quarters * 4096)
         refusal = large_pool.post("/generate", huge)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         assert "--max-request-memory" in refusal.text

@@ -37,7 +37,15 @@ def template(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(smollm, template):
+def server(tiny_model, template):
+    with Server(tiny_model, "--chat-template", template) as server:
+        yield server
+        server.assert_healthy()
+
+
+@pytest.fixture(scope="module")
+def real_server(smollm, template):
+    """A model that repeats what it is shown."""
     with Server(smollm, "--chat-template", template) as server:
         yield server
         server.assert_healthy()
@@ -108,10 +116,10 @@ def test_every_system_message_and_the_tools_reach_the_prompt(server):
 
 
 @pytest.mark.parametrize("separate", [True, False])
-def test_a_call_that_the_model_only_thinks_about_is_no_call(server, separate):
-    ids = post(server, "/tokenize", prompt=f"{ANSWER}\n" * 6)["tokens"]
+def test_a_call_that_the_model_only_thinks_about_is_no_call(real_server, separate):
+    ids = post(real_server, "/tokenize", prompt=f"{ANSWER}\n" * 6)["tokens"]
     fields = {"temperature": 0, "max_tokens": 60, "stop": "\n", "separate_reasoning": separate}
-    message = post(server, CHAT, messages=QUESTION, input_ids=ids, tools=TOOLS, **fields)["choices"][0]["message"]
+    message = post(real_server, CHAT, messages=QUESTION, input_ids=ids, tools=TOOLS, **fields)["choices"][0]["message"]
     assert (message["content"], message.get("reasoning_content")) == (("4", REASONING) if separate else (ANSWER, None))
     assert not message.get("tool_calls")
 
@@ -141,12 +149,13 @@ def peak_bytes(server):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
-def test_tokenizing_takes_memory_near_the_size_of_its_result(other, tiny_model):
+@pytest.mark.parametrize("millions", [1, pytest.param(4, marks=pytest.mark.soak)])
+def test_tokenizing_takes_memory_near_the_size_of_its_result(other, tiny_model, millions):
     unit = "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x5800), k=4000)))
     before = peak_bytes(other)
-    response = other.http.post("/tokenize", json={"prompt": unit * 1000, "add_special_tokens": False})
-    assert peak_bytes(other) - before < (100 << 20) + 4 * len(response.content)
-    assert response.json()["tokens"] == load_tokenizer(tiny_model).encode(unit) * 1000
+    response = other.http.post("/tokenize", json={"prompt": unit * 250 * millions, "add_special_tokens": False})
+    assert peak_bytes(other) - before < millions * (25 << 20) + 4 * len(response.content)
+    assert response.json()["tokens"] == load_tokenizer(tiny_model).encode(unit) * 250 * millions
 
 
 def test_sixteen_million_spaces_are_refused(other):

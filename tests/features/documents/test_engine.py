@@ -195,7 +195,8 @@ def test_unlimited_ocr_answers_past_its_attention_window_in_each_page_group(tiny
 SIGNS = ["MILL LANE", "OPEN DAILY", "NO PARKING", "FRESH BREAD", "KEEP LEFT", "WET PAINT"]
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(6, marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("count", [2, 6])
 def test_smolvlm_reads_a_pdf_as_it_reads_its_pages_one_by_one(count):
     pdf, greedy = write_pdf(SIGNS[:count], (280, 150), 28), {"temperature": 0, "max_new_tokens": 24 * count}
     text = "<|im_start|>User:<image>What does the page say?<end_of_utterance>\nAssistant:"
