@@ -26,19 +26,27 @@ _MAX_HEAD_DIM: Final = 4096
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
-    """A model's config. A family adds its own fields, with transformers' names and defaults, and implements `build`."""
+    """The base class of model families. An instance is one model's parsed `config.json`.
+
+    A family subclasses it, declares its own config fields with transformers' names and defaults, and implements
+    `build`. The other methods describe the model to the rest of the server: each layer's heads, RoPE and sliding
+    window, and the cache groups that follow from them. Their defaults describe Llama.
+
+    At launch, `normalize_config` rewrites the raw fields, msgspec converts them to this class, and `check` rejects what
+    is unsupported. The loader then passes each checkpoint tensor's name through `map_weights`, and calls `build`.
+    """
 
     model_type: ClassVar[str]
-    causal: ClassVar[bool] = True
-    partial_rotary: ClassVar[bool] = False
+    causal: ClassVar[bool] = True  # whether a token attends only to itself and earlier tokens
+    partial_rotary: ClassVar[bool] = False  # whether the family supports a `partial_rotary_factor` below 1
     overflows_float16: ClassVar[bool] = False  # activations can overflow float16, so a GPU defaults to bfloat16
-    interleaved_experts: ClassVar[bool] = False  # see `map_tensor`
+    interleaved_experts: ClassVar[bool] = False  # whether an expert's gate and up rows alternate; see `map_tensor`
 
     # The launch arguments set these two, never `config.json`. With `pooling`, the forward pass returns one vector for
     # each input instead of logits.
     pooling: Pooling | None = field(default=None, name="$pooling")
-    served_context: int | None = field(default=None, name="$context")  # --context-length
-    # Set only in a tensor-parallel rank's shard: `cache_groups`, with that rank's heads.
+    served_context: int | None = field(default=None, name="$context")  # the value of --context-length
+    # A tensor-parallel rank sets this to `cache_groups` with only its own heads. Elsewhere it is empty.
     rank_groups: tuple[CacheGroup, ...] = field(default=(), name="$groups")
 
     vocab_size: Positive
@@ -61,7 +69,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: int | None = None
 
-    # Unimplemented options that would change results. Each is accepted only at the value that turns it off.
+    # These options are not implemented and would change results, so each is accepted only at its "off" value.
     rope_interleaved: Literal[False] = False
     use_bidirectional_attention: Literal[False] = False
     is_causal: Literal[True] = True
@@ -72,7 +80,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return fields
 
     def build(self, weights: Weights) -> Forward:
-        """Loads the model's weights and returns its forward pass."""
+        """Loads the model's weights and returns its forward pass.
+
+        A backend may trace the forward pass once and replay the trace, so the pass must call the same operations every
+        time. It cannot look at a tensor's values or at the size of the batch.
+        """
         raise NotImplementedError
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
@@ -95,7 +107,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> HeadShape:
-        """The heads that `config.json` gives for the whole model. A layer's own are `layer_heads`."""
+        """The head shape that `config.json` gives for the whole model. Use `layer_heads` for a particular layer."""
         num_heads = self.num_attention_heads
         return HeadShape(
             num_heads, self.num_key_value_heads or num_heads, self.head_dim or self.hidden_size // num_heads
@@ -121,13 +133,15 @@ class Architecture(Struct, frozen=True, kw_only=True):
         A sliding window that covers the whole context is treated as full attention.
         """
         context = self.served_context or self.rope.context_length
+        # The layers of each group, keyed by sliding window and head shape. A window of 0 means full attention.
         members: dict[tuple[int, HeadShape], list[int]] = {}
         for layer in range(self.num_hidden_layers):
             if self.kv_source(layer) == layer:
                 window = self.layer_window(layer) or context
                 members.setdefault((window if window < context else 0, self.layer_heads(layer)), []).append(layer)
         if all(window for window, _ in members):
-            members[0, self.layer_heads(0)] = []  # the primary group
+            # The first (primary) group must cover every position, so add a full-attention group with no layers.
+            members[0, self.layer_heads(0)] = []
 
         def group(window: int, heads: HeadShape) -> CacheGroup:
             layers = tuple(members[window, heads])
@@ -170,7 +184,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return self.layer_rope(layer), heads.size - heads.latent
 
     def rotary_layers(self) -> dict[tuple[Rope, int], int]:
-        """Returns a layer for each distinct `rotary_key`."""
+        """Maps each distinct `rotary_key` to one layer that has it, so that layers can share a RoPE table."""
         return {self.rotary_key(layer): layer for layer in range(self.num_hidden_layers)}
 
     def rotary_args(self, layer: int) -> tuple[NDArray[np.float32], float]:
@@ -193,11 +207,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return True
 
     def is_sliding_layer(self, layer: int) -> bool:
-        return (
-            self.layer_types[layer : layer + 1] == (_SLIDING,)
-            if self.layer_types
-            else self.is_sliding_by_default(layer)
-        )
+        if not self.layer_types:
+            return self.is_sliding_by_default(layer)
+        return layer < len(self.layer_types) and self.layer_types[layer] == _SLIDING
 
     @property
     def supported_activations(self) -> tuple[str, ...]:
@@ -206,6 +218,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def token_types(self) -> int:
+        """The number of token type (segment) embeddings. Only BERT has more than one."""
         return 1
 
     @property
@@ -235,10 +248,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
             if heads.size % 2 or not 0 < heads.size <= _MAX_HEAD_DIM:
                 raise LaunchError(f"head_dim must be even, positive and at most {_MAX_HEAD_DIM}, not {heads.size}")
             is_stored = 0 <= source <= layer and self.kv_source(source) == source
-            if not is_stored or (heads, self.layer_window(layer)) != (
-                self.layer_heads(source),
-                self.layer_window(source),
-            ):
+            same_shape = is_stored and heads == self.layer_heads(source)
+            if not same_shape or self.layer_window(layer) != self.layer_window(source):
                 raise LaunchError(f"layer {layer} cannot share the KV of layer {source}")
 
     def _check_layer_types(self) -> None:

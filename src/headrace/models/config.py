@@ -22,7 +22,7 @@ _NULLABLE_FIELDS: Final = frozenset({
     "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank", "norm_topk_prob",
     "rope_interleave",
 })  # fmt: skip
-# Fields that a multimodal config's top level decides, whatever its `text_config` says.
+# A multimodal config takes these fields from its top level, even if its `text_config` has them too.
 _TOP_LEVEL_FIELDS: Final = (
     "architectures",
     "model_type",
@@ -58,9 +58,11 @@ class _SamplingDefaults(Struct):
 
 
 class ModelConfig(Struct, frozen=True):
+    """Everything read from a checkpoint's config files: the `Architecture`, and the settings for serving it."""
+
     architecture: Architecture
-    name: str  # such as "LlamaForCausalLM"
-    special_tokens: tuple[_SpecialTokens, _SpecialTokens]  # of config.json, and of generation_config.json
+    name: str  # the entry of `architectures`, such as "LlamaForCausalLM"
+    special_tokens: tuple[_SpecialTokens, _SpecialTokens]  # those in config.json, then those in generation_config.json
     sampling_defaults: dict[str, float]
     embedding: EmbeddingInfo | None
 

@@ -20,7 +20,7 @@ _TOKENIZER_FILE: Final = "tokenizer_config.json"
 _TRANSFORMER_FILE: Final = "sentence_bert_config.json"
 _SETTINGS_FILE: Final = "config_sentence_transformers.json"
 
-# Keyed by the current `pooling_mode` value, and by the older boolean option without its `pooling_mode_` prefix.
+# The keys are the values of `pooling_mode`, and the names of the older boolean `pooling_mode_*` options.
 _POOLINGS: Final[dict[str, Pooling]] = {
     **dict.fromkeys(("cls", "cls_token"), "first"),
     **dict.fromkeys(("mean", "mean_tokens"), "mean"),
@@ -103,7 +103,8 @@ def _read_pooling(source: ModelSource, architecture: Architecture, modules: list
     """Returns the pooling mode, and whether its result is normalized."""
     pipeline = ["Transformer"] if architecture.labels else ["Transformer", "Pooling", "Normalize"]
     for index, module in enumerate(modules):
-        if pipeline[index : index + 1] != [module.kind] or (index == 0 and module.path):
+        is_expected = index < len(pipeline) and module.kind == pipeline[index]
+        if not is_expected or (index == 0 and module.path):
             raise LaunchError(
                 f"{_MODULES_FILE}: module {module.type!r} at {module.path!r} is not supported "
                 f"(supported: {', then '.join(pipeline)})"
@@ -111,7 +112,7 @@ def _read_pooling(source: ModelSource, architecture: Architecture, modules: list
     if architecture.labels:
         return "first", False
     if not modules:
-        return "last" if architecture.causal else "mean", True
+        return ("last" if architecture.causal else "mean"), True
     if len(modules) == 1:
         raise LaunchError(f"{_MODULES_FILE} has no Pooling module, so the model gives no single vector for a text")
     return _read_pooling_mode(source, modules[1].path), len(modules) == len(pipeline)
@@ -156,7 +157,10 @@ def _read_settings(source: ModelSource) -> _ModelSettings:
 
 
 def _uses_sigmoid(settings: _ModelSettings, config: dict[str, Any]) -> bool:
-    """Whether a cross-encoder applies a sigmoid. Three releases of sentence-transformers each store this elsewhere."""
+    """Returns whether a cross-encoder applies a sigmoid to its score.
+
+    Depending on its release, sentence-transformers saves this setting in one of three places. The newest wins.
+    """
     older = convert(config, _ClassifierConfig, "config.json")
     candidates = (settings.activation_fn, older.sentence_transformers.activation_fn)
     name = next(filter(None, candidates), older.sbert_ce_default_activation_function) or "Sigmoid"

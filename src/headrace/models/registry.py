@@ -1,4 +1,4 @@
-"""The supported architectures, by the name that `config.json` gives them."""
+"""Maps each name in the `architectures` list of `config.json` to the model family that implements it."""
 
 from collections.abc import Sequence
 from typing import Final

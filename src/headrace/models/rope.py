@@ -16,6 +16,8 @@ Factor = Annotated[float, Meta(gt=0, le=1e30)]
 
 
 class Rope(Struct, frozen=True, kw_only=True):
+    """Plain RoPE, and the base class of the scaled kinds, which override `_rescale` to change the frequencies."""
+
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10_000.0
     max_position_embeddings: Positive
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -46,7 +48,7 @@ class Rope(Struct, frozen=True, kw_only=True):
 
 class LinearRope(Rope, frozen=True, kw_only=True):
     factor: Factor
-    includes_factor: bool = False  # `max_position_embeddings` already includes `factor`
+    includes_factor: bool = False  # whether `max_position_embeddings` already includes `factor`
 
     @property
     def context_length(self) -> int:
@@ -104,6 +106,11 @@ class _YarnRope(Rope, frozen=True, kw_only=True):
         return (1 + 0.1 * math.log(max(self._factor, 1)) * self.mscale_all_dim) ** 2
 
     def _rescale(self, inv_freq: InvFreq) -> InvFreq:
+        """Blends each frequency with its value divided by `factor`.
+
+        A pair that rotates more than `beta_fast` times over the original context is unchanged, and one that rotates
+        fewer than `beta_slow` times is fully divided. `low` and `high` are the indexes of those two pairs.
+        """
         num_pairs = len(inv_freq)
         low, high = (
             num_pairs * math.log(self.original_max_position_embeddings / (rotations * math.tau), self.rope_theta)

@@ -37,7 +37,11 @@ _METADATA: Final = (
 
 
 class ModelSource(Struct, frozen=True):
-    """A model's folder. Its small files come first, so that a model can be rejected before its weights download."""
+    """A model's folder, which is either local or a snapshot in the Hugging Face cache.
+
+    A snapshot's files are downloaded as they are needed. The small files come first, so that an unsupported model is
+    rejected before its weights download.
+    """
 
     name: str
     folder: Path
@@ -45,19 +49,21 @@ class ModelSource(Struct, frozen=True):
 
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads those of `files` that the hub has and the folder lacks."""
-        for file in _missing(self.folder, files) if self.on_hub else ():
+        if not self.on_hub:
+            return
+        for file in _missing(self.folder, files):
             logger.info("Downloading %s from %s", file, self.name)
-            _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
+            _download_file(self.name, self.folder.name, file)  # a snapshot's folder is named after its commit
 
     def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
-        """Like `fetch`, but remembers which files the hub lacks. Also fetches files that match `pattern`.
+        """Like `fetch`, but remembers which files the hub lacks, so that later launches need no network.
 
-        Most models have the `usual` files, and give wrong output without them. If one is not cached and the hub cannot
-        say whether it exists, this raises `LaunchError`, unless HF_HUB_OFFLINE says to trust the cache.
+        Most models have the `usual` files, and give wrong output without them. If one is not cached and the hub is
+        unreachable, this raises `LaunchError`, unless HF_HUB_OFFLINE says to trust the cache. A `rare` file is then
+        assumed not to exist. Whenever the hub is asked, files that match `pattern` are fetched too.
         """
-        no_exist_dir = (
-            self.folder.parent.parent / ".no_exist" / self.folder.name
-        )  # the hub's client uses the same markers
+        # An empty file in this folder marks a file that the hub lacks. The hub's own client uses the same markers.
+        no_exist_dir = self.folder.parent.parent / ".no_exist" / self.folder.name
         unknown = _missing(no_exist_dir, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
         if not unknown:
             return

@@ -80,6 +80,8 @@ def _root(weights: Weights) -> str:
 
 
 class BertLayer:
+    """A post-norm transformer layer with bidirectional attention."""
+
     def __init__(self, config: Bert, weights: Weights, prefix: str, identity_rope: Rotary) -> None:
         hidden, intermediate, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
         self._ops, self._heads, self._identity_rope = weights.embedding_ops, config.heads, identity_rope
@@ -100,6 +102,8 @@ class BertLayer:
 
 
 class BertEncoder:
+    """BERT's forward pass: the embeddings, the layers, and then pooling into one vector for each input."""
+
     def __init__(self, config: Bert, weights: Weights, root: str) -> None:
         assert config.pooling is not None
         hidden, prefix = config.hidden_size, f"{root}embeddings"

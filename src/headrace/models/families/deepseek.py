@@ -26,6 +26,8 @@ _SPARSE_LAYER_TYPES: Final = ("indexed_attention", "deepseek_sparse_attention") 
 
 
 class DeepseekV3(Architecture, frozen=True, kw_only=True):
+    """DeepSeek-V3 and R1. Every layer has MLA, and all but the first `first_k_dense_replace` have an MoE."""
+
     model_type = "deepseek_v3"
     overflows_float16 = True
 
@@ -68,11 +70,9 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
         layer = _LAYER_PREFIX.match(name)
         if layer and 0 <= int(layer[1]) - self.num_hidden_layers < self.num_nextn_predict_layers:
             return []
-        return (
-            self.mla.absorb_kv_b_proj(name, shape)
-            if name.endswith(".kv_b_proj.weight")
-            else super().map_weights(name, shape)
-        )
+        if name.endswith(".kv_b_proj.weight"):
+            return self.mla.absorb_kv_b_proj(name, shape)
+        return super().map_weights(name, shape)
 
     def check(self) -> None:
         super().check()
@@ -96,6 +96,8 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
 
 
 class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):
+    """DeepSeek-V3.2, which adds an indexer so that each query attends to only `index_topk` tokens."""
+
     model_type = "deepseek_v32"
 
     max_position_embeddings: NumPositions = 163840
@@ -105,14 +107,17 @@ class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
 
     mlp_bias: Literal[False] = False
-    # Unimplemented options of GLM-5, which is sometimes saved under this architecture's name.
+    # GLM-5 is sometimes saved under this architecture's name. Its extra options are not implemented.
     indexer_rope_interleave: Literal[False] = False
     index_topk_freq: Literal[1] = 1
     index_topk_pattern: None = None
 
     @classmethod
     def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Folds away two per-layer lists that transformers saves. `check` refuses a list that cannot be folded."""
+        """Replaces the two per-layer lists that transformers saves with the simpler fields that they imply.
+
+        A list that has no such equivalent is kept, and `check` then rejects it.
+        """
         fields, layer_types, mlp_types = dict(fields), fields.get("layer_types"), fields.get("mlp_layer_types")
         if isinstance(layer_types, list) and all(each in _SPARSE_LAYER_TYPES for each in layer_types):
             fields["layer_types"] = []

@@ -57,6 +57,8 @@ class Gemma2(Architecture, frozen=True, kw_only=True):
 
 
 class Gemma3(Gemma2, frozen=True, kw_only=True):
+    """Gemma 3, which adds QK norms and gives the sliding-window layers a RoPE of their own."""
+
     model_type = "gemma3_text"
 
     vocab_size: Positive = 262208
@@ -77,7 +79,9 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
             ("sliding_attention", "rope_local_base_freq", "rope_local_scaling"),
         ):
             if isinstance(by_type, dict) and isinstance(rope := by_type.get(layer_type), dict):
-                fields |= {scaling: rope} | ({theta: rope["rope_theta"]} if "rope_theta" in rope else {})
+                fields[scaling] = rope
+                if "rope_theta" in rope:
+                    fields[theta] = rope["rope_theta"]
         return fields
 
     @property

@@ -22,6 +22,8 @@ _TO_PUBLISHED: Final = {canonical: published for published, canonical in _TO_CAN
 
 
 class Llada2(Architecture, frozen=True, kw_only=True):
+    """LLaDA2. Its checkpoints name several modules differently from Llama, so `map_weights` renames them."""
+
     model_type = "llada2_moe"
     partial_rotary = True
 

@@ -15,7 +15,8 @@ class Llama(Architecture, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        if self.kv.has_sliding_window:  # transformers ignores it, and other servers do not
+        # Transformers ignores a Llama's sliding window and other servers apply it, so the intent is unclear.
+        if self.kv.has_sliding_window:
             raise LaunchError(
                 f"sliding_window {self.sliding_window} is not supported for Llama; with one, it is a Mistral"
             )

@@ -15,7 +15,7 @@ from headrace.models.weights.loader import Weights
 
 
 class _DualChunkConfig(Struct, frozen=True):
-    chunk_size: Positive  # a sequence no longer than this gets ordinary attention
+    chunk_size: Positive  # the longest sequence for which dual chunk attention equals ordinary attention
 
 
 class Qwen2(Architecture, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ from headrace.models.vision.encoder import (
 )
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.mapping import MappedTensor, Shape
+from headrace.utils.integers import ceil_div
 
 _EPS: Final = 1e-6
 _PATCH_EMBED: Final = "visual.patch_embed.proj"
@@ -80,6 +81,8 @@ class _ImageProcessorConfig(ImageProcessorConfig, frozen=True, kw_only=True):
 
 
 class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
+    """Qwen2.5-VL. Its decoder is Qwen2's, with M-RoPE positions for time, height and width."""
+
     model_type = "qwen2_5_vl"
     overflows_float16 = True
     image_processor_class = _ImageProcessorConfig
@@ -117,12 +120,18 @@ class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
 
     def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         assert isinstance(info.layout, DynamicResolutionLayout)
-        tokens = -(-max(info.layout.min_pixels, info.layout.max_pixels) // info.cell**2)
-        # Rounding can add a row and a column of tokens. At the largest aspect ratio, 200, that is under 15 * sqrt(n).
+        tokens = ceil_div(max(info.layout.min_pixels, info.layout.max_pixels), info.cell**2)
+        # Rounding can add a row and a column of tokens. Even at the largest aspect ratio, 200, that adds fewer than 15
+        # * sqrt(tokens).
         return _QwenVisionModel(self, weights, info, min(tokens + 15 * (math.isqrt(tokens) + 1), max_tokens))
 
 
 class _QwenVisionModel:
+    """A ViT with 2-D RoPE, in which most layers attend within square windows and a few attend to the whole image.
+
+    At the end, an MLP merges each square of `merge` x `merge` patches into one token.
+    """
+
     def __init__(self, config: Qwen25Vl, weights: Weights, info: ImageInfo, max_tokens: int) -> None:
         vision, ops = config.vision_config, weights.embedding_ops
         hidden, patch_values = vision.hidden_size, 3 * vision.temporal_patch_size * info.patch**2
@@ -137,6 +146,7 @@ class _QwenVisionModel:
         )
         theta = (vision.rope_parameters or _VisionRopeConfig()).rope_theta
         inv_freq = 1 / np.float32(theta) ** (np.arange(pairs, dtype=np.float32) / pairs)
+        # The first half of the rotary pairs encodes a patch's row (axis 1), and the second half its column (axis 2).
         rotary = ops.rotary(np.tile(inv_freq, 2), 1.0, np.repeat(np.array([1, 2], np.int32), pairs))
         self._layers = [
             _load_block(vision, weights, f"visual.blocks.{layer}", rotary).add_to(stages, ops)
@@ -156,18 +166,21 @@ class _QwenVisionModel:
         """Orders patches by merged token, and tokens by attention window, so that each window's rows are contiguous."""
         vision, info, (stages,) = self._vision, self._info, self.stage_groups
         merge, columns, window = info.merge, mm_item.width // info.cell, vision.window_size // info.cell
+        # Sort the merged tokens by the attention window that each falls in.
         row, column = np.divmod(np.arange(mm_item.length), columns)
         window_ids = row // window * columns + column // window
         order = np.argsort(window_ids, kind="stable")
         cu_window_seqlens = [0, *(np.cumsum(np.unique_counts(window_ids).counts) * merge**2).tolist()]
+        # Expand each token into its patches. From here on, `row` and `column` count patches.
         row_in_token, column_in_token = np.divmod(np.arange(merge**2), merge)
         row = (row[order, None] * merge + row_in_token).ravel()
         column = (column[order, None] * merge + column_in_token).ravel()
-        positions = np.array([np.zeros_like(row), row, column], np.int32)  # [time, height, width] by patch
+        positions = np.array([np.zeros_like(row), row, column], np.int32)  # [3 (time, height, width), patches]
 
         patches, outputs = extract_patches(mm_item, info.patch)[row, column], []
         for start in range(0, len(patches), CHUNK_ROWS):
             frame = normalize_patches(patches[start : start + CHUNK_ROWS], info)
+            # The patch embedding expects a video clip, so repeat the still image for each frame.
             frames = frame.repeat(vision.temporal_patch_size, axis=1)
             outputs.append((yield from stages.run_rowwise(self._patch_embed, frames.reshape(len(frames), -1))))
         x = np.concatenate(outputs)
@@ -178,7 +191,7 @@ class _QwenVisionModel:
             )
         x = yield from stages.run_rowwise(self._norm, x)
         x = yield from stages.run_rowwise(self._merger, x.reshape(mm_item.length, -1))
-        return x[np.argsort(order)]
+        return x[np.argsort(order)]  # restores the tokens' row-major order
 
 
 def _load_block(vision: _VisionConfig, weights: Weights, prefix: str, rotary: Rotary) -> EncoderBlock:

@@ -5,7 +5,7 @@ from typing import Final, Literal
 from headrace.core.info import BlockSize, DiffusionInfo, Token
 from headrace.models.families.qwen import Qwen3, Qwen3Moe
 
-# Defaults, since most published configs set neither.
+# Most published configs set neither value, so these defaults apply.
 _BLOCK_SIZE: Final = 4
 _MASK_TOKEN: Final = 151669
 

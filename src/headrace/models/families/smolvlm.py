@@ -91,6 +91,8 @@ class SmolVlm(Idefics3, frozen=True, kw_only=True):
 
 
 class _SiglipVisionModel:
+    """SigLIP's ViT, then a connector that merges each square of patches into one token of the decoder's width."""
+
     def __init__(self, config: Idefics3, weights: Weights, info: ImageInfo) -> None:
         assert isinstance(info.layout, TileLayout)
         vision, ops = config.vision_config, weights.embedding_ops
@@ -133,12 +135,13 @@ class _SiglipVisionModel:
         side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge, self.stage_groups
         patches = normalize_patches(extract_patches(mm_item, self._info.patch).reshape(side**2, 3, -1), self._info)
         x = yield from stages.run_rowwise(self._patch_embed, patches.reshape(side**2, -1))
+        # The position embeddings were trained on a grid of another size, so each patch takes the one it falls in.
         nearest = np.arange(side) * trained // side
-        x += self._ops.read_rows(self._position_embedding, 0, trained**2)[
-            (nearest[:, None] * trained + nearest).ravel()
-        ]
+        position_table = self._ops.read_rows(self._position_embedding, 0, trained**2)
+        x += position_table[(nearest[:, None] * trained + nearest).ravel()]
         for layer in self._layers:
             x = yield from stages.run_attention(layer, x, [0, len(x)])
         x = yield from stages.run_rowwise(self._norm, x)
-        shuffled = x.reshape(side // merge, merge, side // merge, -1).swapaxes(1, 2)  # pixel shuffle
+        # The pixel shuffle gives [token row, token column, patch row within the token, merge * hidden].
+        shuffled = x.reshape(side // merge, merge, side // merge, -1).swapaxes(1, 2)
         return (yield from stages.run_rowwise(self._connector, shuffled.reshape(mm_item.length, -1)))

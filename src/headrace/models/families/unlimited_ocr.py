@@ -1,7 +1,6 @@
 """Unlimited-OCR version 1: SAM and CLIP encoders, and an MoE decoder that attends within an answer window."""
 
 import re
-from functools import reduce
 from typing import Annotated, Any, ClassVar, Final, Literal
 
 import numpy as np
@@ -31,6 +30,7 @@ from headrace.models.vision.encoder import (
 )
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape
+from headrace.utils.integers import ceil_div
 
 Count = Annotated[int, Meta(ge=0)]
 Side = Annotated[int, Meta(ge=1, le=2048)]
@@ -83,6 +83,12 @@ class _ImageProcessorConfig(ImageProcessorConfig, frozen=True, kw_only=True):
 
 
 class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
+    """Unlimited-OCR. Each output token attends to the whole prompt, but only to the most recent output.
+
+    That span of output is the answer window. The config calls its length `sliding_window`, although no layer has an
+    ordinary sliding window.
+    """
+
     model_type = "unlimited_ocr"
     image_processor_class = _ImageProcessorConfig
 
@@ -129,7 +135,9 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
         return {"qkv_proj": {f"{part}_proj": slice(i * hidden, (i + 1) * hidden) for i, part in enumerate("qkv")}}
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
-        name = _SAM_NORM.sub(r"\1norm", reduce(lambda name, pair: name.replace(*pair), _TO_PUBLISHED.items(), name))
+        for in_memory, published in _TO_PUBLISHED.items():
+            name = name.replace(in_memory, published)
+        name = _SAM_NORM.sub(r"\1norm", name)
         if name.startswith(f"{clip.PREFIX}.embeddings.patch_embedding."):  # CLIP reads SAM's output, not patches
             return []
         if name.endswith(_SAM_TABLES):
@@ -159,7 +167,8 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
 
     def _mlp(self, layer: LayerSpec) -> Sublayer:
         mlp_types, intermediate = self.mlp_layer_types, self.moe_intermediate_size
-        if mlp_types[layer.index] == "dense" if mlp_types else layer.index < self.first_k_dense_replace:
+        is_dense = mlp_types[layer.index] == "dense" if mlp_types else layer.index < self.first_k_dense_replace
+        if is_dense:
             return DenseMlp(layer)
         routing = MoeRouting(self.num_experts_per_tok, renormalize=False, scale=self.routed_scaling_factor)
         return SparseMoe(
@@ -191,6 +200,8 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
 
 
 class _DeepEncoder:
+    """Runs SAM on each tile and CLIP on SAM's output, and projects the two outputs together to the decoder's width."""
+
     def __init__(self, config: UnlimitedOcr, weights: Weights, info: ImageInfo) -> None:
         layout, vision, hidden = info.layout, config.vision_config, config.hidden_size
         assert isinstance(layout, TileRowLayout)
@@ -215,10 +226,10 @@ class _DeepEncoder:
             rows = yield from self._encode_tile(
                 normalize_patches(patches.reshape(side**2, 3, -1), info).reshape(side**2, -1)
             )
-            tiles.append(rows.reshape(-(-side // info.merge), -1))
-        lines = np.hstack([*tiles, np.tile(self._image_newline, (len(tiles[0]), 1))]).reshape(
-            -1, len(self._image_newline)
-        )
+            tiles.append(rows.reshape(ceil_div(side, info.merge), -1))  # [token rows, token columns * hidden]
+        newlines = np.tile(self._image_newline, (len(tiles[0]), 1))  # [token rows, hidden]
+        lines = np.hstack([*tiles, newlines]).reshape(-1, len(self._image_newline))  # [tokens, hidden]
+        # Only the item that shows the whole image has one more token, which is the view separator.
         return lines if len(lines) == mm_item.length else np.vstack([lines, self._view_separator])
 
     def _encode_tile(self, patches: FloatArray) -> Encoding:

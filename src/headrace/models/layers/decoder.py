@@ -17,15 +17,15 @@ class DecoderOptions(Struct, frozen=True, kw_only=True):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    qk_norm: bool = False  # RMSNorm on each query and key head, before RoPE
-    post_norms: bool = False  # RMSNorm on each sublayer's output, before the residual is added
-    norm_offset: float = 0.0  # added to every norm's weight
+    qk_norm: bool = False  # whether each query and key head gets an RMSNorm before RoPE
+    post_norms: bool = False  # whether each sublayer's output gets an RMSNorm before the residual is added
+    norm_offset: float = 0.0  # a constant that is added to every norm's weight
     activation: GatedActivation = "silu"
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # 1 / sqrt(head_dim) by default
+    attention_scale: float | None = None  # the factor on attention scores; None means 1 / sqrt(head_dim)
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
-    sinks: bool = False
+    sinks: bool = False  # whether each head has a learned attention sink, as in gpt-oss
 
 
 class LayerSpec(Struct, frozen=True):
@@ -35,16 +35,17 @@ class LayerSpec(Struct, frozen=True):
     options: DecoderOptions
     weights: Weights
     index: int
-    prefix: str  # of its tensor names, such as "model.layers.3"
+    prefix: str  # the prefix of the layer's tensor names, such as "model.layers.3"
     rotary: Rotary
-    cache_group: CacheGroup  # holds the KV that the layer attends to, and gives its heads
+    cache_group: CacheGroup  # the group that holds the KV that this layer attends to
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps
         return self.weights.norm(f"{self.prefix}.{module}", size, eps, self.options.norm_offset)
 
 
-# An attention or MLP sublayer, with its norm and residual connection: [tokens, hidden] -> [tokens, hidden].
+# A sublayer is an attention or MLP block, from [tokens, hidden] to [tokens, hidden]. It applies its own input norm, and
+# adds the residual itself.
 Sublayer = Callable[[Context, Tensor], Tensor]
 SublayerFactory = Callable[[LayerSpec], Sublayer]
 
@@ -63,13 +64,14 @@ class _OutputProjection:
 
 
 class SelfAttention:
+    """The standard attention sublayer, for multi-head and grouped-query attention.
+
+    A layer that shares an earlier layer's KV has no key or value projection, and computes only its queries.
+    """
+
     def __init__(self, layer: LayerSpec) -> None:
-        weights, options, heads, hidden = (
-            layer.weights,
-            layer.options,
-            layer.cache_group.heads,
-            layer.config.hidden_size,
-        )
+        weights, options = layer.weights, layer.options
+        heads, hidden = layer.cache_group.heads, layer.config.hidden_size
         q_size, kv_size, prefix = heads.query * heads.size, heads.kv * heads.size, f"{layer.prefix}.self_attn"
         self._ops, self._heads, self._rotary = weights.ops, heads, layer.rotary
         self._kv_layer = layer.config.kv_source(layer.index)
@@ -112,6 +114,8 @@ class GatedMlp:
 
 
 class DenseMlp:
+    """The standard MLP sublayer: a norm, a gated MLP and the residual addition."""
+
     def __init__(self, layer: LayerSpec) -> None:
         self._ops = layer.weights.ops
         self._norm = layer.norm("pre_feedforward_layernorm" if layer.options.post_norms else "post_attention_layernorm")
@@ -164,7 +168,10 @@ def build_decoder(
 
 
 def _load_embeddings(config: Architecture, weights: Weights, root: str) -> tuple[Matrix, Matrix]:
-    """Returns the token embeddings and the LM head. An embedding model has no head, and gets its table twice."""
+    """Returns the token embeddings and the LM head.
+
+    An embedding model has no LM head, so its token embeddings are returned in both places.
+    """
     if config.pooling is not None:
         embed_tokens = weights.linear({f"{root}embed_tokens": config.vocab_size}, config.hidden_size).weight
         return embed_tokens, embed_tokens

@@ -17,17 +17,18 @@ from headrace.core.errors import LaunchError
 from headrace.models.layers.decoder import LayerSpec
 from headrace.models.weights.mapping import MappedTensor, Shape
 
-_EPSILON: Final = 1e-6  # of the two low-rank norms, whatever `rms_norm_eps` is
+_EPSILON: Final = 1e-6  # the epsilon of the two low-rank norms, which ignore `rms_norm_eps`
 
 
 class MlaConfig(Struct, frozen=True):
     """MLA's dimensions. A query head is `qk_nope_head_dim` values without RoPE, then `qk_rope_head_dim` with it."""
 
-    heads: HeadShape  # as cached: `size` is kv_lora_rank + qk_rope_head_dim, and `latent` is kv_lora_rank
+    # The heads as the KV cache sees them: `size` is kv_lora_rank + qk_rope_head_dim, and `latent` is kv_lora_rank.
+    heads: HeadShape
     q_lora_rank: int | None
     qk_nope_head_dim: int
     v_head_dim: int
-    rope_interleave: bool  # RoPE pairs adjacent values, and not the two halves
+    rope_interleave: bool  # whether RoPE pairs adjacent values, instead of values half a head apart
 
     @property
     def qk_rope_head_dim(self) -> int:
@@ -57,10 +58,15 @@ class MlaConfig(Struct, frozen=True):
         ]
 
     def _query_matrix(self, kv_b_proj: HostMatrix) -> HostArray:
-        """Returns [heads * (kv_lora_rank + rope_dim), nope_dim + rope_dim]. The rotary part is only permuted."""
+        """Returns the matrices that map each head's query into the space of the cached keys.
+
+        The result is [heads * (kv_lora_rank + rope_dim), nope_dim + rope_dim]. Each head's matrix is block diagonal.
+        One block is the transpose of that head's key projection, and the other only permutes the rotary dimensions.
+        """
         heads, values = self.heads, self._split_heads(kv_b_proj)
         one = np.ones(1, np.float32)
         blocks = np.zeros((heads.query, heads.size, self.qk_nope_head_dim + self.qk_rope_head_dim), values.dtype)
+        # The transpose turns [heads, nope_dim, kv_lora_rank] into [heads, kv_lora_rank, nope_dim].
         blocks[:, : heads.latent, : self.qk_nope_head_dim] = values[:, : self.qk_nope_head_dim].transpose(0, 2, 1)
         rows, columns = np.arange(heads.latent, heads.size), self.qk_nope_head_dim + self.rope_permutation
         blocks[:, rows, columns] = round_to_bfloat16(one) if values.dtype == BFLOAT16 else one
@@ -76,6 +82,13 @@ class MlaConfig(Struct, frozen=True):
 
 
 class LatentAttention:
+    """The MLA sublayer.
+
+    Each token caches one vector that all heads share: its latent, followed by its rotary key. Queries are mapped into
+    that space, so attention runs as multi-query attention with the latents as its values. Each head's output is then
+    expanded from the latent space to `v_head_dim`.
+    """
+
     def __init__(self, mla: MlaConfig, layer: LayerSpec) -> None:
         weights, heads, hidden, prefix = layer.weights, mla.heads, layer.config.hidden_size, f"{layer.prefix}.self_attn"
         qk_head_dim, q_lora_rank = mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.q_lora_rank
@@ -105,7 +118,7 @@ class LatentAttention:
         if self._q_down:
             q_a_proj, norm = self._q_down
             q_latent = ops.rms_norm(q_a_proj(normed), norm)
-        # [tokens, heads * (kv_lora_rank + rope_dim)] and [tokens, kv_lora_rank + rope_dim]
+        # `queries` is [tokens, heads * (kv_lora_rank + rope_dim)], and `key` is [tokens, kv_lora_rank + rope_dim].
         queries, key = ops.head_linear(self._q_proj(q_latent), self._to_latent), self._kv_a_proj(normed)
         if self._key_permutation is not None:
             key = ops.reorder(key, self._key_permutation)

@@ -10,7 +10,11 @@ _EPSILON: Final = 1e-6
 
 
 class DeepseekSparseAttention(LatentAttention):
-    """The paper's index scores have two constant positive factors. They cannot change the top k, so are left out."""
+    """MLA in which an indexer scores every earlier token, and each query attends only to the top k.
+
+    The paper multiplies the index scores by two positive constants. Those cannot change the top k, so they are left
+    out.
+    """
 
     def __init__(self, mla: MlaConfig, layer: LayerSpec) -> None:
         super().__init__(mla, layer)

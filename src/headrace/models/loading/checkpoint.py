@@ -31,9 +31,12 @@ from headrace.models.weights.tensors import Safetensors, Tensors, weight_files
 
 
 class Checkpoint(Struct, frozen=True):
+    """A model whose config has been read, but whose weights have not."""
+
     format: str  # a value of --load-format, other than auto
     config: ModelConfig
-    open_tensors: Callable[[], Tensors]  # may download the weights, so validate everything else first
+    # Calling this may download the weights, so validate everything else first.
+    open_tensors: Callable[[], Tensors]
 
 
 def open_checkpoint(args: ModelArgs) -> Checkpoint:
@@ -100,7 +103,8 @@ def _overrides(args: ModelArgs) -> dict[str, Any]:
 
 def _open_safetensors(source: ModelSource, architecture: Architecture) -> Tensors:
     files = Safetensors(source.folder, _fetch_weights(source))
-    # Go by the tensors, because a dequantized checkpoint may have kept its sidecar file.
+    # The tensors decide whether the model is quantized, because a dequantized checkpoint may have kept its quantization
+    # settings file.
     if not architecture.quantization_config and any(modules_with(files, ".qweight")):
         architecture = replace(architecture, quantization_config=read_sidecar(source))
     return map_checkpoint(files, architecture)

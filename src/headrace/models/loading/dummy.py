@@ -17,7 +17,10 @@ _STD: Final = 0.02
 
 
 class DummyTensors:
-    """Deterministic random tensors. Each row is a slice of one random buffer, which is much faster to generate."""
+    """Deterministic random tensors.
+
+    Each row is a slice of one random buffer, because copying is much faster than generating new values.
+    """
 
     unread: Final[frozenset[str]] = frozenset()
 

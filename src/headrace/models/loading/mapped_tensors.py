@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 def map_checkpoint(files: Safetensors, architecture: Architecture) -> Tensors:
-    """Returns `files` itself if nothing needs mapping, so that a tensor-parallel rank can read only its own shard."""
+    """Returns the checkpoint's tensors under the names and shapes that `architecture` loads.
+
+    If nothing needs mapping, this returns `files` itself, which lets a tensor-parallel rank read only its own shard.
+    """
     quantized, shapes = find_quantized_weights(files, architecture.quantization_config)
     mapping: dict[str, tuple[str, MappedTensor]] = {}
     for source, shape in shapes.items():
@@ -31,6 +34,8 @@ def map_checkpoint(files: Safetensors, architecture: Architecture) -> Tensors:
 
 
 class _MappedTensors:
+    """Implements `Tensors` by reading each tensor's source on demand, and applying its `MappedTensor` transform."""
+
     def __init__(
         self,
         files: Safetensors,
@@ -67,7 +72,7 @@ class _MappedTensors:
                 f"{self._files.folder}: {origin} has shape {list(mapped.shape)}, but config.json implies {list(shape)}"
             )
         if self._last is None or self._last[0] != (source, mapped.expert_index):
-            self._last = None
+            self._last = None  # frees the previous tensor before the next is read
             self._last = (source, mapped.expert_index), self._read_source(source, mapped.expert_index)
         self.unread.discard(name)
         return mapped.transform(self._last[1])

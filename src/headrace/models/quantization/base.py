@@ -1,4 +1,9 @@
-"""What the quantization methods share: each stores codes, and a scale for each group of codes."""
+"""The parts that all quantization methods share.
+
+A *code* is one quantized weight, held here in a byte of its own. A *group* is a set of input features whose codes share
+a scale and a zero point. Each method unpacks its checkpoint layout into codes and scales, and the `*_matrix` functions
+repack those in a `Scheme` that the backends support. A scheme has one scale for each fixed-size *block*.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import Final
@@ -24,14 +29,16 @@ from headrace.backends.quantized import (
 )
 from headrace.core.errors import LaunchError
 from headrace.models.weights.tensors import Safetensors
+from headrace.utils.integers import ceil_div
 
 Codes = NDArray[np.uint8]
-GroupIndexes = NDArray[np.integer]  # [inputs]: the column of the scales that each input uses, like GPTQ's g_idx
+# The group of each input feature, like GPTQ's `g_idx`. Its shape is [in_features].
+GroupIndexes = NDArray[np.integer]
 Floats = NDArray[np.float32]
 
 _E8M0_BIAS: Final = 127
-_MAX_EXPONENT: Final = 13  # so that every MXFP4 weight fits in float16; gpt-oss-20b's reach 9
-_MAX_SCALE: Final = float(np.finfo(np.float16).max) / 256  # so that an offset fits in float16 too
+_MAX_EXPONENT: Final = 13  # the limit at which MXFP4 weights still fit in float16; gpt-oss-20b reaches 9
+_MAX_SCALE: Final = float(np.finfo(np.float16).max) / 256  # the limit at which scale * zero point fits in float16
 
 
 class QuantizedWeight(Struct, frozen=True):
@@ -39,8 +46,9 @@ class QuantizedWeight(Struct, frozen=True):
 
     name: str
     shape: tuple[int, int]
-    bits_per_weight: float  # once loaded
-    read: Callable[[], HostMatrix]  # returns float32 if no `Scheme` represents the matrix exactly
+    bits_per_weight: float  # the size once loaded, including the scales
+    # This reads the matrix. The result is float32 if no `Scheme` represents it exactly.
+    read: Callable[[], HostMatrix]
     sources: list[str]  # the tensors that it may be stored in; not all need exist
 
 
@@ -64,13 +72,15 @@ def unpack(words: HostArray, bits: int) -> Codes:
     if bits == 8:
         return octets
     pairs = octets.astype(np.uint16)
+    # Each byte 0xHL becomes the 16-bit word 0x0H0L, whose two bytes are the two codes.
     return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
 def group_indexes(name: str, length: int, count: int, group_sizes: Collection[int]) -> GroupIndexes:
     """Returns which of `count` scales each of `length` values uses. `group_sizes` are those in the config."""
+    # Try per-value scales, one scale for all, and the config's sizes. Sizes that divide `length` go first.
     for size in sorted({1, length, *group_sizes}, key=lambda size: size < 1 or length % size > 0):
-        if size > 0 and -(-length // size) == count:
+        if size > 0 and ceil_div(length, size) == count:
             return np.arange(length) // size
     raise LaunchError(f"{name} has {count} scales for {length} values, which quantization_config does not explain")
 
@@ -83,13 +93,14 @@ def read_scales(
     if saved.ndim > 2 or not saved.size:
         raise LaunchError(f"{name} has shape {list(saved.shape)}, which does not fit a matrix's scales")
     grid = saved if saved.ndim == 2 else saved.reshape(-1, 1)
-    return grid[group_indexes(name, shape[0], len(grid), group_sizes)], group_indexes(
-        name, shape[1], grid.shape[1], group_sizes
-    )
+    row_groups = group_indexes(name, shape[0], len(grid), group_sizes)
+    column_groups = group_indexes(name, shape[1], grid.shape[1], group_sizes)
+    return grid[row_groups], column_groups
 
 
 def integer_scheme(bits: int, symmetric: bool) -> Scheme:
-    return replace(INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET, a16=True)
+    four_bit_scheme = INT4 if symmetric else INT4_OFFSET
+    return replace(INT8 if bits == 8 else four_bit_scheme, a16=True)
 
 
 def integer_matrix(
@@ -103,10 +114,12 @@ def integer_matrix(
         raise LaunchError(f"{name} has scales that are not finite, or implausibly large")
     if groups.min() < 0 or groups.max() >= scales.shape[1]:
         raise LaunchError(f"the g_idx of {name} names groups that have no scales")
-    middle = 1 << bits - 1
+    middle = 1 << (bits - 1)
     zeros = np.full(scales.shape, middle, np.uint8) if zeros is None else zeros
+    # With GPTQ's activation order a group's columns are scattered. Sorting by group makes them adjacent.
     symmetric, order = bool((zeros == middle).all()), np.argsort(groups, kind="stable")
     blocks = _block_groups(groups[order], INPUT_MULTIPLE)
+    # No scheme has blocks that span groups, or 8-bit codes with zero points, so such a matrix is dequantized.
     if blocks is None or (bits == 8 and not symmetric):
         return (codes.astype(np.float32) - zeros[:, groups]) * scales[:, groups]
     in_order = bool((np.diff(groups) >= 0).all())
@@ -121,6 +134,7 @@ def integer_matrix(
 
 
 def fp8_matrix(name: str, codes: Codes, scales: Floats, groups: GroupIndexes) -> HostMatrix:
+    # In E4M3, the codes 0x7F and 0xFF are NaN.
     if not np.isfinite(scales).all() or codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
         raise LaunchError(f"{name} holds values that are not finite")
     for scheme in (FP8, FP8_32):

@@ -24,6 +24,7 @@ from headrace.models.quantization.base import (
 )
 from headrace.models.quantization.fp8_mxfp4 import fp8_weights
 from headrace.models.weights.tensors import Safetensors
+from headrace.utils.integers import ceil_div
 
 _CompressionFormat = Literal[
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mixed-precision"
@@ -49,6 +50,11 @@ class _Sparsity(Struct, frozen=True):
 
 
 class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
+    """The `quantization_config` of llm-compressor.
+
+    One checkpoint may mix formats, so each module's format is inferred from the names and dtypes of its tensors.
+    """
+
     format: _CompressionFormat
     config_groups: dict[str, _ConfigGroup]
     sparsity_config: _Sparsity | None = None
@@ -67,19 +73,20 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
             name, packed = f"{module}.weight", f"{module}.weight_packed"
             sources = [name + suffix for suffix in ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")]
             if packed in files and files.dtype(packed) == "U8":
-                outputs, row_bytes = files.shape(packed, axes=2)
-                read = partial(_read_mxfp4, files, name, outputs, row_bytes)
-                yield QuantizedWeight(name, (outputs, 2 * row_bytes), MXFP4.bits_per_weight, read, sources)
+                out_features, row_bytes = files.shape(packed, axes=2)
+                read = partial(_read_mxfp4, files, name, out_features, row_bytes)
+                yield QuantizedWeight(name, (out_features, 2 * row_bytes), MXFP4.bits_per_weight, read, sources)
             elif packed in files:
-                outputs, inputs = files.read_raw(f"{name}_shape", (2,), "I64", "I32").tolist()
-                bits = 8 if 4 * files.shape(packed, axes=2)[1] >= inputs else 4
+                out_features, in_features = files.read_raw(f"{name}_shape", (2,), "I64", "I32").tolist()
+                # An int32 holds four 8-bit codes or eight 4-bit codes, so the packed width shows which it is.
+                bits = 8 if 4 * files.shape(packed, axes=2)[1] >= in_features else 4
                 size = integer_scheme(bits, f"{name}_zero_point" not in files).bits_per_weight
-                read = partial(self._read_integers, files, name, (outputs, inputs), bits)
-                yield QuantizedWeight(name, (outputs, inputs), size, read, sources)
+                read = partial(self._read_integers, files, name, (out_features, in_features), bits)
+                yield QuantizedWeight(name, (out_features, in_features), size, read, sources)
             elif files.dtype(name) == "I8":
-                outputs, inputs = files.shape(name, axes=2)
-                read = partial(self._read_integers, files, name, (outputs, inputs), 8)
-                yield QuantizedWeight(name, (outputs, inputs), INT8.bits_per_weight, read, sources)
+                out_features, in_features = files.shape(name, axes=2)
+                read = partial(self._read_integers, files, name, (out_features, in_features), 8)
+                yield QuantizedWeight(name, (out_features, in_features), INT8.bits_per_weight, read, sources)
 
     @property
     def _weight_args(self) -> list[_WeightArgs]:
@@ -90,25 +97,26 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
         return [size for each in self._weight_args for size in (each.group_size, *(each.block_structure or ())) if size]
 
     def _read_integers(self, files: Safetensors, name: str, shape: tuple[int, int], bits: int) -> HostMatrix:
-        (outputs, inputs), (scales, groups) = shape, read_scales(files, f"{name}_scale", shape, self._group_sizes)
+        out_features, in_features = shape
+        scales, groups = read_scales(files, f"{name}_scale", shape, self._group_sizes)
         if f"{name}_packed" in files:
-            words = files.read_raw(f"{name}_packed", (outputs, -(-inputs * bits // 32)), "I32")
-            codes = unpack(words, bits)[:, :inputs]
+            words = files.read_raw(f"{name}_packed", (out_features, ceil_div(in_features * bits, 32)), "I32")
+            codes = unpack(words, bits)[:, :in_features]
         else:
             codes = _to_unsigned(files.read_raw(name, shape, "I8"), bits)
         if f"{name}_g_idx" in files:
-            g_idx = files.read_raw(f"{name}_g_idx", (inputs,), "I32", "I64")
-            groups = groups if -1 in g_idx else g_idx
+            g_idx = files.read_raw(f"{name}_g_idx", (in_features,), "I32", "I64")
+            groups = groups if -1 in g_idx else g_idx  # -1 marks a g_idx that was never filled in
         return integer_matrix(
             name, codes, bits, scales, self._zeros(files, f"{name}_zero_point", scales.shape, bits), groups
         )
 
     def _zeros(self, files: Safetensors, name: str, shape: tuple[int, ...], bits: int) -> Codes | None:
-        """Returns the zero points, [outputs, groups], or None if symmetric. Newer releases pack them by output."""
+        """Returns the zero points, [out_features, groups], or None if symmetric. Newer releases pack them by output."""
         if name not in files and any(weights.symmetric for weights in self._weight_args):
             return None
         if files.dtype(name) == "I32":
-            words = files.read_raw(name, (-(-shape[0] * bits // 32), shape[1]), "I32")
+            words = files.read_raw(name, (ceil_div(shape[0] * bits, 32), shape[1]), "I32")
             return unpack(words.T, bits).T[: shape[0]]
         single = files.shape(name) in ((), (1,))
         return np.broadcast_to(
@@ -117,11 +125,11 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
 
 
 def _to_unsigned(values: HostArray, bits: int) -> Codes:
-    return (values.view(np.uint8) + (1 << bits - 1)).astype(np.uint8, copy=False)
+    return (values.view(np.uint8) + (1 << (bits - 1))).astype(np.uint8, copy=False)
 
 
-def _read_mxfp4(files: Safetensors, name: str, outputs: int, row_bytes: int) -> HostMatrix:
+def _read_mxfp4(files: Safetensors, name: str, out_features: int, row_bytes: int) -> HostMatrix:
     if 2 * row_bytes % MXFP4.block:
         raise LaunchError(f"{name} has {2 * row_bytes} inputs, which is not a multiple of {MXFP4.block}")
-    exponents = files.read_raw(f"{name}_scale", (outputs, 2 * row_bytes // MXFP4.block), "U8")
-    return mxfp4_matrix(name, files.read_raw(f"{name}_packed", (outputs, row_bytes), "U8"), exponents)
+    exponents = files.read_raw(f"{name}_scale", (out_features, 2 * row_bytes // MXFP4.block), "U8")
+    return mxfp4_matrix(name, files.read_raw(f"{name}_packed", (out_features, row_bytes), "U8"), exponents)

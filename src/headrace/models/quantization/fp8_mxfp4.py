@@ -36,27 +36,31 @@ def fp8_weights(files: Safetensors, group_sizes: Collection[int]) -> Iterator[Qu
 
     for name in (f"{module}.weight" for module in modules_with(files, ".weight")):
         if files.dtype(name) == "F8_E4M3":
-            outputs, inputs = files.shape(name, axes=2)
-            bits_per_weight = (FP8_32 if inputs % FP8.block else FP8).bits_per_weight
+            out_features, in_features = files.shape(name, axes=2)
+            bits_per_weight = (FP8_32 if in_features % FP8.block else FP8).bits_per_weight
             sources = [name + suffix for suffix in ("", "_scale", "_scale_inv", "_zero_point")]
             yield QuantizedWeight(
-                name, (outputs, inputs), bits_per_weight, partial(read, name, (outputs, inputs)), sources
+                name,
+                (out_features, in_features),
+                bits_per_weight,
+                partial(read, name, (out_features, in_features)),
+                sources,
             )
 
 
 class Mxfp4Config(QuantizationConfig, frozen=True, kw_only=True):
-    """A layer's experts are stacked as [experts, outputs, inputs / 32, 16 bytes]."""
+    """A layer's experts are stacked as [experts, out_features, in_features / 32, 16 bytes]."""
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for stack in modules_with(files, "_blocks"):
             sources = [f"{stack}_blocks", f"{stack}_scales"]
-            experts, outputs, blocks, _ = files.shape(sources[0], axes=4)
-            if files.shape(sources[1]) != (experts, outputs, blocks):
+            experts, out_features, blocks, _ = files.shape(sources[0], axes=4)
+            if files.shape(sources[1]) != (experts, out_features, blocks):
                 raise LaunchError(f"{sources[1]} does not have one scale for each block of {sources[0]}")
             parent, _, module = stack.rpartition(".")
             for expert in range(experts):
                 read = partial(_read_expert, files, stack, expert)
-                name, shape = f"{parent}.{expert}.{module}.weight", (outputs, blocks * MXFP4.block)
+                name, shape = f"{parent}.{expert}.{module}.weight", (out_features, blocks * MXFP4.block)
                 yield QuantizedWeight(name, shape, MXFP4.bits_per_weight, read, sources)
 
 

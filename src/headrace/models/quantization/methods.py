@@ -20,7 +20,8 @@ _METHODS: Final[dict[str, type[QuantizationConfig]]] = {
     "compressed-tensors": CompressedTensorsConfig,
     "mxfp4": Mxfp4Config,
 }
-# Scales for quantizing activations and the KV cache. Headrace does not quantize those the checkpoint's way.
+# These tensors are scales for activations and the KV cache. They are skipped, because Headrace uses only a checkpoint's
+# weight quantization.
 _ACTIVATION_SCALES: Final = (
     "input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale",
     "q_scale", "k_scale", "v_scale", "kv_scale",

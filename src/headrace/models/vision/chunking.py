@@ -20,7 +20,8 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 FloatArray = NDArray[np.float32]
 IntArray = NDArray[np.int32]
 
-# A multiple of the page size. It fixes the order of a large image's sums, so no flag may change it.
+# This must be a multiple of the page size. It determines the order in which attention sums over a large image, so a
+# flag that changed it would change results.
 CHUNK_ROWS: Final = 2048
 _MAX_CHUNK_SEQUENCES: Final = 64
 
@@ -28,16 +29,16 @@ _MAX_CHUNK_SEQUENCES: Final = 64
 class EncoderStage(Struct, frozen=True):
     """A forward function that the backend compiles and runs on its own, such as one layer."""
 
-    index: int  # in `StageGroup.forwards`
-    macs: int  # multiply-accumulates for each row, which is its cost to the scheduler
+    index: int  # the stage's index in `StageGroup.forwards`
+    macs: int  # the multiply-accumulates per row, which the scheduler uses as the stage's cost
     has_attention: bool = False
 
 
 class AttentionStages(Struct, frozen=True):
     """The two ways to run a layer that has attention."""
 
-    forward: EncoderStage
-    store_kv: EncoderStage  # stops once its keys and values are in the KV cache
+    forward: EncoderStage  # the whole layer
+    store_kv: EncoderStage  # only the start of the layer, up to storing its keys and values
 
 
 class EncoderChunk(Struct):
@@ -49,20 +50,27 @@ class EncoderChunk(Struct):
     macs: int
 
 
-# Yields each chunk, is sent that chunk's output, and returns the result. Encodings share a KV cache, so one must finish
-# or be dropped before another begins.
+# An encoding is a generator. It yields each chunk, is sent that chunk's output, and finally returns the result.
+# All encodings share one KV cache, so one must finish or be dropped before another begins.
 Encoding = Generator[EncoderChunk, FloatArray, FloatArray]
 
 
 class StageGroup:
-    """The stages of a vision encoder that have the same head shape. They all reuse one layer of KV cache."""
+    """The stages of a vision encoder that have the same head shape.
+
+    An encoder registers its stages with `add_stage` while it loads, and the backend compiles them. To encode an image,
+    it then calls `run_rowwise` and `run_attention` with `yield from`. These cut the rows into chunks of about
+    `CHUNK_ROWS`. Keys and values are not needed after their own layer, so all stages reuse one layer of KV cache.
+    """
 
     def __init__(self, heads: HeadShape, max_rows: int) -> None:
         self.forwards: list[Forward] = []
         self.heads, self.kv = heads, KvShape.uniform(1, heads)
-        chunk_rows, span = min(max_rows, CHUNK_ROWS + PAGE_TOKENS), pages_for(max_rows) * PAGE_TOKENS
-        pool_tokens = max(span, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
-        self.limits = Limits(span, (PoolSpec(pool_tokens),), _MAX_CHUNK_SEQUENCES, chunk_rows)
+        chunk_rows = min(max_rows, CHUNK_ROWS + PAGE_TOKENS)
+        context_length = pages_for(max_rows) * PAGE_TOKENS
+        # The pool must hold the longest sequence, or a chunk in which every sequence ends in a partly filled page.
+        pool_tokens = max(context_length, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
+        self.limits = Limits(context_length, (PoolSpec(pool_tokens),), _MAX_CHUNK_SEQUENCES, chunk_rows)
         self._page_table = np.zeros((1, _MAX_CHUNK_SEQUENCES, pages_for(max_rows)), np.int32)
 
     def add_stage(self, forward: Forward, macs: int, has_attention: bool = False) -> EncoderStage:
@@ -83,8 +91,8 @@ class StageGroup:
         """Runs a layer with bidirectional attention within each sequence that `cu_seqlens` delimits. Overwrites `x`."""
         width = self.heads.query * self.heads.size  # `x` may be wider than the result
         for group in _group_sequences(cu_seqlens):
-            span = slice(group[0], group[-1])
-            rows, group_positions = x[span], None if positions is None else positions[:, span]
+            row_range = slice(group[0], group[-1])
+            rows, group_positions = x[row_range], None if positions is None else positions[:, row_range]
             if len(rows) > CHUNK_ROWS:
                 yield from self._attend_in_slices(layer, rows, group_positions)
             else:
@@ -94,11 +102,13 @@ class StageGroup:
     def _attend_in_slices(
         self, layer: AttentionStages, x: FloatArray, positions: IntArray | None
     ) -> Generator[EncoderChunk, FloatArray, None]:
-        """Runs a sequence that is longer than a chunk: first stores all its KV, then attends slice by slice.
+        """Runs a sequence that is longer than a chunk. The first pass stores all its KV, and the second attends.
 
-        A batch's rows see their own pages and all earlier ones, and the order of keys does not matter, so each slice
-        runs with its pages moved to the end of the page table. A partly filled page can only come last, so every slice
-        includes it.
+        The attention kernel assumes that a batch's rows are the last tokens of their sequence. The order of the keys
+        does not matter here, so each slice runs with its own pages moved to the end of the page table.
+
+        A partly filled page can only come last in a page table. Every slice therefore includes that page's rows, and
+        only the final slice keeps their results.
         """
 
         def make_slice(stage: EncoderStage, rows: IntArray, start: int, pages: IntArray) -> EncoderChunk:
@@ -139,6 +149,7 @@ class StageGroup:
             input_embeddings=InputEmbeddings(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
             rotary_positions=None if positions is None else np.ascontiguousarray(positions),
         )
+        # Each attention score costs two dot products per head: one with a key, and one with a value.
         num_scores = sum(length * (start + length) for length in lengths) if stage.has_attention else 0
         heads = self.heads
         return EncoderChunk(self, stage.index, batch, len(x) * stage.macs + 2 * num_scores * heads.query * heads.size)

@@ -33,6 +33,8 @@ class ClipConfig(Struct, frozen=True):
 
 
 class Clip:
+    """CLIP's ViT. It prepends a class token, and resizes its position embeddings to fit the input grid."""
+
     def __init__(self, config: ClipConfig, weights: Weights, stages: StageGroup) -> None:
         ops, hidden, eps = weights.embedding_ops, config.hidden_size, config.layer_norm_eps
         self._ops, self._stages = ops, stages

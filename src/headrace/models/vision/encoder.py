@@ -81,7 +81,10 @@ class ImageProcessorConfig(Struct, frozen=True, kw_only=True):
 
 
 def read_image_info(family: MultiModalModel, folder: Path, process_config: dict[str, Any]) -> ImageInfo:
-    """Reads the image processor's settings. As in transformers, those inside `processor_config.json` come first."""
+    """Reads the image processor's settings.
+
+    As in transformers, `processor_config.json` takes precedence over `preprocessor_config.json`.
+    """
     overrides = process_config.get("image") or {}
     if not isinstance(overrides, dict) or process_config.keys() - {"image", "video", "audio"}:
         raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
@@ -106,6 +109,7 @@ def extract_patches(
     pixels = np.frombuffer(mm_item.pixels, np.uint8).reshape(mm_item.height, mm_item.width, 3)[:, column_span]
     rows, columns = (side // patch for side in pixels.shape[:2])
     grid = pixels[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, 3)
+    # The transpose turns [row, y, column, x, channel] into [row, column, channel, y, x].
     return grid.transpose(0, 2, 4, 1, 3).reshape(rows, columns, 3, patch * patch)
 
 
@@ -122,10 +126,11 @@ class EncoderBlock(Struct, frozen=True, kw_only=True):
     norm: Callable[[Tensor], Tensor]
     qkv: LinearLayer
     output: LinearLayer
-    mlp: Callable[[Tensor], Tensor]  # includes its norm and its residual connection
-    mlp_macs: int  # multiply-accumulates for each row
+    mlp: Callable[[Tensor], Tensor]  # the MLP, including its norm and its residual connection
+    mlp_macs: int  # the MLP's multiply-accumulates per row
 
     def add_to(self, stages: StageGroup, ops: EncoderOps) -> AttentionStages:
+        """Registers this layer's two stages with `stages`, and returns them."""
         heads = stages.heads
         hidden = heads.query * heads.size
 
@@ -151,7 +156,7 @@ def load_clip_block(
     norm1, norm2 = (weights.layer_norm(f"{prefix}.layer_norm{index}", hidden, eps) for index in (1, 2))
     up, down = linear({f"{prefix}.mlp.fc1": intermediate}, hidden), linear({f"{prefix}.mlp.fc2": hidden}, intermediate)
     return EncoderBlock(
-        rotary=ops.rotary(np.zeros(1, np.float32), 1.0),
+        rotary=ops.rotary(np.zeros(1, np.float32), 1.0),  # a frequency of zero, because these models have no RoPE
         norm=lambda x: ops.layer_norm(x, norm1),
         qkv=linear({f"{prefix}.self_attn.{part}_proj": hidden for part in "qkv"}, hidden),
         output=linear({f"{prefix}.self_attn.out_proj": hidden}, hidden),

@@ -15,12 +15,14 @@ from headrace.models.vision.chunking import AttentionStages, EncoderStage, Encod
 from headrace.models.vision.encoder import add_rowwise_stage, vision_heads
 from headrace.models.vision.grids import im2col, resize_bicubic, window_partition, window_unpartition
 from headrace.models.weights.loader import Weights
+from headrace.utils.integers import ceil_div
 
 PREFIX: Final = "model.sam_model"
-DOWNSAMPLE: Final = 4  # patches along the side of one output feature
+DOWNSAMPLE: Final = 4  # the number of patches along the side of one output feature
 
 _NECK_EPS: Final = 1e-6
-# The value of a key's one-hot entries. It is near a key's norm, because a key's values share one quantization scale.
+# The value of a key's one-hot entries. It is about as large as a key's norm, because all the values of a key share one
+# quantization scale.
 _ONE_HOT: Final = 8.0
 
 
@@ -55,8 +57,9 @@ class SamConfig(Struct, frozen=True):
 class _RelPosAttention:
     """Attention within square grids of one size, with SAM's decomposed relative position bias.
 
-    Ordinary attention computes the bias if the heads are widened: a key gets a one-hot code for its row and another for
-    its column, and a query gets its bias towards each row and each column.
+    The attention kernel takes no bias, so the bias is folded into wider heads. Each key gains a one-hot vector for its
+    row and another for its column. Each query gains its bias towards every row and every column. Their dot product then
+    adds exactly the two bias terms that apply to that pair.
     """
 
     def __init__(self, ops: EncoderOps, heads: HeadShape, side: int, max_rows: int) -> None:
@@ -78,17 +81,23 @@ class _RelPosAttention:
         )
 
     def __call__(self, qkv: FloatArray, rel_pos_bias: FloatArray) -> Encoding:
-        """`rel_pos_bias` is [rows * heads, 2 * distances]: each query's bias by vertical, then horizontal, distance."""
+        """Maps `qkv`, [rows, 3 * hidden], to the attention output, [rows, hidden].
+
+        `rel_pos_bias` is [rows * heads, 2 * distances]. It holds each query's bias for every vertical distance, and
+        then for every horizontal distance.
+        """
         side, num_heads, head_dim = self._side, self._heads.query, self._heads.size
+        # The axes are [grid, row, column, q/k/v, head, widened head_dim].
         wide = np.zeros((len(qkv) // side**2, side, side, 3, num_heads, head_dim + 2 * side), np.float32)
         wide[..., :head_dim] = qkv.reshape(*wide.shape[:-1], head_dim)
         queries, keys = wide[:, :, :, 0], wide[:, :, :, 1]
         queries[..., :head_dim] *= head_dim**-0.5
-        tables = rel_pos_bias.reshape(*queries.shape[:-1], 2, -1)
+        tables = rel_pos_bias.reshape(*queries.shape[:-1], 2, -1)  # [grid, row, column, head, direction, distance]
+        # Fill in the entries for rows (axis 1) and then for columns (axis 2). They begin at `first` within a head.
         for axis, first in (1, head_dim), (2, head_dim + side):
             table = _interpolate(tables[..., axis - 1, :], 2 * side - 1)[..., ::-1] / _ONE_HOT
             for index in range(side):
-                line = (slice(None),) * axis + (index,)
+                line = (slice(None),) * axis + (index,)  # selects one row, or one column, of every grid
                 queries[line][..., first : first + side] = table[line][..., side - 1 - index : 2 * side - 1 - index]
                 keys[line][..., first + index] = _ONE_HOT
         x = yield from self.stages.run_attention(
@@ -118,7 +127,11 @@ class _SamBlock(Struct, frozen=True):
 
 
 class Sam:
-    """Encodes square images with any of `sides` patches along a side. Stages without attention join `stages`."""
+    """SAM's ViT, for square images. `sides` lists the possible numbers of patches along a side.
+
+    Most blocks attend within small windows, and a few attend to the whole image. Each grid size needs its own head
+    shape, and so its own `StageGroup` in `attention_groups`. The stages without attention are added to `stages`.
+    """
 
     def __init__(self, config: SamConfig, weights: Weights, stages: StageGroup, sides: Iterable[int]) -> None:
         ops, hidden, channels = weights.embedding_ops, config.hidden_size, config.output_channels
@@ -130,13 +143,15 @@ class Sam:
         self._blocks = list(map(self._load_block, range(config.num_hidden_layers)))
         self._neck = self._linear("neck.0", channels, hidden, self._norm("neck.1", channels, _NECK_EPS))
         middle, last = config.downsample_channels
+        # Each entry is a 3 x 3 convolution's stride, and the linear stage that applies it after `im2col`.
         self._convolutions = [
             (1, self._linear("neck.2", channels, 9 * channels, self._norm("neck.3", channels, _NECK_EPS))),
             (2, self._linear("net_2", middle, 9 * channels)),
             (2, self._linear("net_3", last, 9 * middle)),
         ]
         window, rows = config.window_size, {side: side**2 for side in sides}
-        rows[window] = (-(-max(rows) // window) * window) ** 2
+        padded_side = ceil_div(max(rows), window) * window  # the largest side, padded to whole windows
+        rows[window] = padded_side**2
         self._attention = {side: _RelPosAttention(ops, config.heads, side, max_rows) for side, max_rows in rows.items()}
         self.attention_groups: Final = [attention.stages for attention in self._attention.values()]
 
@@ -152,7 +167,8 @@ class Sam:
             normed = yield from run_rowwise(block.norm, x)
             qkv = yield from run_rowwise(block.qkv, window_partition(normed, window))
             queries = qkv[:, : x.shape[1]].reshape(-1, self._config.heads.size)
-            attended = yield from self._attention[window](qkv, (yield from run_rowwise(block.rel_pos, queries)))
+            rel_pos_bias = yield from run_rowwise(block.rel_pos, queries)
+            attended = yield from self._attention[window](qkv, rel_pos_bias)
             x += yield from run_rowwise(block.output, window_unpartition(attended, window, side))
             x = yield from run_rowwise(block.mlp, x)
         x = yield from run_rowwise(self._neck, x)

@@ -12,7 +12,8 @@ _SAMPLED_VALUES: Final = 64
 
 def fingerprint(weights: Weights, ops: LiveOps) -> str:
     """Hashes the first values of every parameter. Training changes some of them, but a narrow edit may not."""
-    # Flags can change RoPE, and with it the keys. Only two digits count, because machines differ in the last bits.
+    # Flags can change RoPE, which changes the cached keys, so its frequencies are hashed too. They are rounded to two
+    # digits, because their last bits differ between machines.
     digest = hashlib.blake2b(" ".join(f"{inv_freq:.1e}" for inv_freq in weights.min_inv_freqs).encode(), digest_size=8)
     for _, parameter in sorted(weights.parameters.items()):
         values = parameter.read_rows(ops, 1)[0] if isinstance(parameter, MatrixParameter) else parameter.values

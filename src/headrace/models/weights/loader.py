@@ -31,12 +31,12 @@ from headrace.models.weights.tensors import TensorSource
 logger = logging.getLogger(__name__)
 
 
-# What a matrix is for. Only a "layer" takes LoRA adapters, and --quantization skips an "unquantized" one.
+# A role says what a matrix is for. Only a "layer" takes LoRA adapters, and --quantization skips "unquantized" ones.
 Role = Literal["layer", "embedding", "expert", "unquantized"]
 
 
 class LinearLayer(Struct, frozen=True):
-    """A loaded linear layer: [tokens, inputs] -> [tokens, outputs]."""
+    """A loaded linear layer: [tokens, in_features] -> [tokens, out_features]."""
 
     ops: Ops
     weight: Matrix
@@ -54,11 +54,17 @@ class LinearLayer(Struct, frozen=True):
 
 
 class Weights:
-    """Loads the modules that a model asks for by name and expected shape, and records them in `parameters`."""
+    """The loader that a family's `build` calls to get its layers, norms and embeddings.
+
+    Each method reads tensors by name, checks their shapes, converts them as --dtype and --quantization ask, and hands
+    them to the backend. It also records each tensor in `parameters`, so that weight updates and LoRA adapters can find
+    it later.
+    """
 
     def __init__(self, ops: Ops, source: TensorSource, precision: Precision) -> None:
         self.ops = ops
-        self.parameters: dict[str, Parameter] = {}  # by tensor name; both names of a tied pair give the same object
+        # The parameters by tensor name. Both names of a tied pair map to the same object.
+        self.parameters: dict[str, Parameter] = {}
         self.min_inv_freqs: list[float] = []  # the lowest frequency of each RoPE, for `fingerprint`
         self._source = source
         self._precision = precision
@@ -183,6 +189,7 @@ class Weights:
         """Reads the parts of a fused matrix, converted where needed so that one matrix can hold them all."""
         parts = [self._source.read(name, shape) for name, shape in shapes.items()]
         orders = {storage_of(part).order for part in parts}
+        # The activation order permutes the input, so fused parts must share it, and only a "layer" can apply it.
         loses_order = any(orders) and (len(orders) > 1 or role != "layer")
         if loses_order and not self._warned_of_order:
             self._warned_of_order = True
@@ -190,9 +197,8 @@ class Weights:
         if loses_order or role == "unquantized":
             parts = [dequantize(part) for part in parts]
         parts = list(map(self._round, shapes, parts))
-        if len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1 or (
-            gated and storage_of(parts[0]) != storage_of(parts[1])
-        ):
+        mixes_dtypes = len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1
+        if mixes_dtypes or (gated and storage_of(parts[0]) != storage_of(parts[1])):
             return [widen(dequantize(part)) for part in parts]  # float32 represents every other format exactly
         return parts
 

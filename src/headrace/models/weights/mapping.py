@@ -57,15 +57,18 @@ def fused_qkv(heads: HeadShape) -> Mapping[str, slice]:
 
 
 def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) -> list[MappedTensor]:
-    """Splits fused projections, and experts that are stacked as [experts, outputs, inputs].
+    """Splits fused projections, and experts that are stacked as [experts, out_features, in_features].
 
-    With `interleaved`, gate and up rows alternate, and the stack is [experts, inputs, outputs].
+    With `interleaved`, gate and up rows alternate, and the stack is [experts, in_features, out_features].
     """
     stacked = _STACKED_EXPERTS.fullmatch(name)
     if stacked is None or len(shape) < 2:
-        return _split(name, shape, _expert_fusion(shape, interleaved) if ".experts." in name and shape else fused)
+        if ".experts." in name and shape:
+            fused = _expert_fusion(shape, interleaved)
+        return _split(name, shape, fused)
     suffix = f"{stacked['module']}.{'bias' if stacked['bias'] else 'weight'}"
-    expert_shape = shape[:0:-1] if interleaved else shape[1:]
+    expert_shape = shape[1:][::-1] if interleaved else shape[1:]
+    num_experts = 0 if 0 in shape else shape[0]  # an empty tensor could claim any number of experts
     return [
         MappedTensor(
             mapped.name,
@@ -73,7 +76,7 @@ def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) 
             partial(_transform_transposed, mapped) if interleaved else mapped.transform,
             expert,
         )
-        for expert in range(shape[0] * all(shape))
+        for expert in range(num_experts)
         for mapped in _split(
             f"{stacked['experts']}.{expert}.{suffix}", expert_shape, _expert_fusion(expert_shape, interleaved)
         )

@@ -26,15 +26,20 @@ _OFTEN_UNUSED: Final = (
 
 
 class MatrixParameter(Struct, frozen=True, eq=False):
-    """One checkpoint matrix. It is part number `part` of the backend's `matrix`, which may fuse several."""
+    """One checkpoint matrix, and where the backend keeps it.
+
+    The backend's `matrix` may fuse several checkpoint matrices, such as q_proj, k_proj and v_proj. Each is one *part*,
+    which vLLM calls a shard.
+    """
 
     matrix: Matrix
-    part: int
-    parts: int  # of `matrix`
-    shape: tuple[int, int]  # [outputs, inputs]
+    part: int  # this parameter's index among the parts of `matrix`
+    parts: int  # the number of parts in `matrix`
+    shape: tuple[int, int]  # [out_features, in_features]
     storage: StorageFormat
     supports_lora: bool = True
-    per_head: bool = False  # spans all of `matrix`'s parts, one for each head
+    # Whether this parameter fills all of `matrix`, with one part for each head. MLA's absorbed `kv_b_proj` does.
+    per_head: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -50,8 +55,10 @@ class MatrixParameter(Struct, frozen=True, eq=False):
 
     def prepare_lora_update(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         """Returns a function that installs an adapter in `slot`. `parts` has an entry for each part of `matrix`."""
-        if order := self.storage.order:
-            parts = [pair and replace(pair, down=pair.down.take(input_permutation(order), axis=1)) for pair in parts]
+        if act_order := self.storage.order:
+            # The layer permutes its input into GPTQ's activation order, so lora_A's columns must follow.
+            columns = input_permutation(act_order)
+            parts = [None if pair is None else replace(pair, down=pair.down.take(columns, axis=1)) for pair in parts]
         return ops.prepare_lora_update(self.matrix, slot, parts)
 
     def read_rows(self, ops: LiveOps, rows: int) -> NDArray[np.float32]:
@@ -69,8 +76,8 @@ class VectorParameter(Struct, eq=False):
 
     vector: Vector
     start: int
-    values: NDArray[np.float32]  # as the checkpoint has them
-    offset: float = 0.0  # added to `values` in the backend, as for Gemma's norms
+    values: NDArray[np.float32]  # the checkpoint's values, without `offset`
+    offset: float = 0.0  # a constant that the backend's copy adds to `values`, such as 1 for Gemma's norms
 
     @property
     def shape(self) -> tuple[int, ...]:

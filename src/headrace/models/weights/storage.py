@@ -12,7 +12,7 @@ from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
-# Keyed by --dtype. None follows each tensor's own dtype.
+# The dtype for each value of --dtype. With None, each tensor's own dtype decides.
 DTYPES: Final = {
     "auto": None,
     "half": FLOAT16,
@@ -43,7 +43,7 @@ class StorageFormat(Struct, frozen=True):
         if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
             return replace(values, order=b"")
         if self.order or self.scheme in FLOAT_SCHEMES:
-            form = f"{self.name}{' with an activation order' * bool(self.order)}"
+            form = f"{self.name} with an activation order" if self.order else self.name
             raise LaunchError(
                 f"{name} is stored as {form}, so only a checkpoint quantized in the same way can replace it"
             )
@@ -90,7 +90,10 @@ class Precision(Struct, frozen=True):
 
 
 def precision_of(args: ModelArgs, needs_range: bool = False) -> Precision:
-    """With `needs_range`, `--dtype auto` means bfloat16, whatever the checkpoint's dtype."""
+    """Returns the precision that the flags ask for.
+
+    Pass `needs_range` for a model that overflows float16, so that `--dtype auto` means bfloat16.
+    """
     return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), _SCHEMES[args.quantization])
 
 

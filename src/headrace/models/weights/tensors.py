@@ -76,7 +76,11 @@ def missing_file_error(folder: Path, file: str) -> LaunchError:
 
 
 class TensorFile:
-    """Reads by copying, not mmap, so no page stays resident. The file stays open, so deleting it does no harm."""
+    """An open weight file.
+
+    Tensors are copied out instead of memory-mapped, so that the file's pages do not stay in the process's memory. The
+    file stays open, so it can still be read if someone deletes it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -99,11 +103,15 @@ class _Entry(Struct):
     file: TensorFile
     dtype: str
     shape: tuple[int, ...]
-    offset: int  # in the file
+    offset: int  # the byte offset of the tensor's data in the file
 
 
 class Safetensors:
-    """The tensors in a checkpoint's safetensors shards, or in the given `files` of `folder`."""
+    """The tensors in a checkpoint's safetensors shards, or in the given `files` of `folder`.
+
+    The constructor reads only the headers. Each `read*` method checks the tensor's dtype and shape, reads it from disk,
+    and removes its name from `unread`.
+    """
 
     def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
         self.folder: Final = folder
@@ -178,7 +186,8 @@ def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     opened = TensorFile(path)
     # The library validates the header, but cannot return bfloat16 without ml_dtypes, so the data is read here.
     with _read_errors(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
         for name in checked.offset_keys():
             fields = header[name]
             yield name, _Entry(opened, fields["dtype"], tuple(fields["shape"]), file.tell() + fields["data_offsets"][0])

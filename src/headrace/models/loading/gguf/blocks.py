@@ -1,4 +1,9 @@
-"""GGUF's tensor types. A quantized row is a sequence of blocks, each of which packs its scales and its codes."""
+"""GGUF's tensor types, and how to unpack them.
+
+A quantized row is a sequence of blocks. Each block packs its codes, which are the quantized integer weights, with their
+scales. The field `low` holds the low four bits of each code, and `high` holds the rest. In the K-quants, a block of 256
+weights has sub-blocks, whose scales are small integers (`factors`) times the block's `scale`.
+"""
 
 from collections.abc import Callable
 from typing import Any, Final
@@ -23,9 +28,9 @@ class BlockFormat(Struct, frozen=True):
 
 class TensorType(Struct, frozen=True):
     name: str
-    block: np.dtype[Any]
-    block_size: int = 1  # weights in each block
-    block_format: BlockFormat | None = None
+    block: np.dtype[Any]  # the layout of one block's bytes
+    block_size: int = 1  # the number of weights in a block
+    block_format: BlockFormat | None = None  # how to unpack a block, or None for a float type
 
 
 def unpack(blocks: HostArray, block_size: int, block_format: BlockFormat) -> Quantized:
@@ -65,6 +70,7 @@ def _unpack_five_bits(blocks: HostArray) -> Bytes:
 
 
 def _q8_0(blocks: HostArray) -> Unpacked:
+    # XOR with 0x80 adds 128, which turns the signed bytes into unsigned codes.
     return blocks["codes"] ^ np.uint8(0x80), blocks["scale"], None
 
 
@@ -85,13 +91,15 @@ def _q5_1(blocks: HostArray) -> Unpacked:
 
 
 def _q4_k(blocks: HostArray) -> Unpacked:
-    """A block has eight 6-bit scales and eight 6-bit minimums.
+    """Unpacks Q4_K, whose 12 bytes of `factors` hold eight 6-bit scales and eight 6-bit minimums.
 
-    The top two bits of the last four are stored in the bytes of the first four.
+    Bytes 0-3 hold the first four scales in their low six bits, and bytes 4-7 hold the first four minimums. The last
+    four scales and minimums keep their low four bits in bytes 8-11, and their top two bits in the spare bits of bytes
+    0-7.
     """
     scales, minimums, shared = np.split(blocks["factors"], 3, axis=1)
-    scales = np.hstack([scales & 63, shared & 15 | scales >> 6 << 4])
-    minimums = np.hstack([minimums & 63, shared >> 4 | minimums >> 6 << 4])
+    scales = np.hstack([scales & 63, (shared & 15) | (scales >> 6 << 4)])
+    minimums = np.hstack([minimums & 63, (shared >> 4) | (minimums >> 6 << 4)])
     return (
         _unpack_planes(blocks["low"], 4, 32),
         _scale_by(blocks["scale"], scales),

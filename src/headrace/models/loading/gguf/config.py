@@ -37,7 +37,8 @@ _SCALING: Final = {
 }
 _IGNORED: Final = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _LAST_TOKEN_POOLING: Final = 3
-# Keys that are accepted only at these values. Any other value, or any unlisted key, might change results.
+# These keys are accepted only at these values, because any other value might change results. So might a key that no
+# table here lists, which is rejected too.
 _NEUTRAL: Final = {
     "expert_count": 0,
     "expert_used_count": 0,

@@ -47,7 +47,8 @@ def split_paths(path: Path) -> list[Path]:
 
 
 def _first_part(path: Path) -> Path:
-    # Only the folder is resolved: in the hub's cache the file links to a blob, whose name reveals no other part.
+    # Only the folder is resolved. In the hub's cache the file is a link to a blob, and the names of the other parts
+    # cannot be derived from the blob's name.
     return split_paths(path.parent.resolve() / path.name)[0]
 
 

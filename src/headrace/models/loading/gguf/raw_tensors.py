@@ -16,6 +16,8 @@ from headrace.models.weights.tensors import TensorFile
 
 
 class RawTensor(Struct, frozen=True):
+    """The location, type and shape of one tensor in a GGUF file."""
+
     name: str
     file: TensorFile
     offset: int
@@ -38,7 +40,9 @@ class RawTensor(Struct, frozen=True):
             self.offset, tensor_type.block, (*self.shape[:-1], self.shape[-1] // tensor_type.block_size)
         )
         if unpermute_head_dim:
-            blocks = blocks[np.arange(len(blocks)).reshape(-1, unpermute_head_dim // 2, 2).swapaxes(1, 2).ravel()]
+            # The swap turns [heads, pairs, 2] into [heads, 2, pairs].
+            row_order = np.arange(len(blocks)).reshape(-1, unpermute_head_dim // 2, 2).swapaxes(1, 2)
+            blocks = blocks[row_order.ravel()]
         if tensor_type.block_format is None:
             return blocks
         values = unpack(blocks, tensor_type.block_size, tensor_type.block_format)

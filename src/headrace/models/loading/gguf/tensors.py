@@ -31,6 +31,8 @@ _IN_LAYERS: Final = {
 
 
 class GgufTensors:
+    """Implements `Tensors` for a GGUF model, so that a family's `build` reads it like a safetensors checkpoint."""
+
     def __init__(self, path: Path, raw_tensors: Mapping[str, RawTensor], architecture: Architecture) -> None:
         self._path, self._architecture = path, architecture
         self._raw_tensors = {
@@ -50,7 +52,8 @@ class GgufTensors:
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
         tensor = self._raw_tensors.get(name)
         if tensor is None:
-            if name.endswith(".bias"):  # GGUF may omit any single bias, whereas config.json switches a whole group
+            # A GGUF file may omit any single bias, but one config field turns on a whole set of them.
+            if name.endswith(".bias"):
                 return np.zeros(shape, np.float32)
             raise LaunchError(f"{self._path} has no tensor for {name}, which its metadata calls for")
         if tensor.shape != shape:
