@@ -9,10 +9,12 @@ from headrace.core.errors import RequestError
 
 
 class Access(Enum):
-    PUBLIC = auto()  # probes and metrics
-    CLIENT = auto()  # the API key, if there is one
-    OPERATOR = auto()  # the admin key if there is one, or else the API key, if there is one
-    ADMIN = auto()  # as OPERATOR, but a server with neither key must be bound to loopback
+    """Who may call a route."""
+
+    PUBLIC = auto()  # Anyone may call it. Probes and metrics have this level.
+    CLIENT = auto()  # The caller needs the API key, if the server has one.
+    OPERATOR = auto()  # The caller needs the admin key, or the API key if the server has only that.
+    ADMIN = auto()  # This is like OPERATOR, but a server with neither key must be bound to loopback.
 
 
 class ApiKeys:

@@ -20,7 +20,11 @@ _POLL_SECONDS: Final = 0.05
 
 
 class BodyBudget:
-    """A body that does not fit evicts stalled uploads, or else waits briefly, so that a burst is served in turn."""
+    """Limits the total size of the request bodies that are not yet parsed.
+
+    When a body does not fit, the budget first evicts uploads that have stalled. If that is not enough, the body waits
+    briefly, so that a burst is served in turn. After `WAIT_SECONDS` it is refused with a 503.
+    """
 
     def __init__(self) -> None:
         self._used = 0
@@ -48,6 +52,7 @@ class BodyBudget:
         return self._used + extra <= MAX_UNPARSED_BYTES + reserve
 
     def _evict_for(self, extra: int, body_size: int) -> bool:
+        """Evicts stalled uploads until `extra` more bytes fit, and returns whether they do."""
         now = time.monotonic()
         if now < self._next_eviction:  # A search has just failed, and hundreds of waiters would repeat it.
             return False

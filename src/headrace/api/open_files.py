@@ -8,7 +8,7 @@ from msgspec import Struct
 MAX_CONNECTIONS: Final = 32_768
 
 _WANTED_FILES: Final = 65_536
-_MIN_RESERVED_FILES: Final = 128  # for weights, pipes, downloads and peers
+_MIN_RESERVED_FILES: Final = 128  # the files kept for weights, pipes, downloads and peer workers
 
 
 class ConnectionLimits(Struct, frozen=True):
@@ -17,7 +17,10 @@ class ConnectionLimits(Struct, frozen=True):
 
 
 def raise_file_limit() -> None:
-    """The usual soft limit of 1,024 is below the number of requests that a GPU server runs at once."""
+    """Raises the soft limit on open files.
+
+    The usual 1,024 is fewer than the requests that a GPU server runs at once.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
 

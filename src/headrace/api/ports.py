@@ -17,7 +17,7 @@ _LAST_PORT: Final = 65535
 
 
 class Ports(Struct, frozen=True):
-    args: ServerArgs  # with each port 0 replaced by the port that the kernel chose
+    args: ServerArgs  # the arguments, with each port 0 replaced by the port that the kernel chose
     http: socket.socket
     grpc: socket.socket | None
 
@@ -36,6 +36,7 @@ def open_ports(args: ServerArgs) -> Iterator[Ports]:
 
 
 def authority(host: str, port: int) -> str:
+    """Returns `host:port` as a URL spells it."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -22,7 +22,8 @@ from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
 
-# A step takes the GIL several times, and each time may wait this long for a busy thread.
+# The interpreter's thread switch interval. An engine step takes the GIL several times, and each time it may wait this
+# long for a busy thread.
 _SWITCH_SECONDS: Final = 0.001
 
 # At shutdown: how long clients have to read their last frames after a drain or after an abort, and how long a running

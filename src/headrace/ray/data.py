@@ -57,7 +57,7 @@ class _Stage:
         try:
             reply = await self._reply(row)
         except RequestError as error:
-            if error.status == 503:  # the engine is gone, and every later row would fail too
+            if error.status == 503:  # The engine is gone, and every later row would fail too.
                 raise RuntimeError(error.message) from None
             if error.status == 500 and not retried:  # Only a retry tells a bad row from an engine that has died.
                 return await self._result(row, retried=True)

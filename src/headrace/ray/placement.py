@@ -22,7 +22,8 @@ def resources(args: ModelArgs) -> dict[str, int]:
     memory = {"memory": args.host_memory} if args.host_memory else {}
     if args.device == "cuda":
         gpus = args.tp_size * args.dp_size
-        return {"num_gpus": gpus, "num_cpus": gpus + 1, **memory}  # a core to drive each GPU, and the front end's
+        # Each GPU needs a core to drive it, and the front end needs one more.
+        return {"num_gpus": gpus, "num_cpus": gpus + 1, **memory}
     if args.device == "cpu" and args.threads:
         return {"num_cpus": args.threads, **memory}
     raise LaunchError('Ray must know what a worker needs: give device="cuda", or device="cpu" with threads.')

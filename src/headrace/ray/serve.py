@@ -17,7 +17,8 @@ from headrace.service.service import Service
 
 _DEPLOYMENT_DEFAULTS: Final = {
     "name": "Headrace",
-    "max_ongoing_requests": 4096,  # Serve's own 5 would starve the batch; the engine has a queue and a limit for it
+    # Serve's default of 5 would starve the batch. The engine has its own queue and limit.
+    "max_ongoing_requests": 4096,
     "graceful_shutdown_timeout_s": 300,
 }
 

@@ -64,9 +64,13 @@ _PROFILE_SECONDS: Final = 10.0
 
 
 class Service:
-    """Creates the parts of the service and connects them. The constructor blocks while the model loads.
+    """What every front end calls: it submits and aborts calls, and exposes the administration and the reports.
 
-    After that, use the service only on `loop`, starting with `start`.
+    A call goes in through `Submitter` and `Dispatcher`. An engine's updates come back on the engine's thread, and
+    `_on_engine_update` passes them to the `OutputRouter` on the event loop.
+
+    The constructor creates and connects these parts, and blocks while the model loads. After that, use the service only
+    on `loop`, starting with `start`.
     """
 
     def __init__(self, args: ModelArgs, loop: asyncio.AbstractEventLoop, launch: Launch = launch_engine) -> None:
@@ -74,7 +78,8 @@ class Service:
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
         self._draining = self.stopped = False
-        self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # the abort listener of each such call
+        # The abort listener of each pooling call that runs in parts.
+        self._calls_in_parts: set[Callable[[AbortReq], None]] = set()
         self._loop = loop
         self._calls = calls = CallRegistry()
         self._large_calls = LargeCalls(loop)
@@ -177,7 +182,10 @@ class Service:
         return self.refusal or (pause if self._replicas.paused else None)
 
     async def submit(self, call: Call, defer: DeferHook | None = None) -> Generation:
-        """Returns once the engine has accepted the whole call, so that any refusal comes before a reply starts."""
+        """Submits a call, and returns its `Generation`, which the caller must close.
+
+        It returns only once the engine has accepted the whole call, so that any refusal comes before a reply starts.
+        """
         if not call.embed:
             self.check_generates()
         # A later part belongs to a call that was accepted, so a drain lets it through.
@@ -267,9 +275,9 @@ class Service:
         )
 
     async def drain(self) -> None:
-        """Refuses new calls, and waits until the live ones have finished or never can.
+        """Refuses new calls, and waits until the live ones have finished.
 
-        Lifts a pause so that they can.
+        It lifts any pause, so that they can finish. It gives up if the engine has failed or has released its memory.
         """
         self._draining = True
         self._controls.ask(ContinueReq)

@@ -1,4 +1,4 @@
-"""`Embed`: one input's token ids in, and its vector out."""
+"""`Embed`: returns the embedding of one input, or the rerank score of one query and document."""
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
@@ -9,17 +9,19 @@ from headrace.service.pooling import embeddings
 from headrace.service.pooling.embeddings import EmbeddingOptions
 from headrace.service.protocol.call import Prompt
 from headrace.service.protocol.foreign_fields import unsupported
-from headrace.service.protocol.limits import MAX_BODY_COMMAS, check_limit
+from headrace.service.protocol.limits import MAX_LIST_ITEMS, check_limit
 from headrace.service.resources.workers import InputSize
 
 
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     service = rpc.service
-    model = (embeddings.cross_encoder if request.is_cross_encoder else embeddings.embedding_model)(service)
+    model = embeddings.cross_encoder(service) if request.is_cross_encoder else embeddings.embedding_model(service)
     # In this message, rank 0 is indistinguishable from an unset rank.
     options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
     prompt = await service.workers.run(lambda: _prompt(request, options), InputSize(values=rpc.request_bytes))
-    embedded = await embeddings.embed(service, options, [rpc.request_bytes], lambda _: prompt, batch=False)
+    embedded = await embeddings.embed(
+        service, options, sizes=[rpc.request_bytes], prompt_at=lambda _: prompt, batch=False
+    )
     (vector,) = embedded.vectors
     values = [embeddings.relevance(vector, model.sigmoid)] if request.is_cross_encoder else vector.tolist()
     return pb.EmbedResponse(embedding=values, embedding_dim=len(values), prompt_tokens=embedded.prompt_tokens)
@@ -29,7 +31,7 @@ def _prompt(request: pb.EmbedRequest, options: EmbeddingOptions) -> Prompt:
     if request.mm_inputs.ByteSize():
         raise unsupported("mm_inputs")
     ids, types = request.tokenized.input_ids, request.token_type_ids
-    check_limit("input_ids", max(len(ids), len(types)), MAX_BODY_COMMAS, "items")
+    check_limit("input_ids", max(len(ids), len(types)), MAX_LIST_ITEMS, "items")
     if ids or not request.texts:
         return options.to_prompt(id_list(ids), token_types=types)
     if not request.is_cross_encoder or len(request.texts) != 2 or not request.texts[0]:

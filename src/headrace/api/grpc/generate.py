@@ -48,6 +48,12 @@ async def _send(rpc: Rpc, generation: Generation, replies: "_ResponseBuilder") -
 
 
 class _ResponseBuilder:
+    """Formats deltas as `GenerateResponse` messages.
+
+    A stream sends a `chunk` for each delta, and a `complete` when a sample finishes. A unary reply has only the
+    `complete`. `hide_output` leaves out the token that a logprobs-only request had to sample.
+    """
+
     def __init__(self, generation: Generation, hide_output: bool) -> None:
         self._request_id = generation.names[0]
         self._hide_output = hide_output

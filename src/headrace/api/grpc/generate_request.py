@@ -41,7 +41,7 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
     _check_sizes(request, vocab_size)
     params, processor = request.sampling_params, request.custom_logit_processor or None
     if logprobs_only(request):
-        # Those logprobs come with a sampled token, which the reply leaves out.
+        # The engine computes these logprobs only when it samples a token. The reply leaves that token out.
         params, processor = pb.SamplingParams(max_new_tokens=1, ignore_eos=True, n=params.n), ""
     logprobs = LogprobRequest(
         enabled=request.return_logprob,
@@ -85,7 +85,7 @@ def _reject_unsupported(request: pb.GenerateRequest) -> None:
 def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
     """Checks sizes before anything is copied, because an item can take one byte on the wire and forty in Python."""
     params = request.sampling_params
-    check_limit("input_ids", len(request.tokenized.input_ids), limits.MAX_BODY_COMMAS, "tokens")
+    check_limit("input_ids", len(request.tokenized.input_ids), limits.MAX_LIST_ITEMS, "tokens")
     check_limit("token_ids_logprob", len(request.token_ids_logprob), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
     check_limit("stop", len(params.stop), limits.MAX_STOPS, "strings")
     check_limit("stop_token_ids", len(params.stop_token_ids), vocab_size, "ids")

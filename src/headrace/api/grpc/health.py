@@ -29,7 +29,8 @@ async def watch(rpc: Rpc, request: HealthCheckRequest) -> None:
     while True:
         stopped, status = rpc.service.stopped, _status(rpc, request)
         if status != sent:
-            await rpc.write(HealthCheckResponse(status=(sent := status)))
+            sent = status
+            await rpc.write(HealthCheckResponse(status=status))
         if stopped:
             return
         await asyncio.sleep(_WATCH_SECONDS)

@@ -27,6 +27,11 @@ def images_of(inputs: pb.MultimodalInputs) -> tuple[object, ...]:
 
 
 def _patches(inputs: pb.MultimodalInputs) -> tuple[Patches, ...]:
+    """Splits `pixel_values` into one `Patches` for each image.
+
+    The tensor holds the patches of all images, one image after another. `image_grid_thw` gives each image's (frames,
+    rows, columns), counted in patches.
+    """
     tensor = inputs.model_specific_tensors.get("image_grid_thw", pb.TensorData())
     form, values = _GRID_FORMATS.get(tensor.dtype), inputs.pixel_values.data
     if inputs.pixel_values.dtype != "float32" or form is None or not tensor.data or len(tensor.data) % form.size:

@@ -17,7 +17,7 @@ from headrace.service.reports.kv_blocks import BlockEvent, BlockRemoved, BlockSt
 from headrace.service.reports.kv_feed import EventBatch, HistoryGoneError, Subscription
 
 _LOAD_CHECK_SECONDS: Final = 0.1
-_HEARTBEAT_SECONDS: Final = 1.0  # the gateway stops routing to a worker whose stream falls silent
+_HEARTBEAT_SECONDS: Final = 1.0  # The gateway stops routing to a worker whose stream falls silent.
 
 
 async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
@@ -31,6 +31,10 @@ async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
 
 
 async def _relay(rpc: Rpc, subscription: Subscription) -> None:
+    """Sends each batch of events with the current load.
+
+    While there are no events, it sends the load alone, whenever the load changes or a heartbeat is due.
+    """
     samples, sent_at, sent_load = 0, 0.0, None
     while True:
         batch = await subscription.read(_LOAD_CHECK_SECONDS)

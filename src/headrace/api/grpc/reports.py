@@ -13,7 +13,7 @@ from headrace.api.grpc.rpc import Rpc
 
 M = TypeVar("M", bound=Message)
 
-NO_TOKEN: Final = -1  # the fields cannot be absent, and 0 is a real token
+NO_TOKEN: Final = -1  # This stands for a missing token id, because the fields cannot be absent and 0 is a real token.
 _INT32_MAX: Final = 2**31 - 1
 
 

@@ -88,6 +88,12 @@ class Method(Struct, frozen=True):
 
 
 class RpcEndpoint:
+    """Serves one gRPC method.
+
+    For each call it checks the key, receives and parses the request within the memory budgets, and runs the handler. It
+    turns any error into a gRPC status.
+    """
+
     def __init__(
         self, descriptor: MethodDescriptor, method: Method, service: Service, keys: ApiKeys, budget: BodyBudget
     ) -> None:
@@ -125,7 +131,7 @@ class RpcEndpoint:
             return _as_status(error)
         except StatusError as error:
             return error
-        except grpc.aio.InternalError:  # a write to a client that has just disconnected
+        except grpc.aio.InternalError:  # The handler wrote to a client that had just disconnected.
             return None
         except Exception:
             logger.exception("%s failed", self._descriptor.name)
@@ -137,7 +143,7 @@ class RpcEndpoint:
             is_large = len(body) > SMALL_MESSAGE_BYTES
             if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
-            size = InputSize(values=len(body) if is_large else 0)  # a small message is parsed in one C call
+            size = InputSize(values=len(body) if is_large else 0)  # A small message is parsed in one C call.
             request = await self._service.workers.run(lambda: self._parse(body), size, parses=True)
             return await self._method.handler(Rpc(self._service, context, len(body)), request)
 

@@ -25,11 +25,11 @@ _HEALTH: Final = health_pb2.DESCRIPTOR.services_by_name["Health"]
 MAX_METADATA_BYTES: Final = 16 << 10
 MAX_CONNECTION_CALLS: Final = 1 << 16  # A gateway sends all its calls over one connection.
 HANDSHAKE_SECONDS: Final = 10
-IDLE_SECONDS: Final = 300  # without a call; the client reconnects by itself
-PING_SECONDS: Final = 60  # between the server's pings, and for the answer to one
+IDLE_SECONDS: Final = 300  # A connection with no call for this long is closed. The client reconnects by itself.
+PING_SECONDS: Final = 60  # the time between the server's pings, and the time allowed for an answer
 
 _OPTIONS: Final = (
-    ("grpc.so_reuseport", 0),  # or a second server would silently take half the calls
+    ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would silently take half the calls.
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     # Between these two limits gRPC refuses calls at random, so they are the same.
     ("grpc.max_metadata_size", MAX_METADATA_BYTES),
@@ -42,7 +42,7 @@ _OPTIONS: Final = (
     # The gateway pings idle connections, and by default that gets them closed.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    # A burst waits for the event loop, and by default most of it is refused.
+    # A burst of calls has to wait for the event loop. With gRPC's default limits, most of them would be refused.
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
 )
@@ -73,7 +73,10 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
 
 
 class GrpcServer:
-    """Create this on the running loop. gRPC binds its own socket, so `reserved` only holds the port until `start`."""
+    """Serves the gRPC methods. Create it on the running event loop.
+
+    gRPC binds its own socket, so `reserved` only keeps the port occupied until `start`.
+    """
 
     def __init__(self, service: Service, reserved: socket.socket, budget: BodyBudget, max_connections: int) -> None:
         self._reserved = reserved
@@ -100,7 +103,7 @@ class GrpcServer:
         await self._server.start()
 
     async def close(self) -> None:
-        await self._server.stop(grace=86_400)  # `drop_connections` cuts it short
+        await self._server.stop(grace=86_400)  # `drop_connections` cuts this wait short.
 
     def drop_connections(self) -> None:
         self._forced_stop = asyncio.create_task(self._server.stop(grace=None))

@@ -6,11 +6,15 @@ from typing import Final
 from headrace.service.protocol.parsing import slices
 from headrace.utils.cancellation import check_cancelled
 
-_MAX_SHARED: Final = 1 << 18  # as many as a large vocabulary has
+_MAX_SHARED: Final = 1 << 18  # the most ids to intern, which is the size of a large vocabulary
 
 
 def id_list(ids: Sequence[int]) -> list[int]:
-    """Copies in slices, so that other threads get the GIL, and interns equal ids, which cuts the memory to a fifth."""
+    """Returns the ids as a list.
+
+    It copies them in slices, so that other threads get the GIL. Equal ids share one int object, which cuts the list's
+    memory to a fifth.
+    """
     shared: dict[int, int] = {}
     copied: list[int] = []
     for piece in slices(ids):

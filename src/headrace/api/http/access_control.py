@@ -22,6 +22,13 @@ _HOW_TO_ALLOW: Final = "Start the server with its origin in --allowed-origins, o
 
 
 class AccessControl:
+    """Decides whether an HTTP request may reach its route.
+
+    If the route needs a key, the key alone decides. Without a key, any web page that the user opens could make the
+    browser call this server. Requests that come from a browser are then refused, unless the page is the server's own or
+    its origin is in `--allowed-origins`. Programs such as curl are not affected.
+    """
+
     def __init__(self, args: ServerArgs) -> None:
         self._keys = ApiKeys(args)
         self._origins = parse_origins(args.allowed_origins)
@@ -55,6 +62,7 @@ class AccessControl:
             raise RequestError(reason, 403)
 
     def _rejection_reason(self, access: Access, method: str, headers: Headers, changes_state: bool) -> str | None:
+        """Returns why a request without a key is refused as a foreign web page's, or None if it may pass."""
         origin, site, host = headers.get("origin"), headers.get("sec-fetch-site"), headers.get("host", "").lower()
         if origin is not None:
             allowed = self._is_allowed_origin(origin.lower(), site, host)
@@ -95,15 +103,19 @@ class AccessControl:
 
 
 def _is_browser(headers: Headers) -> bool:
-    """Browsers send `Sec-Fetch-Site` only to localhost and over HTTPS. Elsewhere their `User-Agent` shows them."""
+    """Whether the request certainly comes from a browser.
+
+    Browsers send `Sec-Fetch-Site` only to localhost and over HTTPS. Elsewhere, only `User-Agent` identifies them.
+    """
     agent = headers.get("user-agent", "")
     return "sec-fetch-site" in headers or (agent.startswith("Mozilla/") and "PowerShell/" not in agent)
 
 
 def _may_be_browser(headers: Headers) -> bool:
-    """A script may replace `User-Agent` in a request to its own origin, but cannot take `Accept-Language` away.
+    """Whether the request could come from a page's script that hides its `User-Agent`.
 
-    Node's `fetch` sends that header too, along with a `Sec-Fetch-Mode` that no script can add.
+    Such a script cannot remove `Accept-Language`. Node's `fetch` sends that header too, but it also sends
+    `Sec-Fetch-Mode`, which no script can add.
     """
     return "accept-language" in headers and "sec-fetch-mode" not in headers
 

@@ -25,7 +25,16 @@ logger = logging.getLogger(__name__)
 
 
 class Endpoint:
-    """The ASGI application of one path. Metrics use the fixed `label`, so a client cannot create new series."""
+    """The ASGI application of one path.
+
+    It checks access, receives the body, runs the operation's handler and sends the response that the handler returns.
+    If the client disconnects, the handler is cancelled, which aborts its call. Errors are written in the operation's
+    own format.
+
+    Two budgets apply. `BodyBudget` covers a body until it is parsed, and the service's `MemoryBudget` covers the
+    request from its arrival until the reply has been sent. Metrics use the fixed `label`, so a client cannot create new
+    series.
+    """
 
     def __init__(
         self, label: str, operation: Operation, service: Service, access_control: AccessControl, budget: BodyBudget
@@ -34,7 +43,7 @@ class Endpoint:
         self._operation = operation
         self._service = service
         self._access_control = access_control
-        self._budget = budget
+        self._body_budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stats = self._service.stats
@@ -50,7 +59,7 @@ class Endpoint:
         note_headers(request.headers)
         try:
             self._check_access(request)
-            with self._budget.reservation() as body_reservation:
+            with self._body_budget.reservation() as body_reservation:
                 await self._serve(HttpRequest(self._service, request, body_reservation), counting_send)
         except RequestError as error:
             rejection = self._error(error)

@@ -23,7 +23,7 @@ _SMALL_BODY_BYTES: Final = 1 << 18
 
 
 class HttpRequest:
-    """A request that has passed access control."""
+    """A request that has passed access control. A handler reads its body and query through this."""
 
     def __init__(self, service: Service, request: Request, reservation: BodyReservation) -> None:
         self.service = service

@@ -11,7 +11,8 @@ from headrace.api.http.http_request import HttpRequest
 from headrace.core.errors import RequestError
 
 Handler = Callable[[HttpRequest], Awaitable[ASGIApp]]
-ErrorFormatter = Callable[[RequestError], object]  # its return annotation is the schema of the route's errors
+# A formatter's return annotation is the schema of the route's errors.
+ErrorFormatter = Callable[[RequestError], object]
 Content = Mapping[str, object]  # the Python type of a body, by media type
 
 GET: Final = ("GET", "HEAD")
@@ -33,9 +34,9 @@ class Contract(Struct, frozen=True):
     reply: Content = {}
     events: object = None  # the type of each server-sent event's data, if the route can stream
     body_optional: bool = False
-    accepts_file: bool = False  # the body may be a file in place of JSON
+    accepts_file: bool = False  # whether the body may be a file in place of JSON
     query: Mapping[str, object] = {}  # the type of each query parameter
-    errors: Mapping[int, Content] = {}  # by status, the error replies that are not in the route's error format
+    errors: Mapping[int, Content] = {}  # the error replies that are not in the route's error format, by status
 
 
 class Operation(Struct, frozen=True, eq=False):
@@ -51,7 +52,10 @@ class Operation(Struct, frozen=True, eq=False):
 
     @property
     def changes_state(self) -> bool:
-        """True of a GET too, on routes that accept it in place of POST for SGLang's clients."""
+        """Whether the route takes POST.
+
+        Some such routes also take GET for SGLang's clients, and a GET then changes the server's state too.
+        """
         return bool(self.paths) and "POST" in self.methods
 
 

@@ -12,10 +12,12 @@ T = TypeVar("T")
 
 
 class LoopThread:
+    """Runs an event loop on a thread, and lets other threads and event loops start work on it."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, name="headrace-service", daemon=True)
-        self._lock = threading.RLock()  # reentrant, because a finalizer may `post` at any point
+        self._lock = threading.RLock()  # The lock is reentrant, because a finalizer may call `post` at any point.
         self._open = True
         self._thread.start()
 

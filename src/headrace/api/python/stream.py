@@ -10,7 +10,7 @@ from headrace.service.protocol.generate_response import GenerateResponse
 
 
 class Stream:
-    """Both an iterator and an async iterator, from any thread or event loop."""
+    """The frames of a streamed call. It is both an iterator and an async iterator, for any thread or event loop."""
 
     def __init__(self, replies: GenerateReplies, thread: LoopThread) -> None:
         self._replies = replies
@@ -52,9 +52,10 @@ class Stream:
         self.close()
 
     def _close_if_exhausted(self) -> None:
-        """Close after the last frame, when the engine may already be gone, or after an empty read.
+        """Closes the call if its last frame has been read, or if a read returned nothing.
 
-        An empty read may have been interrupted, and so may have lost frames.
+        After the last frame the engine may shut down, so it must not be asked again. A read that returned nothing may
+        have been interrupted and lost frames, so the stream cannot go on.
         """
         if not self._frames or self._replies.generation.exhausted:
             self._abort()

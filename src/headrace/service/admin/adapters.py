@@ -14,7 +14,11 @@ from headrace.service.protocol.parsing import per_prompt
 
 
 class AdapterRegistry:
-    """Loads and unloads adapters. Each load or unload runs to completion, even if its caller stops waiting."""
+    """Loads and unloads LoRA adapters, and resolves the adapter that a request names.
+
+    Each adapter occupies one of the engine's LoRA slots. Slots are numbered from 1, because 0 means the base model. A
+    load or an unload runs to completion, even if its caller stops waiting.
+    """
 
     def __init__(
         self, model_name: str, replicas: Replicas, controls: ControlCalls, check_accepting: Callable[[], None]
@@ -25,7 +29,7 @@ class AdapterRegistry:
         self._replicas = replicas
         self._controls = controls
         self._check_accepting = check_accepting
-        self._pending: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # being loaded or unloaded
+        self._pending: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # the loads and unloads in progress
         # Every name ever loaded, so that a `model` that names an unloaded adapter never falls back to the base model.
         self._known_names: set[str] = set()
 
@@ -54,7 +58,11 @@ class AdapterRegistry:
         return [self._by_name(name, "lora_path") if name else None for name in names]
 
     def names_adapter(self, model: str) -> bool:
-        """Whether `model` refers to an adapter. For APIs in which the names of unrelated models also contain colons."""
+        """Whether `model` refers to an adapter.
+
+        Some APIs' clients send the names of unrelated models, which may contain a colon too. Those APIs check this
+        first.
+        """
         return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._known_names
 
     def _name_in(self, model: str) -> str:
@@ -102,6 +110,10 @@ class AdapterRegistry:
     async def _change(
         self, pick: Callable[[], LoadedAdapter], work: Callable[[LoadedAdapter], Coroutine[None, None, ControlReply]]
     ) -> AdapterResult:
+        """Runs a load or an unload.
+
+        `pick` validates the request and returns the adapter, and `work` asks the engines.
+        """
         self._check_accepting()
         try:
             adapter = pick()

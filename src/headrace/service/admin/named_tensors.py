@@ -17,7 +17,7 @@ from headrace.service.protocol.parsing import slices
 Pairs = list[tuple[str, Any]]
 
 _FIELD: Final = "named_tensors"
-_MAX_HANDLE_BYTES: Final = 16 << 20  # a larger pickle has tensor data, not shared memory handles
+_MAX_HANDLE_BYTES: Final = 16 << 20  # A larger pickle holds tensor data, and not shared memory handles.
 _DTYPES: Final = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
@@ -72,12 +72,13 @@ def write_safetensors(pairs: Pairs, file: IO[bytes]) -> None:
     Unlike the library, this copies one tensor at a time off its device, and lets other threads run while it writes.
     """
     dtypes = {name: _dtype(name, tensor) for name, tensor in pairs}
-    pairs = sorted(pairs, key=lambda pair: -pair[1].itemsize)  # widest type first keeps every tensor aligned
+    pairs = sorted(pairs, key=lambda pair: -pair[1].itemsize)  # With the widest type first, every tensor is aligned.
     header, end = {}, 0
     for name, tensor in pairs:
         start, end = end, end + tensor.nbytes
         header[name] = {"dtype": dtypes[name], "shape": list(tensor.shape), "data_offsets": (start, end)}
     text = msgspec.json.encode(header)
+    # Pad the header to a multiple of 8 bytes.
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for _, tensor in pairs:
@@ -103,6 +104,7 @@ def _dtype(name: str, tensor: Any) -> str:
 def _bytes(tensor: Any) -> memoryview:
     if isinstance(tensor, np.ndarray | np.generic):
         return np.ravel(tensor).view(np.uint8).data
+    # Viewing a tensor as bytes needs a stride of 1, which `contiguous` does not ensure for a single element.
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     uint8 = flat[:0].byte().dtype  # torch.uint8, without importing torch
     return memoryview(flat.view(uint8).numpy())

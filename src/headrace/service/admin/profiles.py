@@ -27,7 +27,7 @@ class ProfileOptions(Struct, frozen=True, kw_only=True):
     output_dir: Annotated[str, Meta(max_length=1024)] = ""
     profile_prefix: _Name = ""
     profile_id: _Name = ""
-    start_step: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # relative to the current step
+    start_step: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # the number of steps to skip, counted from now
     num_steps: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     activities: tuple[Literal["CPU", "GPU"], ...] = ()  # ignored: a step is timed as a whole on any device
     merge_profiles: bool = False  # ignored: there is only ever one file
@@ -45,11 +45,17 @@ class ProfileStateError(RequestError):
         super().__init__(message, 409)
 
 
+class _ActiveProfile(Struct, frozen=True):
+    path: Path
+    saving: asyncio.Task[str | None]  # the task that writes the file, and returns an error message or None
+
+
 class Profiler:
+    """Takes one profile at a time. The engine records it, and replies with the trace when the profile ends."""
+
     def __init__(self, controls: ControlCalls) -> None:
         self._controls = controls
-        # The output path, and the task that saves the trace. The task returns an error message or None.
-        self._active: tuple[Path, asyncio.Task[str | None]] | None = None
+        self._active: _ActiveProfile | None = None
 
     async def start(self, options: ProfileOptions) -> Path:
         """Returns the path that the trace will be written to, after `num_steps` steps or on `stop`."""
@@ -57,24 +63,24 @@ class Profiler:
             if getattr(options, name):
                 raise InvalidRequestError(f"`{name}` is not supported: a profile times whole steps.", name)
         path = await asyncio.to_thread(_choose_path, options)
-        if self._active and not self._active[1].done():
+        if self._active and not self._active.saving.done():
             raise ProfileStateError("A profile is already being taken.")
         trace = self._controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
-        self._active = path, asyncio.create_task(_save(trace, path))
+        self._active = _ActiveProfile(path, asyncio.create_task(_save(trace, path)))
         return path
 
     async def stop(self) -> Path:
         """Returns the trace's path once the file is written. The profile may have reached `num_steps` already."""
         if self._active is None:
             raise ProfileStateError("No profile is being taken.")
-        path, saving = active = self._active
+        active = self._active
         self._controls.ask(EndTraceReq)
-        error_message = await asyncio.shield(saving)
+        error_message = await asyncio.shield(active.saving)
         if self._active is active:
             self._active = None
         if error_message:
             raise RequestError(error_message, 500)
-        return path
+        return active.path
 
 
 def _choose_path(options: ProfileOptions) -> Path:
@@ -101,8 +107,8 @@ async def _save(trace: asyncio.Future[ControlReply], path: Path) -> str | None:
     return None
 
 
-def _write(document: bytes, path: Path) -> None:
+def _write(payload: bytes, path: Path) -> None:
     """Writes through a rename, so that a client that polls for the file never reads part of it."""
     partial = path.with_suffix(".partial")
-    partial.write_bytes(gzip.compress(document))
+    partial.write_bytes(gzip.compress(payload))
     partial.replace(path)

@@ -19,7 +19,13 @@ class TensorPayload:
 
 
 class WeightUpdater:
-    """Updates return the engine's reply, whether or not they succeed. Reads and memory calls raise on failure."""
+    """Turns a trainer's requests into control calls to the engines.
+
+    An update returns the engine's reply, whether or not it succeeded. Reads and memory calls raise on failure.
+
+    Tensors may take long to upload, so each upload is tracked as a `TensorPayload` until it reaches the engine. If one
+    is lost on the way, the open update transaction fails, so that it cannot commit a part of the weights.
+    """
 
     def __init__(
         self,
@@ -29,9 +35,10 @@ class WeightUpdater:
         aborter: Aborter,
         check_accepting: Callable[[], None],
     ) -> None:
-        self.model_path = args.model_path  # of the latest update from disk
+        self.model_path = args.model_path  # the checkpoint of the latest update from disk
         self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self.large_pickle_lock = asyncio.Lock()  # a pickle is held whole, so large ones are read one at a time
+        # A pickle is held in memory whole, so large ones are read one at a time.
+        self.large_pickle_lock = asyncio.Lock()
         self._args = args
         self.load_format = load_format
         self._controls = controls
@@ -101,7 +108,8 @@ class WeightUpdater:
         """Joins the trainer's process group. Each rank of each replica is a member, numbered from `rank_offset`."""
         self._check_accepting()
         first, tp_size, replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
-        # Otherwise some ranks would wait for a group that they can never join.
+        # Check that every replica's ranks fit in the group. Otherwise some would wait for a group that they can never
+        # join.
         if replicas > 1 and not 0 < first <= group.world_size - replicas * tp_size:
             return ControlReply(
                 0, False, f"rank_offset must be above 0, with {replicas * tp_size} ranks from there on."

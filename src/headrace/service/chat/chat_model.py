@@ -32,7 +32,7 @@ from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
 _THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # the names that templates use
-_TAIL_TOKENS: Final = 16  # enough for a marker and the line breaks after it
+_TAIL_TOKENS: Final = 16  # the length of a prompt's tail, which is enough for a marker and the line breaks after it
 
 
 class AnswerPlan(Struct, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
     inline_reasoning: Thinking | None = None
     tool_format: ToolFormat | None = None
     functions: Functions = {}
-    shown_tokens: frozenset[int] = frozenset()
+    shown_tokens: frozenset[int] = frozenset()  # the special tokens that stay in the text, for the parser to see
     harmony_header: str | None = None  # the header of the message that the prompt leaves open; None for other formats
 
     def parser(self) -> AnswerParser | HarmonyParser | None:
@@ -59,7 +59,14 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
 
 
 class ChatModel:
-    """Renders and encodes conversations, and plans how their answers are parsed. Safe on any thread."""
+    """Renders and encodes conversations, and plans how their answers are parsed.
+
+    At launch it picks the reasoning format and the tool call format, from the flags or else from the chat template. For
+    each prompt, `render` and `encode` give the token ids. `plan` then works out whether the output starts inside
+    reasoning, which grammar constrains it and which parser reads it.
+
+    Every method is safe on any thread.
+    """
 
     def __init__(
         self, args: ModelArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: ImageInfo | None = None
@@ -89,7 +96,8 @@ class ChatModel:
         self._tool_tokens = self._special_tokens(*tool_markers)
         self._thinking_tokens = self._special_tokens(*self._reasoning_format.markers)
         self._control_tokens = None
-        # A model without a template has no turns to forge, and takes its task as a special token in the text.
+        # Control tokens in a client's text are masked, so that the text cannot forge a turn. A model without a template
+        # is exempt: it has no turns, and it takes its task as a special token in the text.
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
             placeholder = tokenizer.token_text(images.placeholder) if images else ""
             markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, placeholder)
@@ -113,6 +121,7 @@ class ChatModel:
         return self._tokenizer.encode(prompt, add_special_tokens=False)
 
     def plan(self, prompt: Prompt, sampling: Sampling, ids: list[int]) -> AnswerPlan:
+        """Returns how the outputs for a prompt are constrained and parsed. `ids` are the prompt's token ids."""
         thinking, source = self._thinking(prompt, sampling.thinking_budget, ids), prompt.source
         if not isinstance(source, Conversation):
             return AnswerPlan(grammar=_after_reasoning(sampling.grammar, thinking), thinking=thinking)
@@ -131,7 +140,8 @@ class ChatModel:
                 shown_tokens=frozenset(self._tool_tokens),
                 harmony_header=header,
             )
-        if use.required and not self._turns.lists_tools:  # a model not trained on tools would repeat calls forever
+        # A model that was not trained on tools would repeat calls forever.
+        if use.required and not self._turns.lists_tools:
             use = replace(use, parallel=False)
         grammar = tool_grammar(self._tool_format.name, functions, use, sampling.grammar)
         shown = [*(self._tool_tokens if functions else ()), *(self._thinking_tokens if thinking or functions else ())]
@@ -149,6 +159,7 @@ class ChatModel:
         )
 
     def _thinking(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
+        """Returns the reasoning state in which the output starts, or None if no reasoning is expected."""
         reasoning_format, source = self._parsed_reasoning_format, prompt.source
         if reasoning_format is None:
             if budget is not None:
@@ -170,7 +181,10 @@ class ChatModel:
         return thinking and replace(thinking, budget=budget)
 
     def _inline_reasoning(self, source: Conversation, ids: list[int]) -> Thinking:
-        """Returns the reasoning state for a model that reasons although it was told not to, or no parser is on."""
+        """Returns the reasoning state to assume when no reasoning is expected.
+
+        A model may reason although it was told not to, or although the reasoning parser is off.
+        """
         reasoning_format = self._reasoning_format
         if source.continue_final_message and source.messages:
             begun = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"]) is not None
@@ -182,11 +196,13 @@ class ChatModel:
         return self._tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
 
     def _special_tokens(self, *markers: str) -> list[int]:
+        """Returns the ids of the special tokens that occur in any of the markers."""
         texts = ((token, self._tokenizer.token_text(token)) for token in self._tokenizer.special_ids if markers)
         return [token for token, text in texts if any(text in marker for marker in markers)]
 
 
 def _wants_reasoning(think: bool | None, template_kwargs: dict[str, Any]) -> bool:
+    """A switch in `template_kwargs` overrides `think`. If neither is set, the model reasons."""
     switches = (template_kwargs.get(name) for name in _THINKING_SWITCHES)
     return next((bool(switch) for switch in (*switches, think) if switch is not None), True)
 

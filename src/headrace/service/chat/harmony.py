@@ -29,6 +29,7 @@ from headrace.text.grammar.tools import Function
 
 # gpt-oss knows only low, medium and high.
 _EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+# Every way in which the model can spell the header of its final message.
 _FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], ("", f" {CONSTRAIN}json"), [MESSAGE])))
 
 
@@ -74,6 +75,8 @@ def answer_grammar(
     """Returns the grammar for the text after the reasoning.
 
     With a thinking budget there is always a grammar, or the model could start a second analysis message.
+
+    `asked` is the request's own grammar, and `header` is the result of `open_header`.
     """
     if header.startswith(FINAL):
         if use.required:

@@ -24,7 +24,15 @@ class _RepairPlan(NamedTuple):
 
 
 class Renderer:
-    """Applies the chat template, and repairs or refuses what it would drop. Safe on any thread."""
+    """Applies the chat template, and repairs or refuses what the template would drop.
+
+    It first renders an outline, which is the conversation with tags in place of its content. A tag that is missing from
+    the result shows dropped content. The renderer then tries each `TemplateRepair`, and keeps those that bring tags
+    back.
+
+    If the client's text spells a control token, that text is masked, so that it is tokenized as plain text. The
+    renderer is safe on any thread.
+    """
 
     def __init__(
         self, template: ChatTemplate, turns: ToolMessageAdapter, control_tokens: ControlTokens | None, is_harmony: bool
@@ -53,12 +61,12 @@ class Renderer:
         outline = TaggedConversation(conversation.messages, conversation.tools)
         tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
         plan = _RepairPlan(TemplateRepair(0), frozenset())
-        if (
-            prompt := self._try_render(tagged, plan)
-        ) is None:  # the caller reports the template's error, on the real text
+        prompt = self._try_render(tagged, plan)
+        if prompt is None:  # The caller renders the real text next, and reports the template's error from that.
             return plan, None
         lost = outline.missing_from(prompt)
         plan = plan._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
+        # Try each repair in turn, and finally all of them together.
         for repair in (*TemplateRepair, ~TemplateRepair(0)) if lost else ():
             candidate = plan._replace(repairs=plan.repairs | repair)
             repaired = self._try_render(tagged, candidate)

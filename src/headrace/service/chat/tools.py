@@ -15,6 +15,7 @@ from headrace.text.grammar.tools import Function, ToolRules
 
 
 def callable_functions(conversation: Conversation) -> list[Function]:
+    """Validates the conversation's tools, and returns the functions that its `tool_choice` allows."""
     tools, use = conversation.tools or [], conversation.tool_use
     check_limit("tools", len(tools), limits.MAX_TOOLS, "tools")
     functions: dict[str, Function] = {}
@@ -38,14 +39,19 @@ def callable_functions(conversation: Conversation) -> list[Function]:
 def tool_grammar(
     tool_format: FormatName, functions: list[Function], use: ToolUse, asked: Grammar | None
 ) -> Grammar | None:
-    """`asked` is the request's own grammar. If it is a JSON Schema, it applies to an answer that calls no tool."""
+    """Returns the grammar that enforces the tool options, or `asked` if they need none.
+
+    `asked` is the request's own grammar. If it is a JSON Schema, it applies to an answer that calls no tool.
+    """
     is_constrained = use != ToolUse() or any(function.strict for function in functions)
     if not functions or not (is_constrained or (asked and asked.kind == "json_schema")):
         return asked
     if asked and asked.kind != "json_schema":
         conflicts = "strict ", Field("tools"), ", a ", Field("tool_choice"), " or a ban on parallel calls."
         raise InvalidRequestError((Field(asked.kind), " cannot be combined with ", *conflicts))
-    if not use.required:  # a voluntary call needs no help, and a schema would fix the order of its keys
+    # An optional call is held to its schema only if the tool is strict, because a schema would fix the order of the
+    # keys.
+    if not use.required:
         functions = [each if each.strict else replace(each, parameters={}) for each in functions]
     schema = asked.text if asked and not use.required else None
     grammar = ToolRules(tool_format, functions, use.required, use.parallel, schema).grammar()

@@ -121,7 +121,7 @@ class DocumentChain:
         self._workers = workers
         self._adapter: LoadedAdapter | None = None
         self._priority = call.priority
-        self._name = f"\0{uuid4().hex}"  # no client's prefix starts with NUL
+        self._name = f"\0{uuid4().hex}"  # the chain's hidden id, which no client's prefix can match because of the NUL
         self._budget = min(sampling.stop.max_new_tokens, limits.MAX_DOCUMENT_TOKENS)
         max_group_tokens = min(self._budget, options.max_window_tokens or self._budget)
         self._sampling = replace(
@@ -157,6 +157,7 @@ class DocumentChain:
         self._feeder = asyncio.create_task(self._feed(source))
 
     async def _feed(self, source: PageGroupSource) -> None:
+        """Prepares and sends each page group in turn. It waits while two groups are already in the engine."""
         try:
             ranges = await source.open()
             for index, pages in enumerate(ranges):
@@ -190,7 +191,8 @@ class DocumentChain:
             self.generation.accept(self._joined)
 
     async def _fail(self, failure: RequestError) -> None:
-        if not self._joined.accepted:  # like any invalid call, it is neither logged nor counted
+        """Ends the document because a page group could not be prepared."""
+        if not self._joined.accepted:  # Like any invalid call, this one is neither logged nor counted.
             self.generation.failure = failure
             while self._groups:
                 self._calls.discard(self._groups.pop().pending)
@@ -207,6 +209,7 @@ class DocumentChain:
             await self._groups[0].end()
 
     def _open(self, index: int, page: int) -> None:
+        """Registers the page group that starts at `page` as a pending call."""
         joined = self._joined
         ids = CallIds([f"{joined.rid}_page{page}"], (*joined.parents, joined.rid, self._name), num_prompts=1, n=1)
         link = ChainLink(self._name, index, self._budget)
@@ -217,7 +220,10 @@ class DocumentChain:
         self._groups.append(group)
 
     def _on_output(self, sample: Sample) -> None:
-        """Only the oldest page group produces tokens, but any group may be the first to be aborted."""
+        """Joins a page group's new output into the document's, and ends the document if it should end.
+
+        Only the oldest page group produces tokens, but any group may be the first to be aborted.
+        """
         generation, groups = self.generation, self._groups
         if sample in groups[0].samples and has_run(sample):
             output = self._joined.append_group(sample.take(generation.tokenizer), groups[0].pages)

@@ -26,6 +26,12 @@ from headrace.text.served import require_tokenizer
 
 
 class DocumentProcessor:
+    """Creates the two objects that run a document call.
+
+    `chain` validates the call and returns its `DocumentChain`. `page_groups` returns the source from which that chain
+    gets each page group's prompt.
+    """
+
     def __init__(
         self,
         args: ModelArgs,
@@ -94,6 +100,8 @@ class DocumentProcessor:
 
 
 class _PageGroups:
+    """The `PageGroupSource` of one document. It loads a group's pages only when the chain is about to send it."""
+
     _pages: Pages
 
     def __init__(self, documents: DocumentProcessor, prompt: Prompt, options: DocumentOptions) -> None:

@@ -23,7 +23,10 @@ from headrace.text.tokenizer import Tokenizer
 
 
 class JoinedSample(Sample):
-    """Keeps no reference to a page group, so a finished group's prompt and pixels are freed even for a slow reader."""
+    """The one sample that a document's client reads. Its output is the outputs of all page groups, in order.
+
+    It keeps no reference to a page group, so a finished group's prompt and pixels are freed even for a slow reader.
+    """
 
     def __init__(
         self, rid: str, parents: tuple[str, ...], sampling: Sampling, version: str, dp_rank: int | None, separator: str
@@ -32,7 +35,7 @@ class JoinedSample(Sample):
         self.page_groups: list[PageGroupReport] = []
         self._separator = separator
         self._prompt_tokens = 0
-        self._cached: Counter[str] = Counter()  # by tier
+        self._cached: Counter[str] = Counter()  # the cached prompt tokens, by cache tier
         self._finish_infos: list[FinishInfo] = []
         self._prompt_spans: list[WeightSpan] = []
         self._finished_totals = (0, 0)  # retractions and reasoning tokens of the finished page groups
@@ -120,6 +123,7 @@ def has_run(group: Sample) -> bool:
 
 
 def _append_spans(spans: list[WeightSpan], later: list[WeightSpan], offset: int) -> None:
+    """Appends the `later` weight version ranges, shifted by `offset`. Adjacent ranges of one version are merged."""
     for span in later:
         if span.end > span.start:
             start = spans.pop().start if spans and spans[-1].version == span.version else offset + span.start

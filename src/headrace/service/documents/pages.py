@@ -23,16 +23,18 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.resources.workers import HUGE, WorkerThreads
 from headrace.utils.cancellation import check_cancelled
 
-_MAX_CONCURRENT_RENDERS: Final = 4  # page groups, each of which stays at full size until it is resized
+_MAX_CONCURRENT_RENDERS: Final = 4  # This counts page groups. Each holds its pages at full size until they are resized.
 
 
 class Pages(Protocol):
-    groups: list[range]  # page numbers, which start at 1
+    groups: list[range]  # the page numbers of each group, counted from 1
 
     def images(self, group: range) -> AbstractAsyncContextManager[tuple[object, ...]]: ...
 
 
 class PageReader:
+    """Opens a document, which is either a list of images or one PDF or TIFF file."""
+
     def __init__(self, args: ModelArgs, images: ImageInputs, workers: WorkerThreads) -> None:
         self._max_pixels = args.server.max_image_pixels
         self._images = images

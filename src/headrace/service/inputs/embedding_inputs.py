@@ -16,6 +16,12 @@ _CUT_TOKENS: Final = 64  # an upper bound on the tokens that change when a text 
 
 
 class EmbeddingInputs:
+    """Fits one text, a (query, document) pair or a list of token ids into `max_tokens`.
+
+    In an `EncodedInput`, `parts` says where each token came from: 0 for the first text, 1 for the second, and None for
+    a special token.
+    """
+
     def __init__(self, tokenizer: Tokenizer, model: EmbeddingInfo, max_tokens: int, truncate: bool) -> None:
         self._tokenizer = tokenizer
         self._model = model
@@ -54,10 +60,10 @@ class EmbeddingInputs:
         return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
 
     def _encode_pair(self, query: str, text: str) -> EncodedInput:
-        """Encodes a pair for truncation.
+        """Encodes a pair that may be truncated.
 
-        The query is encoded again for every document, so only enough of it is read to know that it is too long and is
-        the longer text.
+        The query is encoded again for every document, so a long query would be costly. Truncation only needs to know
+        that the query is too long and is the longer text, so this reads just enough of it to show that.
         """
         chars = 6 * (self._max_tokens + _CUT_TOKENS)
         while True:
@@ -85,6 +91,7 @@ class EmbeddingInputs:
         shorter, longer = sorted((0, 1), key=counts.__getitem__)
         counts[shorter] = min(counts[shorter], room // 2)
         counts[longer] = room - counts[shorter]
+        # From here on, `counts` holds how many more tokens each part may keep.
         kept = []
         for index, part in enumerate(encoded.parts):
             counts[part] -= 1

@@ -10,12 +10,16 @@ from headrace.core.multimodal import MultiModalItem
 
 
 class SessionHistory(Struct, frozen=True):
-    """The first `length` tokens of a turn's prompt and output."""
+    """The first `length` tokens of the session that ends at `turn`.
+
+    The turns form a linked list: each points to the history before it.
+    """
 
     turn: "SessionTurn | None"
     length: int
 
     def cut(self, length: int) -> "SessionHistory":
+        """Returns the first `length` tokens of this history. The turns that start after them are dropped."""
         turn = self.turn
         while turn is not None and length <= turn.before.length:
             turn = turn.before.turn
@@ -44,10 +48,12 @@ class SessionHistory(Struct, frozen=True):
 
 
 class SessionTurn(Struct, frozen=True):
+    """The tokens that one prompt, or one output, added to a history. An exchange therefore makes two turns."""
+
     before: SessionHistory
     added: "array[int]"
     prompt_length: int
-    mm_items: tuple[MultiModalItem, ...]  # among the added tokens
+    mm_items: tuple[MultiModalItem, ...]  # the multimodal items among the added tokens
 
     @property
     def length(self) -> int:
@@ -55,7 +61,8 @@ class SessionTurn(Struct, frozen=True):
 
     def with_output(self, output: list[int]) -> "SessionTurn":
         """Returns a turn that adds `output` to this one. The samples of a prompt thus share the prompt's turn."""
-        return SessionTurn(SessionHistory(self, self.length).cut(self.length), array("I", output), self.length, ())
+        before = SessionHistory(self, self.length).cut(self.length)  # This skips the turns that added no tokens.
+        return SessionTurn(before, array("I", output), self.length, ())
 
 
 NO_HISTORY: Final = SessionHistory(None, 0)

@@ -34,11 +34,17 @@ _MAX_CONCURRENT_DOWNLOADS: Final = 8
 
 class _ModalityLimits(Struct, forbid_unknown_fields=True):
     image: Annotated[int, Meta(ge=0)] = 16
-    video: int = 0  # other modalities in SGLang, refused here whatever their limit
+    video: int = 0  # SGLang's flag also takes these two keys. Video and audio are refused whatever their limit.
     audio: int = 0
 
 
 class ImageInputs:
+    """Takes a call's images from their sources to decoded pixels, in order of rising cost.
+
+    It finds and counts the images, downloads the URLs, and opens each file just far enough to learn its size. That is
+    enough to tokenize and validate the prompts. The pixels are decoded last.
+    """
+
     def __init__(self, args: ModelArgs, info: ImageInfo, tokenizer: Tokenizer, workers: WorkerThreads) -> None:
         try:
             self.max_images_per_prompt = msgspec.convert(args.limit_mm_data_per_request, _ModalityLimits).image
@@ -109,6 +115,7 @@ class ImageInputs:
         raise InvalidRequestError(f"`images_config.image_mode` is {prompt.image_mode!r}, but {offer}.", "images_config")
 
     def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, ImageUse], dict[str, ImageUse]]:
+        """Returns the prompts with their images extracted, one use of each distinct image, and one use of each URL."""
         prompts, uses, urls = list(map(_extract_images, given)), {}, {}
         for prompt in prompts:
             check_cancelled()

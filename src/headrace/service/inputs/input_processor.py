@@ -67,6 +67,12 @@ def tokenize_size(prompts: list[Prompt], samplings: list[Sampling], history: Ses
 
 
 class InputProcessor:
+    """Turns each `Prompt` into a `ProcessedPrompt`, which is ready for the engine.
+
+    It renders a conversation, tokenizes the text, expands the image placeholders and prepends any session history. It
+    then fits the prompt and `max_new_tokens` to the context length, and plans how the answer is parsed.
+    """
+
     def __init__(self, args: ModelArgs, info: EngineInfo) -> None:
         self.tokenizer = choose_tokenizer(args, info)
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images)
@@ -98,7 +104,8 @@ class InputProcessor:
             check_cancelled()
             latest = self._prepare(prompt, sampling, history_ids, history_items, mm_inputs)
             if ready and (latest.stop, latest.answer) == (ready[-1].stop, ready[-1].answer):
-                latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)  # a large batch holds one copy
+                # Share equal objects, so that a large batch holds only one copy.
+                latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)
             ready.append(latest)
             tokens += sampling.n * len(ready[-1].ids)
             num_logprobs += sampling.n * _count_prompt_logprobs(ready[-1])
@@ -144,9 +151,12 @@ class InputProcessor:
         mm_inputs = mm_inputs if prompt.images else None
         # An answer about a truncated image would mislead, so prompts with images are never truncated.
         truncate = self._truncate and not (mm_inputs or history_items)
-        field, (ids, starts) = _field(prompt.source), self._ids(prompt, mm_inputs, truncate)
+        field = _field(prompt.source)
+        ids, starts = self._ids(prompt, mm_inputs, truncate)
         if history:
-            own, ids = ids, history + (ids[1:] if ids and ids[0] == self._bos else ids)
+            own = ids
+            without_bos = own[1:] if own and own[0] == self._bos else own  # The history has its own BOS.
+            ids = history + without_bos
             starts = [start + len(ids) - len(own) for start in starts]
         if not ids:
             raise InvalidRequestError((Field(field), " is empty."))

@@ -1,4 +1,4 @@
-"""Tokenizes only as much of a long text as shows that it does not fit. All of it could take a gigabyte."""
+"""Tokenizes a long text only until it is clear that the text does not fit. All of it could take a gigabyte."""
 
 from collections.abc import Callable, Sized
 from typing import Final, TypeVar
@@ -13,9 +13,9 @@ _CUT_TOKENS: Final = 256  # an upper bound on the tokens that change when a text
 
 
 def encode_enough(encode: Callable[[str], Tokens], text: str, max_tokens: int, truncate: bool, field: str) -> Tokens:
-    """Encodes ever longer prefixes of `text`.
+    """Encodes ever longer prefixes of `text`, and returns the tokens of the whole text if it gets that far.
 
-    A prefix that is already too long raises, or with `truncate` is returned.
+    If a prefix is already too long, this raises. With `truncate`, it returns that prefix's tokens instead.
     """
     chars = (max_tokens + _CUT_TOKENS) * _TYPICAL_CHARS_PER_TOKEN
     while True:

@@ -42,6 +42,13 @@ def image_errors(name: str, field: str) -> Iterator[None]:
 
 
 class MultiModalInputs:
+    """The opened images of one call.
+
+    While the prompts are tokenized, `expand` replaces each image's placeholder with as many tokens as the image takes,
+    and `mm_items` records the positions. Once every prompt is valid, `decode` fills in the pixels. An image that is
+    split into tiles has several multimodal items.
+    """
+
     def __init__(
         self, images: dict[Hashable, OpenImage], reader: ImageReader, info: ImageInfo, tokenizer: Tokenizer
     ) -> None:
@@ -90,6 +97,7 @@ class MultiModalInputs:
 
         Each image is a separate task, so that other calls can run in between and the work stops if the client leaves.
         """
+        # A decoded pixel takes 3 bytes.
         shared = reservation.reserve_images(
             {key: 3 * self._image(*use).plan.num_pixels for key, use in self._uses.items()}
         )
@@ -131,6 +139,7 @@ class MultiModalInputs:
         """Returns the offset of each item in a prompt that the client has expanded already."""
         lengths = [length for image in images for length in image.plan.token_counts(self._info)]
         starts, taken = [], 0
+        # Each item needs a run of `length` consecutive placeholders.
         for length in lengths if sum(lengths) == len(positions) else ():
             if positions[taken + length - 1] - positions[taken] == length - 1:
                 starts.append(positions[taken])

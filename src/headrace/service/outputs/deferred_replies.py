@@ -17,8 +17,10 @@ _AnyFuture: TypeAlias = Future[Any] | asyncio.Future[Any]
 
 
 class DeferredReplies:
+    """Runs each withheld request's hook, and tells the engine to release the reply once that work is done."""
+
     def __init__(self, send: Callable[[ReleaseReplyReq], None]) -> None:
-        self._send = send  # safe from any thread
+        self._send = send  # This is safe to call from any thread.
         self._waiting: dict[int, _AnyFuture] = {}
 
     def start(self, serial: int, hook: Callable[[], DeferredWork]) -> None:

@@ -55,6 +55,8 @@ class GenerateReplies:
         self._incremental = incremental
         self._with_prompt_ids = request.return_prompt_token_ids
         self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
+        # Each unfinished sample's text, token ids and logprobs so far. Unless streaming is incremental, every frame
+        # repeats them.
         self._accumulated: dict[int, tuple[str, list[int], Columns]] = {}
 
     async def whole(self) -> GenerateResponse | list[GenerateResponse]:

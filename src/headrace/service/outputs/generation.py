@@ -26,7 +26,13 @@ _SAMPLES_PER_READ: Final = 128
 
 
 class Generation:
-    """The samples of one call, in prompt-major order. Leaving its `with` block aborts the unfinished ones.
+    """The samples of one call, in prompt-major order.
+
+    The output router writes to it through `accept` and `add`. An API reads from it: a stream calls `read` in a loop,
+    and a full reply awaits `result`. Reading detokenizes and parses the new tokens, through `Sample.take`.
+
+    Whoever receives a generation must `close` it, or leave its `with` block. That aborts the unfinished samples and
+    returns the call's memory.
 
     The dispatcher appends each sample as it sends it, so `samples` is complete once `acceptance` has returned.
     """
@@ -49,18 +55,18 @@ class Generation:
         on_sample_finished: Callable[[Sample], None] | None = None,
     ) -> None:
         self.samples = samples
-        self.names = names  # all ids of the call; the first matches every sample
+        self.names = names  # every id of the call, of which the first matches all samples
         self.stream = stream
         self.tokenizer = tokenizer
         self.has_text = not isinstance(tokenizer, NoTokenizer)
         self.arrived_at = arrived_at
         self.trace_headers = trace_headers
-        self.reservation = reservation  # held until the call has finished and its reader has left
-        self.defer = defer  # receives each finished sample, whose reply waits for the result
-        self.pin = pin
-        self.priority = Priority()  # set by the dispatcher
+        self.reservation = reservation  # the call's memory, held until it has finished and its reader has left
+        self.defer = defer  # the hook that receives each finished sample, and delays its reply
+        self.pin = pin  # the name under which a streaming session pins its KV
+        self.priority = Priority()  # The dispatcher sets this when it sends the call.
         self.failure: RequestError | None = None  # the first failure of any sample
-        self.num_logprobs = 0  # received so far
+        self.num_logprobs = 0  # the number of output logprobs received so far
         self.output_bytes = 0
         self._is_closed = False
         self._workers = workers
@@ -132,6 +138,7 @@ class Generation:
         size = format_size(deltas)
         if not size.is_large:
             return formatter(deltas)
+        # The event loop goes on updating live samples, so the worker thread gets copies.
         if not self.finished:
             deltas = [replace(delta, sample=copy(delta.sample)) for delta in deltas]
         return await self._workers.run(lambda: formatter(deltas), size)
@@ -153,6 +160,7 @@ class Generation:
                 self._changed.set()
 
     def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
+        """Records one output of the engine, charges its memory, and wakes the reader if it has something to do."""
         sample.add(output, now)
         nbytes = len(output.tokens) * TOKEN_BYTES + len(output.embedding)
         if output.logprobs is not None:
@@ -163,7 +171,7 @@ class Generation:
         if self.reservation:
             self.reservation.hold(nbytes)
         if output.withheld is not None:
-            self._unread.pop(sample.index, None)  # its last tokens go out with its final output
+            self._unread.pop(sample.index, None)  # Its last tokens go out with its final output.
             return
         self._unread[sample.index] = sample
         if not sample.accepted:

@@ -8,6 +8,8 @@ from headrace.text.tokenizer import Tokenizer
 
 
 class OutputText:
+    """Detokenizes a sample incrementally, and holds back any text that could turn out to be the start of a stop."""
+
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: StopRule, trim_stop: bool) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens, stop.shown_tokens)
         self._trim_stop = trim_stop

@@ -42,7 +42,11 @@ class PageGroupReport(Struct, frozen=True, gc=False):
 
 
 class Sample:
-    """Buffers output until it is read, so a slow reader stalls no other request."""
+    """One output sequence of a call, which is one request in the engine.
+
+    `add` buffers the engine's raw output, so a slow reader stalls no other request. `take` detokenizes and parses what
+    has arrived since the last read.
+    """
 
     __slots__ = (
         "__weakref__", "_adapter", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted",
@@ -73,22 +77,23 @@ class Sample:
         self.dp_rank = dp_rank  # None on a server with one replica, or if no replica was chosen
         self.request = request  # None if the sample was aborted before it was sent
         self.plan = plan
-        self._adapter = adapter  # stays loaded until `release_adapter`
+        self._adapter = adapter  # The adapter cannot be unloaded until `release_adapter`.
         if adapter:
             adapter.enter(self)
 
         # The output so far.
-        self.page_groups: list[PageGroupReport] | None = None  # set for a whole document
+        self.page_groups: list[PageGroupReport] | None = None  # Only a whole document's sample has these.
         self.accepted = False
         self.output_ids = _NO_TOKENS
         self.completion_tokens = 0
-        self.reasoning_tokens = 0  # among the tokens read so far
+        self.reasoning_tokens = 0  # the reasoning tokens among those read so far
         self.cached_tokens = 0
         self._restored: RestoredPrefix | None = None
         self.num_retractions = 0
         self.weight_version = weight_version
         self.prompt_logprobs = _NO_LOGPROBS
         self.embedding = b""
+        # How the sample finished, while a deferred reply holds its final output back.
         self.withheld: FinishInfo | None = None
         self.finish_info: FinishInfo | None = None
         self.first_token_at = 0.0
@@ -182,7 +187,8 @@ class Sample:
         reader = self._reader or AnswerReader(tokenizer, self.prompt_ids, stop, self.sampling.trim_stop, self.plan)
         self._reader = None if self.finish_info else reader
         # An output that reached its stop is trimmed there, even if it was then aborted while withheld.
-        read = reader.read(tokens, (self.withheld or self.finish_info).reason if self.finish_info else None)
+        reason = (self.withheld or self.finish_info).reason if self.finish_info else None
+        read = reader.read(tokens, reason)
         self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
         return read
 
@@ -191,7 +197,7 @@ class Delta(Struct, gc=False):
     """A sample's output since the last read. `sample` is live, and may change at the reader's next `await`."""
 
     sample: Sample
-    first: bool
+    first: bool  # whether this is the sample's first delta
     text: str
     pieces: list[Piece]  # `text`, parsed into reasoning, text and tool calls
     tokens: list[int]

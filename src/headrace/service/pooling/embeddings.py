@@ -31,7 +31,7 @@ class EmbeddingOptions(BatchFields, kw_only=True):
     """How a request's inputs are read, and its outputs scaled."""
 
     add_special_tokens: bool = True
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 for the most that fit
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 keeps as many tokens as fit.
     use_activation: bool | None = None  # False skips normalisation, or a cross-encoder's sigmoid
 
     def to_prompt(self, source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
@@ -62,9 +62,9 @@ class EncodeRequest(EmbeddingOptions, kw_only=True):
 
 class EmbeddingResult(Struct):
     vectors: list[Floats] = []
-    meta_infos: list[MetaInfo] = []  # for each vector
+    meta_infos: list[MetaInfo] = []  # the `meta_info` of each vector
     prompt_tokens: int = 0
-    metadata: WeightVersions | None = None  # of the first vector
+    metadata: WeightVersions | None = None  # the weight versions of the first vector
 
     @property
     def size(self) -> InputSize:
@@ -164,6 +164,7 @@ def relevance(logit: Floats, sigmoid: bool) -> float:
     value = float(logit[0])
     if not sigmoid:
         return value
+    # This form of the sigmoid cannot overflow.
     small = math.exp(-abs(value))
     return (1 if value >= 0 else small) / (1 + small)
 

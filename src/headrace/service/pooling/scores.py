@@ -45,7 +45,7 @@ class ScoreRequest(BatchFields, kw_only=True):
 class ScoreResult(Struct, frozen=True):
     scores: list[list[float]]  # a row for each item, and a column for each label
     prompt_tokens: int
-    metadata: WeightVersions | None  # of the first row
+    metadata: WeightVersions | None  # the weight versions of the first row
 
 
 async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:

@@ -32,8 +32,11 @@ class AdapterResult(Struct, frozen=True):
 
 
 class LoadedAdapter:
+    """An adapter in one of the engine's LoRA slots. It tracks its users, so that an unload can wait for them."""
+
     def __init__(self, source: AdapterSource, slot: int) -> None:
-        self._identity = uuid4().hex  # unique to this load; a name, id or slot can be reused for other weights
+        # This is unique to one load, whereas a name, an id or a slot can be reused for other weights.
+        self._identity = uuid4().hex
         self.source = source
         self.name = source.lora_name
         self.id = source.lora_id or self._identity
@@ -42,7 +45,10 @@ class LoadedAdapter:
         self._left = asyncio.Event()
 
     def namespace(self, plain: Namespace) -> Namespace:
-        """Returns the prefix cache namespace for this adapter. It is longer than any made of a salt and a key alone."""
+        """Returns the prefix cache namespace for this adapter, given the request's own (salt, key).
+
+        The result has four parts, so it never equals the namespace of a request without an adapter.
+        """
         return (*(plain or ("", "")), self.name, self._identity)
 
     def enter(self, user: object) -> None:

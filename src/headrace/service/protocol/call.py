@@ -52,15 +52,15 @@ class LogprobRequest(Struct, frozen=True, kw_only=True):
 
 class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     source: PromptSource
-    sampling: Mapping[str, Any]  # `SamplingParams` as the caller gave them; a batch may share one object
+    sampling: Mapping[str, Any]  # the keys of `SamplingParams`, not yet validated; prompts may share one object
     logprobs: LogprobRequest = LogprobRequest()
     cache_salt: str = ""
     extra_key: str = ""
-    require_reasoning: bool = False  # the output starts in reasoning, whatever the prompt ends with
+    require_reasoning: bool = False  # whether the output starts in reasoning, whatever the prompt ends with
     add_special_tokens: bool = True  # whether a text `source` gets the tokenizer's special tokens, such as BOS
-    truncate_to: int | None = None  # for an embedding model: truncate to this many tokens, or with -1 to fit
-    query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
-    token_types: tuple[int, ...] = ()  # for an encoder: the token type ids of a `source` of ids
+    truncate_to: int | None = None  # the length to truncate an embedding input to, where -1 means the most that fits
+    query: str = ""  # a cross-encoder's query, for which `source` is the document
+    token_types: tuple[int, ...] = ()  # an encoder's token type ids, if `source` is a list of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
     image_mode: str | None = None  # the same for all prompts of a call
     first_page: int = 0  # the page number of the first image, if the images are pages of a document
@@ -79,10 +79,10 @@ class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """Treats the request's images, or its one PDF or TIFF, as a document that is read one window of pages at a time."""
 
     pages_per_window: _Positive = 1
-    max_window_tokens: _Positive | None = None  # of output; the request's own limit is for all windows together
+    max_window_tokens: _Positive | None = None  # the output limit of one window; `max_new_tokens` limits their total
     first_page: _Positive = 1
     last_page: _Positive | None = None
-    dpi: Annotated[int, Meta(ge=18, le=600)] = 144  # for a PDF
+    dpi: Annotated[int, Meta(ge=18, le=600)] = 144  # the resolution at which a PDF is rendered
     separator: Annotated[str, Meta(max_length=256)] = "\n\n"
 
 
@@ -118,22 +118,26 @@ class Placement(Struct, kw_only=True):
 
 
 class Call(Struct, frozen=True, kw_only=True):
-    """One API request: its prompts and their options. Errors name its fields as `/generate` does."""
+    """One API request: its prompts and their options.
+
+    The defaults are `/generate`'s, so a chat API must set `default_max_tokens` and `model_defaults`. Errors name the
+    fields as `/generate` does.
+    """
 
     prompts: list[Prompt]
-    batch: bool = False  # even a batch of one gives its prompt a child id
+    batch: bool = False  # whether the prompts came as a list, in which case even a single one gets a child id
     first_index: int = 0  # the index of its first prompt, if it is one part of a larger batch
     rid: str | list[str] | None = None
     secret_id: str | None = None  # an id for aborts and look-ups that no report shows
     stream: bool = False
     default_max_tokens: int | None = DEFAULT_MAX_TOKENS  # None fills the context
-    clip_length: bool = False  # clip even an explicit `max_new_tokens` to the context length
+    clip_length: bool = False  # whether even an explicit `max_new_tokens` is clipped to the context length
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None
     adapter: AdapterSelector = AdapterSelector()
     placement: Placement = field(default_factory=Placement)
-    embed: bool = False  # it asks an embedding model for vectors, in place of text
+    embed: bool = False  # whether the call asks an embedding model for vectors, in place of text
     document: DocumentOptions | None = None
 
 

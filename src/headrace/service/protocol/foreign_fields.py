@@ -51,7 +51,10 @@ def _values_at(value: object, path: list[str]) -> Iterator[object]:
 
 
 def _is_neutral(value: object, defaults: Defaults) -> bool:
-    """Whether `value` is blank or a default, for every prompt. False is blank unless the field is on by default."""
+    """Whether `value` is blank or one of the defaults. A list is neutral if all its items are.
+
+    False counts as blank, unless the field is on by default.
+    """
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if item is not None}
     if value in (*_BLANK, *defaults) or (value is False and not any(default is True for default in defaults)):
@@ -60,6 +63,7 @@ def _is_neutral(value: object, defaults: Defaults) -> bool:
 
 
 def _table(refused: str = "", ignored: str = "", defaults: Mapping[str, Defaults] = {}) -> ForeignFields:
+    """Builds a table from names that are separated by whitespace. The fields in `defaults` are refused too."""
     return ForeignFields({**dict.fromkeys(refused.split(), ()), **defaults}, frozenset(ignored.split()))
 
 

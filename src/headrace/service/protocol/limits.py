@@ -6,38 +6,42 @@ from headrace.core.errors import Field, InvalidRequestError
 
 MAX_BODY_BYTES: Final = 32 << 20
 MAX_BODY_COMMAS: Final = 1 << 22
-MAX_BODY_NESTS: Final = 1 << 19  # `[`, `{` and `:`
-MAX_UPLOAD_MODELS: Final = 16  # upload size, in multiples of the loaded weights (4 bits here may be 32 in a trainer)
+MAX_LIST_ITEMS: Final = MAX_BODY_COMMAS  # the items in one list of a gRPC message
+MAX_BODY_NESTS: Final = 1 << 19  # the number of `[`, `{` and `:` characters in a body
+# An upload may be this many times the size of the loaded weights, because a trainer may keep in 32 bits what the server
+# keeps in 4.
+MAX_UPLOAD_MODELS: Final = 16
 MAX_UPLOAD_SILENCE_SECONDS: Final = 60
 MAX_UPLOADS: Final = 16  # concurrent tensor uploads; the others wait unread
 MAX_N: Final = 4096
 MAX_SAMPLES: Final = 65_536  # prompts times `n`
 MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples
 MAX_CALL_IMAGES: Final = 4096  # distinct images over all prompts
-MAX_CALL_PIXELS: Final = 1 << 29  # over those images; each counts at the larger of its original and resized size
+MAX_CALL_PIXELS: Final = 1 << 29  # the pixels of those images, each at the larger of its original and resized size
 MAX_CALL_DOWNLOAD_BYTES: Final = 256 << 20
-MAX_LIVE_PIXEL_BYTES: Final = 2 << 30  # over all unfinished requests
+MAX_LIVE_PIXEL_BYTES: Final = 2 << 30  # the image memory of all unfinished requests
 MAX_BANNED_NGRAM: Final = 128
 MAX_BAN_WINDOW: Final = 4096  # the n-gram ban searches this many tokens at every step
 MAX_DOCUMENT_PAGES: Final = 1000
 MAX_DOCUMENT_TOKENS: Final = 1 << 21  # output tokens over all page groups
 MAX_ID_CHARS: Final = 1024
-MAX_CALL_ID_CHARS: Final = 1 << 23  # over all samples, whose ids each begin with the call's
-MAX_LABEL_CHARS: Final = 256  # of a weight version, or the name of a group or an adapter
+MAX_CALL_ID_CHARS: Final = 1 << 23  # the total length of a call's sample ids, each of which begins with the call's id
+MAX_LABEL_CHARS: Final = 256  # the length of a weight version, a process group's name or an adapter's name
 MAX_PATH_CHARS: Final = 4096
-MAX_STOPS: Final = 32  # of strings, and of regexes
+MAX_STOPS: Final = 32  # the number of stop strings, and separately of stop regexes
 MAX_STOP_CHARS: Final = 1024
-MAX_LOGPROBS_PER_TOKEN: Final = 1024  # of top tokens, and of named ones
+MAX_LOGPROBS_PER_TOKEN: Final = 1024  # the number of top logprobs, and separately of `token_ids_logprob`
 MAX_CALL_LOGPROBS: Final = 1 << 23
-MAX_CALL_DIMENSIONS: Final = 1 << 23  # of embeddings, over all inputs
-MAX_CHARS_PER_TOKEN: Final = 128  # a text that would need a higher average to fit is refused without tokenizing
+MAX_CALL_DIMENSIONS: Final = 1 << 23  # the total size of a call's embeddings
+# A text with more characters than this for each token of the context is refused without being tokenized.
+MAX_CHARS_PER_TOKEN: Final = 128
 MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
-MAX_SESSION_BYTES: Final = 256 << 20  # over all sessions
+MAX_SESSION_BYTES: Final = 256 << 20  # the total size of all sessions
 MAX_REPEATED_HISTORY: Final = 1 << 23  # session tokens that are copied for the second and later prompts of a batch
 MAX_TOOLS: Final = 1024
 MAX_TOOL_NAME_CHARS: Final = 256
 MAX_STORED_RESPONSES: Final = 10_000
-MAX_STORED_BYTES: Final = 128 << 20  # over all stored responses
+MAX_STORED_BYTES: Final = 128 << 20  # the total size of all stored responses
 MAX_WAIT_SECONDS: Final = 86_400
 
 

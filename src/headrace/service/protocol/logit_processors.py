@@ -18,7 +18,7 @@ _MAX_PICKLE_CHARS: Final = 1024
 
 
 class _Pickled(Struct):
-    callable: str  # in hex
+    callable: str  # the pickle, in hex
 
 
 class _BanParams(Struct, forbid_unknown_fields=True):

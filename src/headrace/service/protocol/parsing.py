@@ -42,7 +42,11 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
 
 
 def foreign_fields(shape: type) -> ForeignFields:
-    """Returns a request type's table. Types that reach the model declare theirs in the class variable `foreign`."""
+    """Returns the table of other servers' fields that a request type refuses or ignores.
+
+    A type that reaches the model must declare its table in the class variable `foreign`. Any other type gets the table
+    of the control routes.
+    """
     return getattr(shape, "foreign", CONTROL)
 
 

@@ -12,9 +12,9 @@ _HIGHEST: Final = 2**63 - 1
 
 
 class Priority(Struct, frozen=True):
-    rank: int = 0
-    label: str = ""
-    given: int | None = None  # by the caller, or by `--default-priority-value`
+    rank: int = 0  # the engine's priority, where higher runs first
+    label: str = ""  # the value of the metrics' `priority` label
+    given: int | None = None  # the value from the caller, or from `--default-priority-value`
 
 
 class Priorities:

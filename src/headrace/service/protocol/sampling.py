@@ -73,9 +73,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 class Sampling(Struct, frozen=True, kw_only=True):
     """Validated sampling parameters, without the parts that depend on the prompt or the sample."""
 
-    sampler: Sampler  # without its seed and sample index
+    sampler: Sampler  # The dispatcher adds the seed and the sample index.
     stop: StopRule  # its `max_new_tokens` is not yet fitted to the context
-    explicit_length: bool  # the caller chose `max_new_tokens`, so it may not be clipped
+    explicit_length: bool  # whether the caller chose `max_new_tokens`, which then may not be clipped
     grammar: Grammar | None
     thinking_budget: int | None
     n: int
@@ -196,7 +196,8 @@ def chat_sampling_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float
 def _model_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
     if model.diffusion:
-        defaults.pop("repetition_penalty", None)  # inherited from a base model; it would get every chat refused
+        # The checkpoint inherits this from its base model. As a default, it would get every chat refused.
+        defaults.pop("repetition_penalty", None)
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0
     return defaults

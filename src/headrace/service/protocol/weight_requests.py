@@ -17,12 +17,15 @@ TensorFormat = Literal["flattened_bucket", "direct"] | None
 class UpdateOptions(Struct, frozen=True, kw_only=True):
     weight_version: Label | None = None
     abort_all_requests: bool = False
-    flush_cache: bool = True  # these two are ignored: no update leaves stale KV or old weights behind
+    flush_cache: bool = True  # This field and the next are ignored, as no update leaves stale KV or old weights behind.
     torch_empty_cache: bool = False
 
     @property
     def effects(self) -> tuple[str | None, bool]:
-        """The options that end the arguments of every update message."""
+        """The new weight version and whether to abort all requests.
+
+        Every update message takes these as its last two arguments.
+        """
         return self.weight_version, self.abort_all_requests
 
 

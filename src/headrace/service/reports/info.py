@@ -30,6 +30,10 @@ def served_name(args: ModelArgs) -> str:
 
 
 class Reports:
+    """Builds the read-only reports, under SGLang's field names, from the launch settings and each replica's latest
+    snapshot.
+    """
+
     def __init__(
         self,
         args: ModelArgs,

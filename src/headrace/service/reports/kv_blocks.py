@@ -14,8 +14,8 @@ from headrace.core.step import PAGE_TOKENS
 
 
 class BlockStored(Struct, frozen=True, gc=False):
-    hash: int  # of the namespace and the whole prefix, so it is the same on every worker and after a restart
-    parent: int | None  # a hash; None for a prefix's first block
+    hash: int  # a hash of the namespace and the whole prefix, which is the same on every worker and after a restart
+    parent: int | None  # the previous block's hash, or None for a prefix's first block
     tokens: tuple[int, ...]
     namespace: Namespace
 
@@ -34,8 +34,8 @@ class CacheMirror:
     """
 
     def __init__(self, placeholder: int = 0) -> None:
-        self._placeholder = placeholder  # stands for an image's tokens, as in a router's prompts
-        self._blocks: dict[int, BlockStored] = {}  # by page
+        self._placeholder = placeholder  # the token id that stands for an image's tokens, as in a router's prompts
+        self._blocks: dict[int, BlockStored] = {}  # the cached blocks, by page number
         self._following = False
 
     def blocks(self) -> list[BlockStored]:

@@ -24,7 +24,7 @@ LINGER_SECONDS: Final = 10.0  # how long the last subscriber has to reconnect an
 class SnapshotPart(Struct, frozen=True):
     index: int
     count: int
-    blocks: int  # in the whole snapshot
+    blocks: int  # the number of blocks in the whole snapshot
 
 
 class EventBatch(Struct, frozen=True):
@@ -83,6 +83,7 @@ class CacheWatch:
             self.history.add(changes)
         if self.backlog:
             self._loop.call_soon(self._publish)
+        # Setting and then clearing the event wakes only the readers that are waiting now.
         self.changed.set()
         self.changed.clear()
 
@@ -108,7 +109,12 @@ class Subscription:
 
 
 class KvFeed:
-    """The engine reports events only from the first subscription until shortly after the last one ends."""
+    """Hands out subscriptions to the changes of the prefix cache.
+
+    The engine reports its events only from the first subscription until shortly after the last one ends. For that
+    period, a `CacheWatch` keeps a mirror of the cache and the latest batches. A new subscriber gets a snapshot of the
+    mirror, and one that reconnects resumes from its cursor.
+    """
 
     def __init__(self, model: ModelInfo, controls: ControlCalls, loop: asyncio.AbstractEventLoop) -> None:
         self._image_placeholder = model.images.placeholder if model.images else 0

@@ -42,6 +42,12 @@ _decode: Final = msgspec.msgpack.Decoder(RequestListing).decode
 
 
 class OverviewBuilder:
+    """Combines the engines' request lists with what only the service knows.
+
+    An engine lists its requests by serial number. The service adds their ids and timings, the calls that are still
+    being prepared, and the requests that finished recently.
+    """
+
     def __init__(
         self,
         model: str,
@@ -98,9 +104,9 @@ class OverviewBuilder:
         )
 
     async def _ask_engines(self, rid: str | None, limit: int) -> tuple[list[RequestListing], str | None]:
-        """Returns each replica's request listing, and a problem if one is stuck or dead.
+        """Returns each replica's request listing, and a message if any replica did not answer.
 
-        Its last snapshot is used then.
+        A replica that is stuck or dead gets a listing with only the counts from its last snapshot.
         """
         replies = self._controls.ask_separately(lambda call: ListRequestsReq(call, limit, rid))
         await asyncio.wait(replies, timeout=LISTING_TIMEOUT_SECONDS)

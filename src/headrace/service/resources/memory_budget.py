@@ -9,7 +9,7 @@ from headrace.core.errors import RequestError
 SAMPLE_BYTES: Final = 2048  # a sample's state in the service and in the scheduler
 TOKEN_BYTES: Final = 40  # an int in a list
 LOGPROB_ROW_BYTES: Final = 200
-LOGPROB_ENTRY_BYTES: Final = 12  # for each top logprob or requested token
+LOGPROB_ENTRY_BYTES: Final = 12  # one top logprob, or the logprob of one requested token
 
 _LARGE_BYTES: Final = 1 << 20
 _HOST_MEMORY_DIVISOR: Final = 8  # the default limit is this fraction of the host's memory: 1/8
@@ -21,7 +21,7 @@ def default_limit(host_memory: int) -> int:
 
 
 class MemoryBudget:
-    """Use it only on the service's event loop."""
+    """The total that all reservations share. Use it only on the service's event loop."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -33,7 +33,8 @@ class InputSize(Struct, frozen=True, gc=False):
         return self.items / _LIMIT.items + self.tokens / _LIMIT.tokens + self.values / _LIMIT.values
 
 
-# Each of these takes about 2 ms. For less, waking a thread on a busy machine takes longer than the work.
+# Each of these three amounts takes about 2 ms. For less work, waking a thread on a busy machine costs more than the
+# work itself.
 _LIMIT: Final = InputSize(items=150, tokens=2000, values=32_000)
 _HUGE_MULTIPLE: Final = 100
 
@@ -55,13 +56,16 @@ class WorkerThreads:
         self._closed = False
 
     def run(self, task: Callable[[], T], size: InputSize, parses: bool = False) -> asyncio.Future[T]:
-        """Cancelling the future stops `task` at its next `check_cancelled`.
+        """Runs `task` inline if `size` is small, and otherwise on a thread.
 
-        Set `parses` for a task that reads or checks a request, so that it never queues behind tokenizing.
+        Cancelling the future stops the task at its next `check_cancelled`. Set `parses` for a task that reads or checks
+        a request. If such a task is huge, it runs on the parser's thread, so it does not queue behind huge tokenizing
+        tasks.
         """
         if size.is_large and not self._closed:
             heavy = self._parsing if parses else self._heavy
-            pool, cancelled = heavy if size.is_huge else self._light, Event()
+            pool = heavy if size.is_huge else self._light
+            cancelled = Event()
             future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)
             future.add_done_callback(lambda _: cancelled.set())
             return future

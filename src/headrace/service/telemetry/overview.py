@@ -24,7 +24,7 @@ class RequestSummary(Struct, kw_only=True):
     priority: int | None  # None without priority scheduling, or if neither it nor the server gave one
     age: float  # seconds from its arrival until now, or until its end
     prompt_tokens: int
-    cached_tokens: int  # of the prompt
+    cached_tokens: int  # the prompt tokens that were found in the cache
     output_tokens: int
     retractions: int
     path: list[PathEntry]  # oldest first; empty if it has joined no list
@@ -43,14 +43,14 @@ class FinishedRequest(RequestSummary, kw_only=True):
     finish_reason: Literal["stop", "length", "abort"]
     status: int | None  # the HTTP status of a failure; None otherwise, and if someone asked for the abort
     message: str | None  # why it was aborted; None if it was not, or if the cause could quote the request
-    first_token_seconds: float | None  # from its arrival; None if it got no token
+    first_token_seconds: float | None  # the time from arrival to the first token, or None if it got none
 
 
 class ListSummary(Struct, kw_only=True):
     name: str
     load: Load  # how it counts: running, capacity, deferred or none
     waits_for: str  # the list's general reason; a request's own may be more specific
-    count: int  # over all replicas
+    count: int  # the number of requests in this list, over all replicas
     requests: list[LiveRequest]  # at most `limit`, from the head of the list
 
 
@@ -58,7 +58,7 @@ class KvUsage(Struct, kw_only=True):
     """In tokens, over all replicas. `used + cached + free == capacity`."""
 
     capacity: int
-    used: int  # by live requests and sessions
+    used: int  # the tokens that live requests and sessions hold
     cached: int  # kept for reuse, and evicted on demand
     free: int
 
@@ -76,7 +76,7 @@ class Counters(Struct, kw_only=True):
     received_requests: int
     finished_requests: int  # including aborted ones
     aborted_requests: int
-    prefill_tokens: int  # computed, recomputation included
+    prefill_tokens: int  # the prompt tokens that were computed, including recomputed ones
     cached_tokens: int  # prompt tokens that were not computed
     generated_tokens: int
     retractions: int
@@ -95,7 +95,7 @@ class Overview(Struct, kw_only=True):
     """With `?rid=`, every `requests` and `recent` hold only that request, or the samples of that batch."""
 
     model: str
-    version: str  # Headrace's
+    version: str  # the version of Headrace
     weight_version: str
     paused: bool
     asleep: bool  # its memory is released; `paused` is then true as well
@@ -103,7 +103,7 @@ class Overview(Struct, kw_only=True):
     time: float  # Unix time
     uptime: float  # seconds, from a monotonic clock
     replicas: int
-    max_running_requests: int  # over all replicas
+    max_running_requests: int  # the batch slots of all replicas
     tokens_per_second: float  # generated in the last few seconds; 0 when idle
     queue_pressure: Pressure
     kv: KvUsage
@@ -112,7 +112,7 @@ class Overview(Struct, kw_only=True):
     counters: Counters
     first_token: LatencyHistogram
     inter_token: LatencyHistogram  # a request that is not streamed adds its tokens when it ends
-    queue_time: LatencyHistogram  # of finished requests, until their first admission
+    queue_time: LatencyHistogram  # how long finished requests waited for their first admission
     preparing: ListSummary  # not yet in any list: being tokenized, or fetching images
     lists: list[ListSummary]  # every list, including empty ones
     recent: list[FinishedRequest]  # at most `limit`, newest first

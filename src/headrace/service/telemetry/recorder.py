@@ -30,7 +30,11 @@ _CLOSE_SECONDS: Final = 1.0
 
 
 class RequestRecorder:
-    """Logs and traces are written on a thread, so neither a full pipe nor a dead collector stalls a request."""
+    """Keeps the summaries of the latest finished requests, and feeds the request log and the traces.
+
+    Logs and traces are written on a thread, so neither a full pipe nor a dead collector stalls a request. If that
+    thread falls too far behind, records are dropped and counted.
+    """
 
     def __init__(self, args: ModelArgs) -> None:
         self._recent: deque[tuple[FinishedRequest, tuple[str, ...]]] = deque(maxlen=MAX_RECENT)

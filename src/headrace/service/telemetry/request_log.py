@@ -29,6 +29,8 @@ _KEPT_AT_EACH_END: Final = 1024  # characters
 
 
 class RequestLog:
+    """Writes the records of `--log-requests`. Its level decides whether they include parameters and text."""
+
     def __init__(self, args: ServerArgs) -> None:
         self._level = args.log_requests_level
         self._keys = [key for key in (args.api_key, args.admin_api_key) if key]

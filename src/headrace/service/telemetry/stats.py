@@ -65,8 +65,8 @@ class RequestStats:
         self.transfer_speeds = Histogram(_TRANSFER_GIB_PER_SECOND)
         self.prompt_lengths = Histogram(_TOKENS)
         self.generation_lengths = Histogram(_TOKENS)
-        self.http_requests: Counter[Labels] = Counter()  # by endpoint and method
-        self.http_responses: Counter[Labels] = Counter()  # by endpoint, method and status
+        self.http_requests: Counter[Labels] = Counter()  # The labels are the endpoint and the method.
+        self.http_responses: Counter[Labels] = Counter()  # The labels are the endpoint, the method and the status.
 
     def count_tokens(self, generation: Generation, sample: Sample, tokens: int, now: float) -> None:
         """Call it before the tokens are added to `sample`."""
@@ -83,7 +83,7 @@ class RequestStats:
         self.grammar_requests[priority] += sample.sampling.grammar is not None
         self.verify_steps[priority] += finish_info.drafts.steps if finish_info.drafts else 0
         if aborted and not (finish_info.timings.prefill or sample.completion_tokens):
-            return  # it never ran, and shedding load must not look like fast service
+            return  # The request never ran. Counting its latency would make shedding load look like fast service.
         self.prompt_tokens[both] += len(sample.prompt_ids)
         self.generation_tokens[both] += sample.completion_tokens
         self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in sample.cached_by_tier.items()})

@@ -59,7 +59,10 @@ def encoding_of(header_values: list[str]) -> str | None:
 
 
 async def decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """Yields to the event loop after each piece. A body may hold several gzip members or zstd frames."""
+    """Yields the decompressed body in pieces, and lets the event loop run after each.
+
+    A body may hold several gzip members or zstd frames.
+    """
     decompressor = None
     async for chunk in chunks:
         for start in range(0, len(chunk), _INPUT_BYTES):

@@ -14,11 +14,11 @@ from headrace.core.errors import RequestError
 from headrace.utils.cancellation import check_cancelled
 
 MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
-MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector walks them all in one go.
+MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector visits every array in one uninterrupted pass.
 
 _SLICE_BYTES: Final = 1 << 14
 _RUN_DEPTH: Final = 8
-_MAX_SHARED_INTEGERS: Final = 1 << 18  # as many as a large vocabulary has
+_MAX_SHARED_INTEGERS: Final = 1 << 18  # the most integers to intern, which is the size of a large vocabulary
 
 
 def _any_number_of(*choices: bytes) -> bytes:
@@ -27,7 +27,13 @@ def _any_number_of(*choices: bytes) -> bytes:
 
 
 def _run_pattern() -> bytes:
+    """Returns a pattern for a run of complete items, each with its trailing comma.
+
+    A regular expression cannot recurse, so the nesting is unrolled `_RUN_DEPTH` times. The pattern only finds where
+    items end, and msgspec validates them.
+    """
     string = rb'"%b"' % _any_number_of(rb'[^"\\]++', rb"\\.")
+    # This never matches, so nothing can nest below the innermost level.
     nested = rb"(?!)"
     for _ in range(_RUN_DEPTH):
         nested = rb"[\[{]%b[\]}]" % _any_number_of(rb'[^"\[\]{}]++', string, nested)
@@ -54,6 +60,8 @@ def check_count(count: int, limit: int, name: str) -> None:
 
 
 class _Decoder:
+    """A recursive-descent JSON parser that hands every run of small items to msgspec."""
+
     def __init__(self, body: bytes | bytearray) -> None:
         self._body = body
         self._offset = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
@@ -73,6 +81,7 @@ class _Decoder:
         return self._string() if first == b'"' else self._decode(b"", self._end_of(_SCALAR), b"")
 
     def _container(self, opening: bytes) -> object:
+        """Decodes an array or an object: a run of items at a time where it can, and otherwise one item."""
         closing = b"]" if opening == b"[" else b"}"
         items: Any = [] if opening == b"[" else {}
         add_all = items.extend if opening == b"[" else items.update
@@ -133,10 +142,12 @@ class _Decoder:
         check_count(self._arrays, MAX_BODY_ARRAYS, "arrays")
 
     def _decode(self, opening: bytes, end: int, closing: bytes) -> Any:
+        """Decodes the bytes up to `end`, wrapped in `opening` and `closing`, and moves the offset to `end`."""
         start, self._offset = self._offset, end
         try:
             return decode(opening + self._body[start:end] + closing)
         except ValueError as error:
+            # The error gives a position within the piece. Convert that to a position within the body.
             offset = start - len(opening)
             raise ValueError(re.sub(r"(?<=\(byte )\d+", lambda at: str(int(at[0]) + offset), str(error))) from None
 

@@ -26,7 +26,11 @@ def parse_in_slices(raw: object, schema: type[T]) -> T:
 
 
 def _is_long(value: object) -> bool:
-    return isinstance(value, list) and len(value) > len(next(_slices(value), value))
+    """Whether `value` is a list that takes more than one slice."""
+    if not isinstance(value, list):
+        return False
+    first_slice = next(_slices(value), value)
+    return len(first_slice) < len(value)
 
 
 def _convert_field(raw: dict[str, Any], field: FieldInfo) -> bool:

@@ -81,6 +81,7 @@ async def _next_chunk(
                 reservation.mark_arriving(stalls_at, lambda: None if timeout.expired() else timeout.reschedule(0))
             return await anext(stream, b"")
     except TimeoutError:
+        # The budget evicts an upload by moving its deadline to 0.
         if timeout.when() == 0:
             raise RequestError("The request body stalled while other requests needed its memory.", 503) from None
         _log.warning("Timed out a request whose body had stopped arriving")

@@ -13,14 +13,14 @@ from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.admin.named_tensors import temporary_file
 from headrace.service.protocol import limits
 
-_LENGTH_BYTES: Final = 8  # a safetensors file opens with the length of its header
+_LENGTH_BYTES: Final = 8  # A safetensors file opens with the length of its header.
 _WRITE_BYTES: Final = 1 << 20
 
 
 class TensorUpload:
-    """A safetensors file or a JSON object, told apart by the first bytes.
+    """An upload that is either a safetensors file or a JSON object.
 
-    The content type is unreliable, because `curl` labels every body as a form.
+    The first bytes tell which it is. The content type is unreliable, because `curl` labels every body as a form.
     """
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:

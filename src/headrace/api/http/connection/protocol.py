@@ -30,7 +30,8 @@ MAX_HEADERS: Final = 256
 MAX_PIPELINED: Final = 64
 MAX_PIPELINED_BYTES: Final = 1 << 20
 HEAD_SECONDS: Final = 30
-IDLE_SECONDS: Final = 120  # longer than clients keep an idle connection, so none is closed under a request
+# This is longer than clients keep an idle connection, so the server never closes one just as a request is sent on it.
+IDLE_SECONDS: Final = 120
 UNREAD_SECONDS: Final = 60
 
 _LINGER_SECONDS: Final = 10
@@ -72,7 +73,15 @@ class ProtocolFactory:
 
 
 class Http1Protocol(HttpToolsProtocol):
-    """One connection. `closes_at` applies while no request is being handled; `body_chunks` has a body's deadline."""
+    """One HTTP/1.1 connection.
+
+    Uvicorn parses the requests, and runs them one at a time. A request that arrives while another runs waits in
+    `pipeline`. This class adds the limits on a head's size and on the pipeline's length, and reports to the
+    `ConnectionTracker` whether the connection is waiting for its client.
+
+    The tracker closes the connection at `closes_at`. That deadline applies only while no request is being handled. The
+    deadline for a body is in `body_chunks`.
+    """
 
     def __init__(self, tracker: ConnectionTracker, **uvicorn_arguments: Any) -> None:
         # The parser calls `on_body` for each chunk. One read can hold 40,000, which is too many for a Python method.
@@ -83,7 +92,8 @@ class Http1Protocol(HttpToolsProtocol):
         self._tracker = tracker
         self._running: RequestResponseCycle | None = None
         self._in_head = self._in_body = self._done_reading = self._lingering = False
-        # reset by each complete head or body chunk, so it also bounds trailers and chunk extensions
+        # The bytes received since the last complete head or body chunk. Limiting them also bounds trailers and chunk
+        # extensions.
         self._head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -142,6 +152,7 @@ class Http1Protocol(HttpToolsProtocol):
         self.app = self._busy_reply() if overloaded else self.config.loaded_app
         super().on_headers_complete()
         self._in_head, self._in_body, self.closes_at = False, True, None
+        # Give Uvicorn a transport whose `close` lingers if the client may still be sending.
         lingering_transport = SimpleNamespace(
             write=self.transport.write, is_closing=self.transport.is_closing, close=self._close
         )
@@ -209,9 +220,10 @@ class Http1Protocol(HttpToolsProtocol):
             self._chunks.clear()
 
     def _yield_to_event_loop(self) -> None:
-        """Pauses reading for one turn.
+        """Pauses reading for one iteration of the event loop.
 
-        No handler throttles the rest of a rejected body, and the event loop would read it 32 times in a row.
+        The rest of a rejected body has no handler to throttle it. Without the pause, the event loop would read from
+        this socket 32 times in a row.
         """
         self.flow.pause_reading()
         self.loop.call_soon(lambda: None if self.transport.is_closing() else self.flow.resume_reading())
@@ -240,7 +252,9 @@ class Http1Protocol(HttpToolsProtocol):
         """
         self.pipeline.popleft()
         assert self._running, "requests are queued only behind one that runs"
-        self.cycle, self._in_body = self.pipeline[0][0] if self.pipeline else self._running, False
+        # Uvicorn keeps the newest request at the front of `pipeline`, and expects `cycle` to be that request's.
+        self.cycle = self.pipeline[0][0] if self.pipeline else self._running
+        self._in_body = False
         self._close_after_replies()
 
     def _close_after_replies(self) -> None:
@@ -276,9 +290,9 @@ class Http1Protocol(HttpToolsProtocol):
         return Response(body, 503, {"retry-after": "1", "connection": "close"}, "application/json")
 
     def _abandon_requests(self) -> None:
-        """Tells the running request of the disconnect.
+        """Tells the running request that the client has disconnected, and drops the queued ones.
 
-        Uvicorn tells only the newest, which in a pipeline is another.
+        Uvicorn tells only the newest request, which in a pipeline is not the one that is running.
         """
         if self._running is not None:
             self._running.disconnected = True

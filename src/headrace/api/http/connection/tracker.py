@@ -7,14 +7,14 @@ from typing import Final, Protocol
 
 from headrace.api.throttled_log import ThrottledLog
 
-MAX_BUFFERED_BYTES: Final = 256 << 20  # of unfinished headers, pipelined requests and unsent replies
+MAX_BUFFERED_BYTES: Final = 256 << 20  # the total size of unfinished headers, pipelined requests and unsent replies
 
 _SPARE_CONNECTIONS: Final = 32  # Ordinary requests never take these, so a health probe can always connect.
 _SWEEP_SECONDS: Final = 1.0
 
 
 class Connection(Protocol):
-    closes_at: float | None  # on the monotonic clock
+    closes_at: float | None  # the deadline, on the monotonic clock
 
     def buffered_bytes(self) -> int: ...
 
@@ -28,11 +28,18 @@ class Connection(Protocol):
 
 
 class ConnectionTracker:
+    """Knows every open connection, and which of them are waiting for their client.
+
+    A new connection over the limit evicts the one that has been silent longest. Once a second, `watch` closes the
+    connections that have passed their deadline, and sheds buffers if they are over budget.
+    """
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.log = ThrottledLog(logging.getLogger(__name__))
         self._buffered: dict[Connection, int] = {}  # every connection, with its bytes at the last sweep
-        self._waiting: dict[Connection, None] = {}  # those waiting for their client, the longest silent first
+        # The connections that wait for their client, the longest silent first.
+        self._waiting: dict[Connection, None] = {}
 
     @property
     def connections(self) -> list[Connection]:
@@ -71,7 +78,10 @@ class ConnectionTracker:
             self._shed_buffers()
 
     def _shed_buffers(self) -> None:
-        """Over budget, drops the connections with the largest buffers, unless those shrank since the last sweep."""
+        """Drops the connections with the largest buffers until the total is within the budget.
+
+        A connection whose buffer shrank since the last sweep is making progress, so it is spared.
+        """
         before, self._buffered = self._buffered, {each: each.buffered_bytes() for each in self._buffered}
         excess = sum(self._buffered.values()) - MAX_BUFFERED_BYTES
         if excess <= 0:

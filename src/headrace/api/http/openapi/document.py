@@ -14,6 +14,7 @@ from headrace.api.access import Access
 from headrace.api.http.openapi.schemas import Schemas
 from headrace.api.http.operation import JSON, Content, Contract, Operation, described
 from headrace.service.protocol.call import Placement
+from headrace.service.protocol.sampling import SamplingParams
 
 Node = dict[str, Any]
 
@@ -39,7 +40,7 @@ _ACCESS_RULES: Final = {
 
 @cache
 def document(operations: tuple[Operation, ...], api_key: bool, admin_key: bool) -> bytes:
-    """`api_key` and `admin_key` say which keys the server has."""
+    """Returns the OpenAPI document as JSON. `api_key` and `admin_key` say which keys the server has."""
     client = "apiKey" if api_key else None
     admin = "adminKey" if admin_key else client
     keys = {Access.PUBLIC: None, Access.CLIENT: client, Access.OPERATOR: admin, Access.ADMIN: admin}
@@ -63,11 +64,23 @@ def document(operations: tuple[Operation, ...], api_key: bool, admin_key: bool) 
         {
             "openapi": "3.1.0",
             "info": {"title": "Headrace", "version": __version__, "description": _DESCRIPTION},
-            "servers": [{"url": "."}],  # wherever a proxy has put it
+            "servers": [{"url": "."}],  # The URL is relative, so it also works behind a proxy.
             "paths": paths,
-            "components": {"schemas": schemas.finish(), "securitySchemes": schemes},
+            "components": {"schemas": _components(schemas), "securitySchemes": schemes},
         }
     )
+
+
+def _components(schemas: Schemas) -> Node:
+    """Finishes the schemas, and describes `sampling_params`, which `GenerateRequest` declares as a plain dict."""
+    sampling = schemas.of(SamplingParams | list[SamplingParams])
+    components = schemas.finish()
+    # The defaults depend on the server and the model, so the schema shows none.
+    for field in components["SamplingParams"]["properties"].values():
+        field.pop("default", None)
+    if generate := components.get("GenerateRequest"):
+        generate["properties"]["sampling_params"] = sampling
+    return components
 
 
 def _operation(operation: Operation, path: str, method: str, key: str | None, schemas: Schemas) -> Node:
@@ -115,4 +128,6 @@ def _content(schemas: Schemas, *alternatives: Content) -> Node:
     for content in alternatives:
         for media_type, python_type in content.items():
             allowed.setdefault(media_type, []).append(schemas.of(python_type))
-    return {media_type: {"schema": {"anyOf": each} if each[1:] else each[0]} for media_type, each in allowed.items()}
+    return {
+        media_type: {"schema": {"anyOf": each} if len(each) > 1 else each[0]} for media_type, each in allowed.items()
+    }

@@ -9,8 +9,6 @@ from typing import Any, Final, Union, get_args, get_origin, get_type_hints, is_t
 
 from msgspec.json import schema_components
 
-from headrace.service.protocol.sampling import SamplingParams
-
 Schema = dict[str, Any]
 
 _REFERENCE: Final = "#/components/schemas/{name}"
@@ -42,18 +40,12 @@ class Schemas:
 
     def finish(self) -> dict[str, Schema]:
         """Fills in the placeholders, and returns the components that the schemas refer to."""
-        sampling = self.of(SamplingParams | list[SamplingParams])
         schemas, components = schema_components([each for each, _ in self._placeholders], ref_template=_REFERENCE)
         for (_, placeholder), schema in zip(self._placeholders, schemas, strict=True):
             placeholder |= schema
         for typed_dict, schema in self._typed_dicts.items():
             assert typed_dict.__name__ not in components, f"two types are named {typed_dict.__name__}"
             components[typed_dict.__name__] = schema
-        # The real defaults come from the server and the model, and the service parses these after merging those in.
-        for field in components["SamplingParams"]["properties"].values():
-            field.pop("default", None)
-        if generate := components.get("GenerateRequest"):
-            generate["properties"]["sampling_params"] = sampling
         return components
 
     def _object(self, typed_dict: Any) -> Schema:

@@ -9,9 +9,11 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.utils.integers import ceil_div
+
 _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
-_BYTES_PER_VALUE: Final = 16  # to compare text and encoded JSON with counts of values
+_BYTES_PER_VALUE: Final = 16  # This many bytes of text or of encoded JSON count as one value.
 _SAMPLED_ITEMS: Final = 16
 _UNBOUNDED_TYPES: Final = (dict, list, str, Raw)
 
@@ -102,9 +104,10 @@ def _is_small(value: object) -> bool:
 
 
 def _estimate_bytes(value: object) -> int:
+    """Estimates the memory of `value`. A list's is extrapolated from a few evenly spaced items."""
     if isinstance(value, dict):
         return sum(map(_estimate_bytes, value.values()))
     if isinstance(value, list) and value:
-        sample = value[:: -(-len(value) // _SAMPLED_ITEMS)]
+        sample = value[:: ceil_div(len(value), _SAMPLED_ITEMS)]
         return sum(map(_estimate_bytes, sample)) * len(value) // len(sample)
     return 40 + (len(value) if isinstance(value, Raw | str) else 0)

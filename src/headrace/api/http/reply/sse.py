@@ -54,6 +54,11 @@ async def event_stream(
 
 
 class _EventStream:
+    """The ASGI response that writes a call's frames until they end, with keep-alive comments in between.
+
+    It owns the call. However the response ends, it closes the `Generation`, which aborts any unfinished samples.
+    """
+
     def __init__(
         self, submission: asyncio.Task[EventSource], error_frames: Callable[[RequestError], Iterable[Any]], named: bool
     ) -> None:
@@ -97,7 +102,7 @@ class _EventStream:
                 await send({"type": "http.response.body", "body": _COMMENT, "more_body": True})
 
     async def _send(self, send: Send, pieces: Iterable[bytes]) -> None:
-        self._is_sending = True  # a comment must not land in the middle of a frame
+        self._is_sending = True  # A comment must not land in the middle of a frame.
         await send_pieces(send, pieces)
         self._is_sending, self._sent_at = False, time.monotonic()
 
@@ -110,5 +115,6 @@ class _EventStream:
 
 def _abandon(submission: asyncio.Task[EventSource]) -> None:
     """Aborts the call, whether it is still being submitted or already generating."""
-    if not submission.cancel() and not submission.cancelled() and not submission.exception():
+    was_running = submission.cancel()
+    if not was_running and not submission.cancelled() and not submission.exception():
         submission.result().generation.close()

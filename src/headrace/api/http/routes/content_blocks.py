@@ -44,6 +44,11 @@ class BlockWriter(Protocol):
 async def respond_in_blocks(
     service: Service, call: Call, writer: BlockWriter, field_names: Mapping[str, str]
 ) -> ASGIApp:
+    """Submits `call`, and returns its streamed or full response.
+
+    `field_names` maps `/generate`'s field names to this API's, for error messages.
+    """
+
     async def submit() -> Generation:
         try:
             return await service.submit(call)
@@ -63,6 +68,11 @@ async def respond_in_blocks(
 
 
 class _BlockStream:
+    """Groups a sample's pieces into blocks, and passes them to a `BlockWriter`.
+
+    A block ends when the kind of piece changes. Each tool call is a block of its own.
+    """
+
     def __init__(self, generation: Generation, writer: BlockWriter) -> None:
         self._generation = generation
         self._writer = writer

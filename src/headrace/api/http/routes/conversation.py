@@ -16,7 +16,7 @@ class MessageBuilder:
     """Merges consecutive items of one role into one message, because many templates require roles to alternate."""
 
     def __init__(self) -> None:
-        self._messages: list[Message] = []  # with each text as a list of its parts
+        self._messages: list[Message] = []  # Until `messages` joins them, each text field holds a list of parts.
 
     def messages(self) -> list[Message]:
         return [each | {key: _content(each[key]) for key in _TEXT_FIELDS if key in each} for each in self._messages]
@@ -46,8 +46,13 @@ def image_part(url: str) -> Part:
 
 def merge_texts(parts: Iterable[Part], separator: str) -> list[Part]:
     """Joins each run of consecutive texts with `separator`."""
-    grouped = groupby(parts, lambda part: isinstance(part, str))
-    return [part for is_text, run in grouped for part in ([separator.join(map(str, run))] if is_text else run)]
+    merged: list[Part] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            merged.append(separator.join(map(str, run)))
+        else:
+            merged.extend(run)
+    return merged
 
 
 def _content(parts: list[Part]) -> str | list[Part]:

@@ -47,7 +47,7 @@ class EmbeddingsRequest(EmbeddingOptions, kw_only=True):
 class RerankRequest(EmbeddingOptions, kw_only=True):
     query: str
     documents: list[str]
-    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 for all
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 returns every document.
     return_documents: bool = True
 
 
@@ -140,6 +140,7 @@ async def _check_special_tokens(service: Service, sources: Sequence[str | list[i
     (with_special,), (without_special,) = [
         await service.tokenize(["a"], add_special_tokens) for add_special_tokens in (True, False)
     ]
+    # The tokenizer puts its special token at the start of a text, or else at the end.
     end, verb = (0, "begin") if with_special[:1] != without_special[:1] else (-1, "end")
     if with_special != without_special and any(ids and ids[end] != with_special[end] for ids in sources):
         problem = f"`input` holds token ids that do not {verb} with this model's marker, {with_special[end]}."

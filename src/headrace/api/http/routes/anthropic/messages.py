@@ -51,7 +51,7 @@ _STOP_REASONS: Final[dict[str, StopReason]] = {
     "length": "max_tokens",
     "abort": "pause_turn",
 }
-_SIGNATURE: Final = "unsigned"  # some clients drop a thinking block whose signature is empty
+_SIGNATURE: Final = "unsigned"  # Some clients drop a thinking block whose signature is empty.
 
 
 class TokenCount(Struct):
@@ -89,6 +89,8 @@ async def count_tokens(raw_request: HttpRequest) -> ASGIApp:
 
 
 class _MessageWriter:
+    """The `BlockWriter` of the Messages API. It yields the stream's events, and builds the full message meanwhile."""
+
     def __init__(self, rid: str, model: str, max_tokens: int) -> None:
         self._rid = rid
         self._model = model

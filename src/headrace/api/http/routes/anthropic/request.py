@@ -217,7 +217,7 @@ def _parts(content: object, where: str, images: bool = True) -> list[Part]:
         match block:
             case {"type": "text", "text": str(text)}:
                 parts.append(text)
-            case {"type": "tool_reference", "tool_name": str(name)}:  # the prompt already lists every tool
+            case {"type": "tool_reference", "tool_name": str(name)}:  # The prompt already lists every tool.
                 parts.append(f"The tool {name} is available.")
             case {"type": "image"} if images:
                 parts.append(_image(block, f"{where}[{index}]"))

@@ -56,12 +56,14 @@ async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
 
 
 class _ChatWriter:
+    """The `ChoiceWriter` of chat completions. It formats a choice's message or delta, and its logprobs."""
+
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest) -> None:
         self._request = request
-        self._num_tool_calls: Counter[int] = Counter()  # streamed so far, by sample
+        self._num_tool_calls: Counter[int] = Counter()  # the tool calls streamed so far, by sample index
         self._unsent_reasoning: defaultdict[int, list[Piece]] = defaultdict(list)
 
     def full(self, generation: Generation, delta: Delta) -> ChatContent:

@@ -59,7 +59,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
     def conversation(self) -> Conversation:
         think, effort = self._thinking()
-        # DeepSeek's `continue_final_message`
+        # `prefix` is DeepSeek's name for `continue_final_message`.
         is_prefix = bool(self.messages) and self.messages[-1].get("prefix") is True
         return Conversation(
             messages=self.messages,
@@ -79,9 +79,9 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         return replace(self.to_call(prompts, chat=True), document=self.document)
 
     def _thinking(self) -> tuple[bool | None, str | None]:
-        """Returns whether to reason, and the effort.
+        """Returns whether to reason, and the reasoning effort.
 
-        As in SGLang, `thinking` wins and `reasoning_effort` comes last.
+        Three fields can set these. As in SGLang, `thinking` overrides `reasoning`, which overrides `reasoning_effort`.
         """
         reasoning, thinking = self.reasoning, self.thinking
         if isinstance(reasoning, bool):

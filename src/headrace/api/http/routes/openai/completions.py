@@ -60,6 +60,11 @@ async def completions(raw_request: HttpRequest) -> ASGIApp:
 
 
 class _CompletionWriter:
+    """The `ChoiceWriter` of completions.
+
+    It formats a choice's text and logprobs, after the prompt's if `echo` is set.
+    """
+
     full_object = chunk_object = "text_completion"
 
     def __init__(self, echoed_prompts: list[PromptSource] | None, with_logprobs: bool) -> None:

@@ -10,15 +10,15 @@ from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol.call import Placement
 from headrace.service.protocol.limits import check_limit
 
-_MAX_CHOICE_CHARS: Final = 40_000  # over all choices, so that they fit the regex size limit once escaped
+_MAX_CHOICE_CHARS: Final = 40_000  # the total length of all choices, which must fit the regex size limit once escaped
 
 _Json = str | dict[str, Any] | None
 _Choices = Annotated[list[str], Meta(max_length=_MAX_CHOICE_CHARS // 4)] | None
 
 
 class RequestedGrammar(Struct, frozen=True):
-    field: str  # as the client named it
-    kind: str  # the key of `sampling_params` that takes it
+    field: str  # the request field, as the client named it
+    kind: str  # the key of `sampling_params` that takes this kind of grammar
     source: str | dict[str, Any]
 
 
@@ -31,6 +31,8 @@ class StructuredOutputs(Struct, frozen=True):
     structural_tag: _Json = None
 
 
+# This inherits the routing fields only to pass them on to `OpenAIRequest`. A msgspec struct cannot have two bases that
+# both declare fields.
 class GrammarFields(Placement, kw_only=True):
     response_format: dict[str, Any] | None = None
     json_schema: _Json = None

@@ -21,7 +21,7 @@ from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
 from headrace.service.service import Service
 
-Fields = dict[str, Any]  # an envelope or a sample, which takes one of the forms in `reply_types`
+Fields = dict[str, Any]  # a reply, a chunk or a choice, in one of the forms in `reply_types`
 ChoiceContent = Mapping[str, object]
 
 
@@ -40,6 +40,11 @@ class ChoiceWriter(Protocol):
 async def respond(
     service: Service, request: OpenAIRequest, call: Call, writer: ChoiceWriter, field_names: Mapping[str, str]
 ) -> ASGIApp:
+    """Submits `call`, and returns its streamed or full response.
+
+    `field_names` maps `/generate`'s field names to this API's, for error messages.
+    """
+
     async def submit() -> _ReplyBuilder:
         try:
             generation = await service.submit(call)
@@ -57,6 +62,11 @@ async def respond(
 
 
 class _ReplyBuilder:
+    """Reads a generation, and builds the full reply or the chunks of a stream.
+
+    The `ChoiceWriter` supplies each choice's content. This class adds the envelope, the finish reason and the usage.
+    """
+
     def __init__(self, request: OpenAIRequest, generation: Generation, writer: ChoiceWriter, model: str) -> None:
         self.generation = generation
         self._writer = writer
@@ -64,7 +74,8 @@ class _ReplyBuilder:
         self._options = request.stream_options or StreamOptions()
         self._finished = False
         self._head = {
-            # `/abort_request` accepts this id.
+            # `/abort_request` accepts this id. With a list of `rid`s, the call's first id is a hidden parent, so the
+            # reply shows the first prompt's id.
             "id": generation.names[1 if isinstance(request.rid, list) else 0],
             "object": writer.chunk_object if request.stream else writer.full_object,
             "created": int(time.time()),
@@ -84,6 +95,7 @@ class _ReplyBuilder:
         }
 
     async def chunks(self) -> list[Fields] | None:
+        """Waits for new output, and returns its chunks. Returns None once the stream has ended."""
         if self._finished:
             return None
         deltas = await self.generation.read()

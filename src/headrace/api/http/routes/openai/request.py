@@ -39,7 +39,7 @@ _ALIASES: Final = {
 }
 _BUDGET_FIELDS: Final = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 _ACCEPTED_REPEAT_LAST_N: Final = (-1, 64)  # llama-server's whole context, and its default
-_MAX_BIASES: Final = Meta(max_length=1 << 19)  # beyond any vocabulary
+_MAX_BIASES: Final = Meta(max_length=1 << 19)  # This is larger than any vocabulary.
 
 _Biases = Annotated[dict[str, float | bool], _MAX_BIASES] | Annotated[list[tuple[int, float | bool]], _MAX_BIASES]
 _Budget = Annotated[int, Meta(ge=-1, lt=2**62)]
@@ -147,6 +147,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
         return True
 
     def _sampling_field_names(self) -> dict[str, str]:
+        """Maps each `sampling_params` key to the field that supplies it, which is an alias if the client used one."""
         length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names = {**_SAMPLING_FIELDS, "max_new_tokens": length}
         for native, (other, default) in _ALIASES.items():

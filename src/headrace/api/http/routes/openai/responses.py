@@ -96,6 +96,12 @@ def _find(store: ResponseStore, rid: str, field: str) -> StoredResponse:
 
 
 class _ResponseWriter:
+    """The `BlockWriter` of the Responses API.
+
+    It yields the stream's events, and builds the response object meanwhile. `finish` also stores the response, unless
+    the request turned `store` off.
+    """
+
     def __init__(
         self, head: Event, messages: list[Message], tool_names: dict[str, dict[str, str]], store: ResponseStore
     ) -> None:

@@ -26,6 +26,20 @@ from headrace.service.protocol.limits import check_limit
 Item = dict[str, Any]
 
 _MAX_METADATA_BYTES: Final = 1 << 16
+_ECHOED_FIELDS: Final = (
+    "instructions",
+    "previous_response_id",
+    "store",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning",
+    "metadata",
+    "background",
+)
 
 
 class _Text(Struct):
@@ -57,12 +71,16 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     background: bool = False
 
     def messages(self, history: list[Message]) -> list[Message]:
-        """Returns the history and the new input. The instructions are left out, because they do not carry over."""
+        """Returns the history and the new input.
+
+        The instructions are left out, because they do not carry over to a request that names this response as its
+        `previous_response_id`.
+        """
         return history + as_messages(
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
-    def call(self, rid: str, messages: list[Message]) -> Call:
+    def call(self, response_id: str, messages: list[Message]) -> Call:
         self._reject_unsupported()
         check_limit("metadata", len(encode(self.metadata)), _MAX_METADATA_BYTES, "bytes")
         effort = self.reasoning.effort or self.reasoning_effort
@@ -79,7 +97,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             response_format=self._response_format(),
             n=1,
         )
-        secret_id = None if self.rid else rid  # Anyone who knows the id can read the stored response.
+        # Anyone who knows the response's id can read the stored response, so `/requests` must not show that id.
+        secret_id = None if self.rid else response_id
         return self.to_call(as_chat.prompts([conversation], LogprobRequest()), chat=True, secret_id=secret_id)
 
     def field_names(self) -> dict[str, str]:
@@ -90,9 +109,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
 
     def echo(self) -> Item:
         """Returns the request settings that a response echoes."""
-        names = ("instructions", "previous_response_id", "store", "max_output_tokens", "temperature", "top_p")
-        more = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "metadata", "background")
-        settings = {name: to_builtins(getattr(self, name)) for name in (*names, *more)}
+        settings = {name: to_builtins(getattr(self, name)) for name in _ECHOED_FIELDS}
         return settings | {"text": {"format": self.text.format or {"type": "text"}}, "truncation": "disabled"}
 
     def _response_format(self) -> dict[str, Any] | None:
@@ -110,8 +127,9 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             "n_cmpl": self.n_cmpl not in (None, 1),
             "return_token_ids": self.return_token_ids,
         }
-        for name in filter(requested.get, requested):
-            raise unsupported(name)
+        for name, is_requested in requested.items():
+            if is_requested:
+                raise unsupported(name)
 
 
 def as_messages(items: list[Item]) -> list[Message]:

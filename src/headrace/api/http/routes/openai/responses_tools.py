@@ -19,8 +19,8 @@ class Tool(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    tools: "list[Tool] | UnsetType" = UNSET  # of a namespace
-    external_web_access: bool | UnsetType | None = UNSET  # of a web search
+    tools: "list[Tool] | UnsetType" = UNSET  # the members, if this tool is a namespace
+    external_web_access: bool | UnsetType | None = UNSET  # Only a web search tool has this field.
 
 
 def flat_name(namespace: object, name: str) -> str:

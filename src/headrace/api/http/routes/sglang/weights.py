@@ -84,9 +84,8 @@ async def update_from_tensor(raw_request: HttpRequest) -> Response:
     with service.weights.track_payload() as payload:
         async with service.weights.upload_slots:
             upload = await TensorUpload.open(raw_request.starlette, service.info.model.weight_bytes)
-            return _update_response(
-                await (_from_pickle if upload.is_json else _from_file)(raw_request, payload, upload)
-            )
+            apply_update = _from_pickle if upload.is_json else _from_file
+            return _update_response(await apply_update(raw_request, payload, upload))
 
 
 async def _from_file(raw_request: HttpRequest, payload: TensorPayload, upload: TensorUpload) -> ControlReply:
@@ -107,7 +106,8 @@ def _query_options(raw_request: HttpRequest) -> requests.UpdateOptions:
 async def _from_pickle(raw_request: HttpRequest, payload: TensorPayload, upload: TensorUpload) -> ControlReply:
     if not raw_request.service.args.server.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
-    async with raw_request.service.weights.large_pickle_lock if await upload.is_large() else nullcontext():
+    lock = raw_request.service.weights.large_pickle_lock if await upload.is_large() else nullcontext()
+    async with lock:
         return await _apply_pickle(raw_request, payload, upload)
 
 
@@ -115,6 +115,7 @@ async def _apply_pickle(raw_request: HttpRequest, payload: TensorPayload, upload
     rest, extracted = await asyncio.to_thread(_extract_pickle, await upload.read())
     raw_request.set_body(rest)
     update = await raw_request.json(requests.PickledUpdate)
+    # `_extract_pickle` left an empty string in place of the pickle that it took out.
     pickles = [each or extracted for each in update.serialized_named_tensors]
     pickle = await asyncio.to_thread(
         join_rank_pickles, "serialized_named_tensors", pickles, raw_request.service.args.tp_size

@@ -28,7 +28,7 @@ _POLICY: Final = (
 _HEADERS: Final = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",  # so that no script outlives an upgrade
+    "cache-control": "no-cache",  # This keeps a cached script from outliving an upgrade of the server.
 }
 
 
