@@ -144,7 +144,7 @@ def test_a_call_that_is_alone_in_the_queue_is_not_searched_for_others(monkeypatc
 
 
 def test_a_compiled_grammar_reaches_a_large_call_a_slice_at_a_time(monkeypatch):
-    monkeypatch.setattr("headrace.engine.grammar_jobs.RESULTS_PER_TURN", 8)
+    monkeypatch.setattr("headrace.engine.grammar_jobs.MAX_RESULTS_PER_STEP", 8)
     rig = Rig(batch_slots=2)
     call(rig, "large", 0, prompts=1, n=20, grammar=Grammar("regex", "3"))
     for job in rig.compiles:

@@ -28,7 +28,7 @@ TIMEOUT_VARIABLES: Final = {
     "running_timeout": "SGLANG_REQ_RUNNING_TIMEOUT",
 }
 _MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
-_TEXT: Final = (inspect.StrType, inspect.DictType)
+_TEXT_TYPES: Final = (inspect.StrType, inspect.DictType)
 # The order of the flags in `--help` and in info replies, by struct and group. A group may have flags of both structs.
 _SECTIONS: Final = (
     (ModelArgs, "Model"), (ModelArgs, "RL"), (ModelArgs, "LoRA"), (ModelArgs, "Speculative decoding"),
@@ -48,8 +48,8 @@ class Flag(msgspec.Struct, frozen=True):
     description: str
     aliases: tuple[str, ...]
     secret: bool
-    from_file: bool  # the value may be the path of a YAML file
-    default: Any  # None if there is none
+    from_file: bool  # whether the value may be the path of a YAML file
+    default: Any  # the default value, or None if the flag has none
     annotation: Any
     kind: inspect.Type  # the annotation without its `| None`
 
@@ -76,7 +76,9 @@ def resolve_name(name: str, *, prefixes: bool = False) -> str:
     known = _spellings()
     if name in known:
         return known[name]
-    matches = sorted({main for spelling, main in known.items() if prefixes and name and spelling.startswith(name)})
+    matches = sorted(
+        {canonical for spelling, canonical in known.items() if prefixes and name and spelling.startswith(name)}
+    )
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -92,7 +94,8 @@ def resolve_name(name: str, *, prefixes: bool = False) -> str:
 def parse_launch_args(options: Mapping[str, Any]) -> ModelArgs:
     """Builds a model's settings, with its server's as `server`, from one flat mapping of typed or text values.
 
-    None or blank text leaves a flag unset; a blank key is an error.
+    None or blank text leaves a flag unset, except that a blank API key is an error. SGLang's other flags are accepted,
+    ignored or refused as `sglang_flags.py` says. Some flags fall back to an environment variable.
     """
     values: dict[str, Any] = {}
     ignored = []
@@ -144,7 +147,9 @@ def public_args(args: ModelArgs) -> dict[str, Any]:
 
 def public_command(argv: Iterable[str]) -> str:
     """Returns the launch command with its keys hidden, under whichever alias or prefix they were given."""
-    secret_names = [spelling for spelling, main in _spellings().items() if main in flags() and flags()[main].secret]
+    secret_names = [
+        spelling for spelling, canonical in _spellings().items() if canonical in flags() and flags()[canonical].secret
+    ]
     words, hiding = [], False
     for word in argv:
         if word.startswith("--"):
@@ -175,6 +180,7 @@ def _describe(owner: type[ServerArgs | ModelArgs], field: msgspec.structs.FieldI
 
 @cache
 def _spellings() -> Mapping[str, str]:
+    """Maps every accepted spelling of a flag, including aliases and SGLang's flags, to its canonical name."""
     sglang_names = (
         *sglang_flags.ALWAYS_ON,
         *sglang_flags.IGNORED,
@@ -201,13 +207,15 @@ def _is_off(value: Any) -> bool:
 def _leaves_unset(flag: Flag, value: Any) -> bool:
     """Returns whether `value` means "unset".
 
-    Launchers write that in many ways, but a text flag takes them literally.
+    Launch scripts write that as "false", "none", "[]" and so on. Such words count only for a flag that is off by
+    default, and never for a flag that takes free text or JSON, which reads them literally.
     """
-    can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
+    can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT_TYPES)
     return value is None or value == "" or (can_be_off and _is_off(value))
 
 
 def _require_neutral(name: str, value: Any) -> None:
+    """Refuses one of SGLang's unsupported flags, unless it has a value that changes nothing."""
     neutral = sglang_flags.UNSUPPORTED[name]
     if str(value) not in neutral:
         advice = f"Set it to {' or '.join(neutral)}, or leave it out." if neutral else "Leave it out."
@@ -215,6 +223,7 @@ def _require_neutral(name: str, value: Any) -> None:
 
 
 def _setting(flag: Flag, value: Any) -> dict[str, Any]:
+    """Returns `{name: converted value}`, or an empty dict if the value is bad and the flag is a lenient one."""
     try:
         return {flag.name: _convert(flag, value)}
     except LaunchError as error:

@@ -47,9 +47,9 @@ def formatter(log_format: str) -> logging.Formatter:
 
 
 def start_logging(log_format: object, rank: int | None = None) -> None:
-    """Installs the log handler. `log_format` is the raw option, since parsing the flags already logs.
+    """Installs the log handler. If `rank` is given, every line includes it.
 
-    A `rank` is added to every line.
+    `log_format` is the option as the user gave it, because logging must work while the flags are being validated.
     """
     handler = logging.StreamHandler()
     if str(log_format).lower() == "json":
@@ -77,6 +77,8 @@ def log_stray_output() -> None:
 
 
 class _LoggedLines(io.TextIOBase):
+    """A replacement for `sys.stderr` that logs each complete line that is written to it."""
+
     def __init__(self) -> None:
         self._partial_line = ""
         self._logger = logging.getLogger("stderr")

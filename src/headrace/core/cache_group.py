@@ -35,10 +35,10 @@ class PoolSpec(Struct, frozen=True):
 class BufferedDecodes(Struct, frozen=True, gc=False):
     """A host-offloaded group's input to a step."""
 
-    num_reqs: int  # this many leading requests decode one token from a device buffer, not from their whole KV
+    num_reqs: int  # the number of leading requests that decode from a device buffer, and not from their whole KV
 
 
 class BufferMisses(Struct, frozen=True, gc=False):
     """A host-offloaded group's output from a step."""
 
-    keys: int  # fetched from the host pool into device buffers, over all layers
+    keys: int  # the number of keys fetched from the host pool into device buffers, over all layers

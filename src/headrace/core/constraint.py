@@ -12,17 +12,17 @@ class Thinking(Struct, frozen=True, gc=False):
 
     start: str
     end: str
-    begun: bool  # reasoning is under way from the first token; otherwise only the start marker begins it
-    budget: int | None = None  # reasoning tokens, after which the end marker is forced
+    begun: bool  # whether the answer starts inside the reasoning section, without the start marker
+    budget: int | None = None  # the number of reasoning tokens after which the end marker is forced
 
 
 class Grammar(Struct, frozen=True, gc=False):
     """The source of a constraint. `kind` is also the name of the request field that carried it."""
 
     kind: GrammarKind | Literal["tools", "thinking_budget"]
-    text: str  # empty for a `thinking_budget`, which leaves the answer itself free
-    thinking: Thinking | None = None  # the grammar does not apply to the reasoning section
-    leads: tuple[str, ...] = ()  # markers; the grammar applies to the text that follows one of them
+    text: str  # the grammar's source; empty for a `thinking_budget`, which leaves the answer itself free
+    thinking: Thinking | None = None  # the reasoning section, to which the grammar does not apply
+    leads: tuple[str, ...] = ()  # trigger markers; if there are any, the grammar applies to the text that follows one
 
 
 class Constraint(Protocol):

@@ -1,8 +1,10 @@
 """Control tasks: generators for control calls that are too slow to run under the scheduler's lock.
 
-A task's own code runs under that lock, so it may use the scheduler and must be quick. The task yields whatever it has
-to wait for. It returns its reply's message, alone or with a document, or raises a `HeadraceError` to fail only its own
-call.
+A task's own code runs under that lock, so it may use the scheduler and must be quick. To wait, it yields an `Until`
+condition, or delegates slow work to `offload`. `ControlTaskRunner` resumes it when the wait is over.
+
+A task returns its reply's message, or a pair of the message and the reply's `document`. If it raises a
+`HeadraceError`, only its own call fails.
 """
 
 from collections.abc import Callable, Generator
@@ -17,11 +19,13 @@ T = TypeVar("T")
 class Until(Enum):
     """The conditions that a control task can yield to wait for."""
 
-    EXCLUSIVE = auto()  # every task that asked earlier has ended, and later ones wait until this one ends
-    # Only after `EXCLUSIVE`. No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE`
-    # again.
+    # Every task that yielded this earlier has ended. Tasks that yield it later wait until this one ends.
+    EXCLUSIVE = auto()
+    # No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE` again. A task must have
+    # yielded `EXCLUSIVE` before it yields this.
     DRAINED = auto()
-    REPLICAS_READY = auto()  # every replica has reached this point; the yield raises if one has failed instead
+    # Every data-parallel replica has reached this point. If one has failed instead, the yield raises.
+    REPLICAS_READY = auto()
 
 
 TaskSteps = Generator[Until | Callable[[], Any], Any, T]

@@ -22,9 +22,10 @@ MessageParts = tuple[str | Field, ...]
 
 
 class RequestError(HeadraceError):
-    """One call failed, and `status` is the HTTP status that says how.
+    """One API call failed, and `status` is the HTTP status that says how.
 
-    A message that mentions request fields is given in parts. `field`, the one at fault, defaults to the first of them.
+    A message that mentions request fields is given as a tuple of strings and `Field`s, so that each API can put in its
+    own field names. `field` is the one at fault, and defaults to the first that the message mentions.
     """
 
     def __init__(self, message: str | MessageParts, status: int, field: str | None = None) -> None:

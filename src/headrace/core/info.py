@@ -8,7 +8,7 @@ from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.multimodal import ImageInfo
 from headrace.core.step import pages_for, pages_spanned
 
-Pooling = Literal["first", "mean", "last"]  # over an input's tokens
+Pooling = Literal["first", "mean", "last"]  # how the vectors of an input's tokens become one
 BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks, or a block whole pages
 Token = Annotated[int, Meta(ge=0)]
 
@@ -19,8 +19,8 @@ class DiffusionInfo(Struct, frozen=True):
     A token attends to its whole block and all earlier blocks, and its logits predict its own position.
     """
 
-    size: int  # tokens in a block
-    mask_token: int  # fills the positions that have not been sampled yet
+    size: int  # the number of tokens in a block
+    mask_token: int  # the token that fills the positions that have not been sampled yet
 
 
 class EmbeddingInfo(Struct, frozen=True, kw_only=True):
@@ -28,11 +28,11 @@ class EmbeddingInfo(Struct, frozen=True, kw_only=True):
 
     pooling: Pooling
     normalize: bool
-    width: int
+    width: int  # the length of the output vector
     max_tokens: int  # the checkpoint's own limit, which may be below what its position embeddings allow
-    whole_prompts: bool  # an input must run in one step, without chunked prefill or the prefix cache
-    lower_case: bool
-    token_types: int
+    whole_prompts: bool  # whether an input must run in one step, without chunked prefill or the prefix cache
+    lower_case: bool  # whether texts are lower-cased before they are tokenized
+    token_types: int  # the number of token type ids that the model knows
     labels: tuple[str, ...]  # a classifier's labels; the output vector holds their logits
     sigmoid: bool  # whether a sigmoid turns a cross-encoder's logit into its score
 
@@ -43,11 +43,11 @@ class ModelInfo(Struct, frozen=True):
     model_type: str
     architectures: tuple[str, ...]
     vocab_size: int
-    eos_token_ids: tuple[int, ...]  # from both `config.json` and `generation_config.json`
+    eos_token_ids: tuple[int, ...]  # the EOS ids of both `config.json` and `generation_config.json`
     bos_token_id: int | None
     pad_token_id: int | None
     sampling_defaults: dict[str, float]  # any of temperature, top_p, top_k, min_p and repetition_penalty
-    dtype: str  # of the weights in memory
+    dtype: str  # the dtype of the weights in memory
     weight_bytes: int
     embedding: EmbeddingInfo | None = None
     load_format: str = "safetensors"
@@ -59,9 +59,9 @@ class Limits(Struct, frozen=True):
     """The engine's capacities, with every launch argument that was left unset resolved to a number."""
 
     context_length: int
-    pools: tuple[PoolSpec, ...]  # one for each cache group
+    pools: tuple[PoolSpec, ...]  # the KV pool of each cache group
     max_running_requests: int
-    chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
+    chunked_prefill_size: int  # the positive number of prompt tokens in a step; decode tokens come on top
     max_adapters: int = 0  # LoRA adapter slots; 0 if LoRA is off
     max_adapter_rank: int = 256
     block: int = 0  # a diffusion model's block size; 0 for any other model
@@ -94,9 +94,10 @@ class Limits(Struct, frozen=True):
         return self.max_tokens_with(0)
 
     def max_tokens_with(self, prompt: int) -> int:
-        """Returns `max_request_tokens` for a prompt of this length.
+        """Returns the maximum length of a prompt and its output together, for a prompt of `prompt` tokens.
 
-        A request may outgrow a sliding-window pool, and an answer-window pool in which that fits beside its prompt.
+        Most pools must hold the whole sequence, and so limit its length. A sliding-window pool never does, because it
+        reuses pages. Neither does an answer-window pool that has room for this prompt and one window.
         """
         longest = self.context_length
         for pool in self.pools:
@@ -113,6 +114,6 @@ class EngineInfo(Struct, frozen=True):
     limits: Limits
     tokenizer_folder: str
     device: str  # "cpu" or "cuda"
-    accelerator: str  # for display, such as "cpu (avx2, 2 threads)"
+    accelerator: str  # a description for display, such as "cpu (avx2, 2 threads)"
     kv_bytes: int
-    provenance: str = ""  # for HiCache: a hash of everything at launch that determines the KV cache's bits
+    provenance: str = ""  # a hash of everything at launch that determines the KV's bits; HiCache keys pages by it

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 Namespace = tuple[str, ...]
 
-_NAMED_PARTS: Final = 4  # a salt, an extra key, and an adapter's name and identity
+# A client's namespace has at most this many parts: a salt, an extra key, and an adapter's name and identity.
+_NAMED_PARTS: Final = 4
 
 
 def with_long_rope(namespace: Namespace) -> Namespace:
@@ -14,10 +15,12 @@ def with_long_rope(namespace: Namespace) -> Namespace:
 
     The result has more parts than any namespace that a client can name, so the two cannot collide.
     """
-    return (*(namespace + ("",) * _NAMED_PARTS)[:_NAMED_PARTS], "long rope")
+    padded = namespace + ("",) * _NAMED_PARTS
+    return (*padded[:_NAMED_PARTS], "long rope")
 
 
 def without_adapter(namespace: Namespace) -> Namespace:
+    """Returns `namespace` without the two parts that name a LoRA adapter."""
     return namespace[:2] + namespace[_NAMED_PARTS:]
 
 
@@ -46,9 +49,9 @@ class KvAllocation(Struct, eq=False):
     batch_slot: int
     groups: tuple[GroupAllocation, ...]
     page_tables: tuple[list[int], ...]  # the `table` of each of `groups`, as a `ScheduledRequest` takes them
-    namespace: Namespace | None  # the prefix cache namespace; None shares nothing
+    namespace: Namespace | None  # the prefix cache namespace, or None if the pages are not shared
     epoch: int  # the prefix cache's epoch at admission; KV from an earlier epoch is never shared again
-    copies: list[KvCopy] = []  # revoked before any page is freed
+    copies: list[KvCopy] = []  # the copies in progress, which are revoked before any page is freed
     saved: int = 0  # how many pages have been offered to HiCache
 
     @property

@@ -7,11 +7,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-PageBytes = NDArray[np.uint8]  # [pages, KV heads, `KvLayout.head_bytes`], so ranks hold slices of axis 1
+PageBytes = NDArray[np.uint8]  # [pages, KV heads, `KvLayout.head_bytes`]; tensor parallelism splits the heads
 
 
 class KvLayout(Struct, frozen=True):
-    """Pools with equal layouts can exchange pages."""
+    """How a pool lays out a page in bytes. Only pools with equal layouts can exchange pages."""
 
     backend: str
     dtype: str

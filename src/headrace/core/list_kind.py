@@ -19,6 +19,7 @@ class ListKind(Enum):
     kind without being changed.
     """
 
+    # Each value is (label, load, waits_for, holds_kv, blocks_idle). The last two default to False and True.
     GRAMMAR = ("grammar", Load.DEFERRED, "its grammar to compile")
     WAITING = ("waiting", Load.CAPACITY, "a batch slot and KV pages")  # new or retracted
     CHUNKED = ("chunked", Load.RUNNING, "the rest of its chunked prefill", True)
@@ -37,13 +38,14 @@ class ListKind(Enum):
     PD_PREALLOC = ("pd_prealloc", Load.DEFERRED, "its prefill worker to be ready")
     PD_RECEIVING = ("pd_receiving", Load.DEFERRED, "its KV to arrive", True)
     PD_RETRACTED = ("pd_retracted", Load.CAPACITY, "a batch slot and KV pages, to compute its lost KV here")
-    PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")  # after the pause, like `PD_RETRACTED`
+    # A pause has retracted these requests. Once it ends, they compute their lost KV here too.
+    PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")
 
     _value_: str
     load: Load
-    waits_for: str  # completes "Its requests wait for ..."
-    holds_kv: bool  # a request that holds KV pages also holds a batch slot
-    blocks_idle: bool
+    waits_for: str  # a phrase that completes "Its requests wait for ..."
+    holds_kv: bool  # whether its requests hold KV pages, and with them a batch slot
+    blocks_idle: bool  # whether its requests keep the scheduler from counting as idle
 
     def __new__(
         cls, label: str, load: Load, waits_for: str, holds_kv: bool = False, blocks_idle: bool = True

@@ -1,4 +1,9 @@
-"""The messages that an engine receives and sends."""
+"""The messages that an engine receives and sends.
+
+The service sends a `Message`, and the engine answers with an `EngineUpdate` after every change. A *control call* is a
+message that gets exactly one `ControlReply`. Its `call` field is a number that the sender chooses, and that the reply
+repeats.
+"""
 
 from typing import Final, Literal
 
@@ -17,10 +22,10 @@ from headrace.core.weight_messages import AdapterCall, WeightCall
 class Bootstrap(Struct, frozen=True, gc=False):
     """Pairs a request on a prefill worker with its peer request on a decode worker."""
 
-    host: str  # of the prefill worker
+    host: str  # the prefill worker's host
     port: int
-    room: int
-    prefill_rank: int | None = None  # which of that server's replicas; None derives it from `room`
+    room: int  # the bootstrap room, a number that both peer requests carry
+    prefill_rank: int | None = None  # the prefill server's data-parallel rank, or None to derive it from `room`
 
 
 class ChainLink(Struct, frozen=True, gc=False):
@@ -30,7 +35,7 @@ class ChainLink(Struct, frozen=True, gc=False):
     chain.
     """
 
-    chain: str  # one of each link's `parents`
+    chain: str  # the chain's id, which every link has among its `parents`
     index: int
     budget: int  # the maximum number of output tokens for all links together
 
@@ -38,24 +43,27 @@ class ChainLink(Struct, frozen=True, gc=False):
 class GenerateReq(Struct, frozen=True, gc=False):
     """One sample of one prompt. The sender has checked that it fits the context length and the KV cache."""
 
-    serial: int  # chosen by the sender, rising and never reused; outputs carry it
+    serial: int  # a rising number that the sender chooses and never reuses; outputs carry it
     rid: str
     prompt: list[int]
     sampler: Sampler
     stop: StopRule
     parents: tuple[str, ...] = ()  # the ids of the batch and of the `n > 1` prompt that it came from
     logprobs: LogprobOptions | None = None
-    stream_interval: int | None = None  # tokens per output; None reports only the first token and the end
-    cache_namespace: tuple[str, ...] = ()  # two salts, then any adapter's identity; prefixes are shared only within one
+    stream_interval: int | None = None  # the tokens in each output, or None to report only the first token and the end
+    # Only requests in the same namespace share prefixes. It consists of the request's cache salt and extra key, and
+    # then the name and identity of any LoRA adapter.
+    cache_namespace: tuple[str, ...] = ()
     grammar: Grammar | None = None
-    priority: int = 0  # higher goes first
-    priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
-    pin: str | None = None  # on finishing, pin the request's KV under this name, replacing the name's earlier pin
-    withhold: bool = False  # on finishing, hold the final output back until a `ReleaseReplyReq`
-    token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
+    priority: int = 0  # the scheduling priority; higher goes first
+    priority_label: str = ""  # the priority's label in metrics; the sender keeps the number of labels small
+    pin: str | None = None  # the name under which its KV stays pinned after it ends, replacing any earlier pin
+    withhold: bool = False  # whether its final output is held back until a `ReleaseReplyReq`
+    token_types: tuple[int, ...] = ()  # the token type id of each prompt token, or empty if all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0
-    bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
-    mm_items: tuple[MultiModalItem, ...] = ()  # ordered by `start`; `prompt` has placeholder tokens there
+    bootstrap: Bootstrap | None = None  # the link to a peer request; with None, this worker serves the whole request
+    # The items by `start`; `prompt` has placeholder tokens at their positions.
+    mm_items: tuple[MultiModalItem, ...] = ()
     link: ChainLink | None = None
 
 
@@ -76,7 +84,7 @@ class ReachedLength(Struct, frozen=True, tag="length"):
 class Aborted(Struct, frozen=True, tag="abort"):
     message: str
     status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
-    by_constraint: bool = False  # the request's grammar could not go on
+    by_constraint: bool = False  # whether the cause is that the request's grammar could not go on
     parts: MessageParts = ()  # `message` in parts, if it mentions a field of the request
 
 
@@ -94,7 +102,7 @@ class AbortReq(Struct, frozen=True, tag=True):
     abort_all: bool = False
     prefix: bool = False
     reason: Aborted = ABORTED_ON_REQUEST
-    limit: int | None = None  # abort at most this many in each list, so that a large call can leave in slices
+    limit: int | None = None  # the most requests to abort in each list, so that a large call can leave in slices
 
     def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
         """Returns whether this abort covers a request.
@@ -113,7 +121,7 @@ class AbortReq(Struct, frozen=True, tag=True):
 class FlushReq(Struct, frozen=True, tag=True):
     """Empty the prefix cache once the engine is idle, or fail after `timeout` seconds."""
 
-    call: int  # echoed by the `ControlReply`
+    call: int  # the number that the `ControlReply` repeats
     timeout: float = 0.0
 
 
@@ -132,7 +140,7 @@ class ContinueReq(Struct, frozen=True, tag=True):
 
 
 class RelabelReq(Struct, frozen=True, tag=True):
-    """Stamp later steps with another weight version."""
+    """Set the weight version that later steps report, without changing any weights."""
 
     call: int
     weight_version: str
@@ -146,11 +154,11 @@ class WatchCacheReq(Struct, frozen=True, tag=True):
 
 
 class TraceReq(Struct, frozen=True, tag=True):
-    """Trace `steps` steps, after skipping `skip`. The reply comes at the end, with a Chrome trace as `document`."""
+    """Profile `steps` steps, after skipping `skip`. The reply comes at the end, with a Chrome trace as `document`."""
 
     call: int
     skip: int = 0
-    steps: int | None = None  # None goes on until an `EndTraceReq`
+    steps: int | None = None  # the number of steps, or None to go on until an `EndTraceReq`
 
 
 class EndTraceReq(Struct, frozen=True, tag=True):
@@ -162,11 +170,14 @@ class ListRequestsReq(Struct, frozen=True, tag=True):
 
     call: int
     limit: int  # how many requests to list from the head of each list
-    rid: str | None = None  # list only the requests that an abort of this id would end
+    rid: str | None = None  # an id that limits the listing to the requests that an abort of it would end
 
 
 class CommitReq(Struct, frozen=True, tag=True):
-    """Commit or refuse a call that a replica answered as staged. `call` is the number of the staged call."""
+    """Tell a data-parallel replica whether to go on with a call that it has answered as `staged`.
+
+    `call` is the number of the staged call. With a `refusal`, the call fails with that message instead.
+    """
 
     call: int
     refusal: str | None = None
@@ -264,8 +275,8 @@ class FinishInfo(Struct, frozen=True, gc=False):
     weight_spans: list[WeightSpan]
     timings: Timings
     prefill_spans: list[WeightSpan] | None = None  # the versions of the prompt's KV, if enabled and computed
-    drafts: DraftCounts | None = None  # set under speculative decoding, once the request has decoded
-    transferred: TransferStats | None = None  # set on a prefill worker, once all KV is sent
+    drafts: DraftCounts | None = None  # the speculative decoding counts, once the request has decoded
+    transferred: TransferStats | None = None  # the KV transfer's size and duration, once a prefill worker has sent it
     timeline: list[TimelineEntry] = []
 
 
@@ -273,15 +284,16 @@ class RequestOutput(Struct, gc=False):
     """One request's new output. Exactly one of a request's outputs has `finish_info`, and it is the last."""
 
     serial: int
-    tokens: list[int]  # a stop token is included
+    tokens: list[int]  # the new tokens, including any stop token
     weight_version: str
     cached_tokens: int
     num_retractions: int
-    logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
-    prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
+    logprobs: list[TokenLogprob] | None = None  # the logprobs of each of `tokens`
+    # The logprobs of the prompt's tokens from `prompt_start + 1` on. Only the first output has them.
+    prompt_logprobs: list[TokenLogprob] | None = None
     finish_info: FinishInfo | None = None
-    withheld: FinishInfo | None = None  # what a `ReleaseReplyReq` will release; no tokens follow
-    embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
+    withheld: FinishInfo | None = None  # the finish info that a `ReleaseReplyReq` will release; no more tokens follow
+    embedding: bytes = b""  # an embedding model's float32 vector, in the final output
     restored: RestoredPrefix | None = None
 
 
@@ -289,8 +301,8 @@ class ControlReply(Struct, frozen=True):
     call: int
     success: bool
     message: str
-    document: bytes = b""
-    staged: bool = False  # nothing has changed yet, and the call waits for a `CommitReq`
+    document: bytes = b""  # the call's encoded result, if it has one
+    staged: bool = False  # whether the call is only prepared, and now waits for a `CommitReq`
 
 
 class EngineUpdate(Struct, tag=True):

@@ -5,6 +5,9 @@ from typing import Final
 
 from msgspec import Struct
 
+from headrace.utils.integers import ceil_div
+
+# A pseudo-token is an id beyond any vocabulary, which stands for the content of one multimodal item.
 FIRST_PSEUDO_TOKEN: Final = 1 << 62
 
 
@@ -16,7 +19,7 @@ class MultiModalItem(Struct, frozen=True, gc=False):
     length: int
     height: int
     width: int
-    pixels: bytes  # RGB, row by row
+    pixels: bytes  # the RGB bytes, row by row
 
     @property
     def end(self) -> int:
@@ -42,8 +45,8 @@ class TileLayout(Struct, frozen=True, tag=True):
     """The image is scaled and cut into square tiles. A final tile holds a thumbnail of the whole image."""
 
     tile: int
-    longest_edge: int | None  # None leaves its scale as it is
-    split: bool  # if false, there is only the thumbnail
+    longest_edge: int | None  # the length that the longest edge is scaled to, or None to keep the image's size
+    split: bool  # whether to cut tiles at all; if not, there is only the thumbnail
 
 
 class DynamicResolutionLayout(Struct, frozen=True, tag=True):
@@ -51,7 +54,7 @@ class DynamicResolutionLayout(Struct, frozen=True, tag=True):
 
     min_pixels: int
     max_pixels: int
-    frames: int  # a patch holds this many copies of its pixels
+    frames: int  # the number of copies of its pixels that a patch holds (the temporal patch size)
 
 
 class TileRowLayout(Struct, frozen=True, tag=True):
@@ -61,9 +64,9 @@ class TileRowLayout(Struct, frozen=True, tag=True):
     token ends the global view.
     """
 
-    view: int
+    view: int  # the side of the global view in pixels
     tile: int
-    tile_counts: tuple[int, int] | None  # the minimum and maximum; with None, there is only the global view
+    tile_counts: tuple[int, int] | None  # the minimum and maximum number of tiles, or None for only the global view
     background: tuple[int, int, int] | None  # the color that pads the global view; None stretches the image instead
 
 
@@ -74,17 +77,18 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     placeholder: int  # the token that stands for one image embedding in a prompt
     layout: ImageLayout
     patch: int  # the patch size in pixels
-    merge: int  # patches along the side of a token
+    merge: int  # the number of patches along each side of the square that becomes one token
     resample: int  # Pillow's number for the filter
     # The vision encoder's input is `pixel * scale + offset`, for each channel.
     scale: tuple[float, ...]
     offset: tuple[float, ...]
-    bare_chat: bool = False  # the model was trained without a chat template, on images and then an instruction
-    modes: tuple[tuple[str, ImageLayout], ...] = ()  # what a request may choose by name, in place of `layout`
+    bare_chat: bool = False  # whether the model expects images and then an instruction, with no chat template
+    # The layouts that a request may choose by name, in place of `layout`.
+    modes: tuple[tuple[str, ImageLayout], ...] = ()
 
     @property
     def cell(self) -> int:
-        """Pixels along the side of a token."""
+        """The side, in pixels, of the square that becomes one token."""
         return self.patch * self.merge
 
     def tile_row_tokens(self, side: int, squares: int) -> int:
@@ -92,8 +96,8 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
 
         Leftover patches that do not fill a token still get one.
         """
-        lines = -(-(side // self.patch) // self.merge)
-        return lines * (squares * lines + 1)
+        lines = ceil_div(side // self.patch, self.merge)
+        return lines * (squares * lines + 1)  # Each line of tokens ends with a newline token.
 
 
 class Patches(Struct, frozen=True):

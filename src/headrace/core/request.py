@@ -19,12 +19,13 @@ class FairnessTurn(Struct, gc=False):
     """The requests of one call that share a turn in the round robin among calls. See `scheduler/fairness.py`."""
 
     round: int
-    is_repeat: bool  # its call has had a turn before
-    size: int = 1  # how many requests share it so far
+    is_repeat: bool  # whether its call has had a turn before
+    size: int = 1  # the number of requests that share this turn so far
 
 
 _NO_TURN: Final = FairnessTurn(0, False)
-_NOT_YET: Final[Any] = ()  # stands in for a list until the first admission, so that a waiting request stays small
+# This stands in for a list until the first admission, so that a waiting request stays small.
+_NOT_YET: Final[Any] = ()
 
 
 class Request:
@@ -50,6 +51,7 @@ class Request:
         "drafts",
         "edits_logits",
         "embedding",
+        "fairness_turn",
         "first_token_at",
         "has_slow_masks",
         "logprobs",
@@ -72,7 +74,6 @@ class Request:
         "timeline",
         "tokens",
         "transferred",
-        "turn",
         "version",
         "version_starts",
         "withheld",
@@ -88,9 +89,9 @@ class Request:
         """`prompt`, if given, is the `tokens` list of a waiting sample of the same prompt, which this one shares."""
         self.spec = spec
         self.serial = spec.serial
-        self.owner: ListKind | None = None
+        self.owner: ListKind | None = None  # the list that the request is in
         self.timeline = Timeline()
-        self.turn = _NO_TURN  # set on arrival
+        self.fairness_turn = _NO_TURN  # `Intake` sets this on arrival.
 
         # The prompt, then the committed output. Until `unshare_tokens`, the samples of one prompt share this list.
         self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.mm_items) if spec.mm_items else spec.prompt)
@@ -106,25 +107,27 @@ class Request:
         self.stop_matcher = stop_matcher
         self.constraint: Constraint | None = None
         self.allowed: bytes | None = None  # the constraint's mask for the next token
-        self.ask_for_mask: Callable[[Request], None] | None = None  # asks another thread to compute `allowed`
-        self.awaits_mask = False  # `allowed` is out of date, and only that thread may touch the constraint
-        self.has_slow_masks = False
+        self.ask_for_mask: Callable[[Request], None] | None = None  # a hook that has another thread compute `allowed`
+        self.awaits_mask = False  # whether that thread is computing `allowed`; only it may then touch `constraint`
+        self.has_slow_masks = False  # whether its latest mask took a long time to compute
         # Whether the logit mask depends on the previous token, so that no step can be planned before that is known.
         self.needs_last_token = bool(spec.grammar or spec.sampler.ngram_ban)
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
-        self.cancel_wait: Callable[[], object] | None = None  # cancels the outside work that the request waits for
+        self.cancel_wait: Callable[[], object] | None = None  # a hook that cancels the outside work that it waits for
 
         self.version: str | None = None  # the weight version that generated the latest token
-        self.version_starts: list[tuple[str, int]] = _NOT_YET  # each version, with its first output token
-        self.prefill_spans: list[WeightSpan] | None = None  # as of its latest complete prefill
-        self.logprobs: list[TokenLogprob] = _NOT_YET  # not yet reported
+        # Each weight version, with the index of its first output token.
+        self.version_starts: list[tuple[str, int]] = _NOT_YET
+        # The weight versions of the prompt's KV, as of the latest prefill.
+        self.prefill_spans: list[WeightSpan] | None = None
+        self.logprobs: list[TokenLogprob] = _NOT_YET  # the output logprobs that have not been reported yet
         self.prompt_logprobs: list[TokenLogprob] = _NOT_YET
         self.embedding = b""
         self.reported = self.prompt_length  # the tokens before this position have been sent to the client
-        self.next_report = self.prompt_length + 1
-        self.withheld: FinishInfo | None = None
+        self.next_report = self.prompt_length + 1  # the length at which the next output is due
+        self.withheld: FinishInfo | None = None  # the finish info, while the final output is held back
 
-        self.cached_tokens = 0
+        self.cached_tokens = 0  # the length of the prefix cache hit at the first admission
         self.restored: RestoredPrefix | None = None
         self.num_retractions = 0
         self.drafts: DraftCounts | None = None

@@ -19,7 +19,7 @@ class NgramBan(Struct, frozen=True, gc=False):
 
     size: int
     window: int
-    exempt: frozenset[int]
+    exempt: frozenset[int]  # the tokens that are never banned
     vocab_size: int
 
 
@@ -37,12 +37,12 @@ class Sampler(Struct, frozen=True, gc=False):
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # in [0, 2**63)
-    sample_index: int = 0  # which of `n` samples
+    sample_index: int = 0  # this sample's index among the `n` samples of its prompt
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
-    ngram_ban: NgramBan | None = None  # a runner gets it as `LogitEdits.banned`
+    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token and its bias, with no token repeated
+    ngram_ban: NgramBan | None = None  # the n-gram ban, which the scheduler turns into `LogitEdits.banned`
 
     @property
     def penalizes(self) -> bool:
@@ -52,12 +52,12 @@ class Sampler(Struct, frozen=True, gc=False):
 class StopRule(Struct, frozen=True, gc=False):
     """A request's stop conditions. None of them applies before `min_new_tokens`."""
 
-    max_new_tokens: int  # 0 only computes the prompt
+    max_new_tokens: int  # the output limit; with 0, only the prompt is computed
     min_new_tokens: int = 0
-    token_ids: frozenset[int] = frozenset()  # with the model's EOS ids, unless they are ignored
+    token_ids: frozenset[int] = frozenset()  # the stop tokens, including the model's EOS ids unless it ignores them
     strings: tuple[str, ...] = ()
     regexes: tuple[str, ...] = ()
-    skip_special_tokens: bool = True  # how the text that `strings` and `regexes` see is decoded
+    skip_special_tokens: bool = True  # whether special tokens are left out of the text that the patterns see
     shown_tokens: frozenset[int] = frozenset()  # special tokens that are never skipped, because a parser reads them
 
 
@@ -79,7 +79,7 @@ class StopMatcher(Protocol):
 class LogprobOptions(Struct, frozen=True, gc=False):
     top: int = 0  # how many of the likeliest tokens to list
     token_ids: tuple[int, ...] = ()  # tokens whose logprobs are returned at every position
-    prompt_start: int | None = None  # return prompt logprobs after this position; None returns none
+    prompt_start: int | None = None  # the position after which prompt logprobs are returned, or None for none
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
@@ -91,8 +91,8 @@ class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
 
     token: int
     logprob: float
-    packed_top: bytes = b""
-    packed_asked: bytes = b""
+    packed_top: bytes = b""  # the bytes behind `top`
+    packed_asked: bytes = b""  # the bytes behind `asked`
 
     def __post_init__(self) -> None:
         if len(self.packed_top) % _TOP_ENTRY.size or len(self.packed_asked) % 8:

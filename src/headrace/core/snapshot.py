@@ -9,7 +9,7 @@ from headrace.core.list_kind import ListKind, Load
 class ListStats(Struct, frozen=True, gc=False):
     requests: int = 0
     tokens: int = 0  # the sum of the requests' lengths, each counted when it joined
-    by_priority: dict[str, int] = {}  # requests by `GenerateReq.priority_label`, where they have one
+    by_priority: dict[str, int] = {}  # the number of requests with each `GenerateReq.priority_label`
 
 
 class PoolStats(Struct, frozen=True, gc=False):
@@ -32,19 +32,21 @@ class Totals(Struct, gc=False):
 
     received_requests: int = 0
     received_tokens: int = 0
-    admitted_prompt_tokens: int = 0  # at first admission
+    admitted_prompt_tokens: int = 0  # prompt tokens, counted at each request's first admission
     cached_prompt_tokens: int = 0  # the part of those that the prefix cache held
-    prefill_tokens: int = 0  # computed, recomputation included
+    prefill_tokens: int = 0  # tokens that prefill computed, including those recomputed after a retraction
     prefill_steps: int = 0
     prefill_seconds: float = 0.0
     generated_tokens: int = 0
     retractions: int = 0
     retracted_input_tokens: int = 0
     retracted_output_tokens: int = 0
-    verify_steps: int = 0  # these three add up every request's `DraftCounts`
+    # The next three are the sums of every request's `DraftCounts`.
+    verify_steps: int = 0
     proposed_drafts: int = 0
     accepted_drafts: int = 0
-    transfers: int = 0  # these three add up every request's `TransferStats`
+    # The next three count the KV transfers, and sum their `TransferStats`.
+    transfers: int = 0
     transfer_bytes: int = 0
     transfer_seconds: float = 0.0
     bootstrap_failures: int = 0  # disaggregated requests that failed before the decode worker allocated KV
@@ -54,8 +56,8 @@ class Totals(Struct, gc=False):
 
 
 class Snapshot(Struct, frozen=True):
-    lists: dict[ListKind, ListStats]  # every kind
-    pools: tuple[PoolStats, ...]  # one for each cache group
+    lists: dict[ListKind, ListStats]  # the size of every request list, including the empty ones
+    pools: tuple[PoolStats, ...]  # the occupancy of each cache group's pool
     totals: Totals
     max_running_requests: int
     weight_version: str
@@ -64,7 +66,7 @@ class Snapshot(Struct, frozen=True):
     tokens_per_second: float  # the recent generation rate; 0 when idle
     recent_cache_hit_rate: float  # the prefix cache hit rate of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
-    asleep: bool = False  # the engine's memory is released, so no step can run; `paused` is then true as well
+    asleep: bool = False  # whether the engine's memory is released, so that no step can run; implies `paused`
 
     @property
     def pool(self) -> PoolStats:
@@ -91,4 +93,5 @@ class Snapshot(Struct, frozen=True):
         return sum(stats.tokens for kind, stats in self.lists.items() if kind.load is load)
 
     def pressure(self, load: Load) -> float:
+        """Returns the number of requests with this kind of load, as a fraction of the batch slots."""
         return self.requests(load) / self.max_running_requests

@@ -15,11 +15,13 @@ PAGE_TOKENS: Final = 16
 
 # Stands for the token that the previous step, which is still in flight, samples for the same batch slot.
 PENDING_TOKEN: Final = -1
+# The `answer_start` of a model without an answer window. It lies beyond every position.
 NO_ANSWER: Final = 2**31 - 1
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    """Returns how many pages hold this many tokens. It is called too often to go through `ceil_div`."""
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 def pages_spanned(tokens: int) -> int:
@@ -30,13 +32,13 @@ def pages_spanned(tokens: int) -> int:
 class LogitEdits(Struct, gc=False):
     """The part of sampling that changes from one token to the next."""
 
-    history: list[int]  # what the penalties count: the output so far, or nothing if there are none
+    history: list[int]  # the output so far, for the penalties to count; empty if there are no penalties
     banned: frozenset[int] = frozenset()
-    allowed: bytes | None = None  # token t may be sampled if bit t % 8 of byte t // 8 is set
+    allowed: bytes | None = None  # the grammar's mask: token t may be sampled if bit t % 8 of byte t // 8 is set
 
 
 class PromptLogprobsRequest(Struct, gc=False):
-    """Asks for prompt logprobs: that of `targets[i]`, from the unedited logits of scheduled token `first + i`."""
+    """Asks for the logprob of each `targets[i]`, under the unedited logits of the scheduled token `first + i`."""
 
     first: int
     targets: list[int]
@@ -49,7 +51,7 @@ class DraftToken(Struct, gc=False):
     """
 
     token: int
-    edits: LogitEdits | None  # for sampling the token after this one
+    edits: LogitEdits | None  # the edits for sampling the token after this one
 
 
 class MaskedPosition(Struct, gc=False):
@@ -69,19 +71,19 @@ class DenoisingStep(Struct, gc=False):
 class ScheduledRequest(Struct, gc=False):
     """One request's part of a step: compute KV for `tokens` from position `start`, then optionally sample."""
 
-    batch_slot: int  # below `max_running_requests`; the request keeps it for as long as `allocation` is unchanged
-    allocation: int  # the `KvAllocation`'s serial, never reused; the pages of computed tokens change only with it
+    batch_slot: int  # the request's batch slot, below `max_running_requests`; it changes only with `allocation`
+    allocation: int  # the `KvAllocation`'s unique serial; while it stays the same, computed tokens keep their pages
     start: int
     tokens: list[int]
-    page_tables: tuple[list[int], ...]  # one per cache group; borrowed, so valid only during `launch`
-    sampler: Sampler | None  # samples the token after the last one; None samples nothing
+    page_tables: tuple[list[int], ...]  # each cache group's page table, which is valid only during `launch`
+    sampler: Sampler | None  # the sampler for the token after the last of `tokens`, or None to sample nothing
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
     prompt_logprobs: PromptLogprobsRequest | None = None
-    token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
-    adapter: int = 0  # as in `GenerateReq`
-    draft_tokens: Sequence[DraftToken] = ()  # follow `tokens`
-    # all of the request's items; `tokens` and `prompt_logprobs` have their pseudo-tokens
+    token_types: tuple[int, ...] = ()  # the token type id of each of `tokens`, or empty if all are 0
+    adapter: int = 0  # the slot of the request's LoRA adapter, or 0 for none
+    draft_tokens: Sequence[DraftToken] = ()  # the draft tokens to verify, which follow `tokens`
+    # All of the request's multimodal items. In `tokens` and `prompt_logprobs`, their pseudo-tokens stand for them.
     mm_items: Sequence[MultiModalItem] = ()
     denoising: DenoisingStep | None = None
     answer_start: int = NO_ANSWER  # the prompt's length, for a model with an answer window
@@ -89,14 +91,19 @@ class ScheduledRequest(Struct, gc=False):
 
 
 class DraftSlots(Struct, gc=False):
-    """A decoding request that has KV slots for draft tokens. All fields are borrowed, and valid only in `launch`."""
+    """A decoding request for which a drafter may propose tokens, because it has KV slots for them.
+
+    The fields refer to the scheduler's own objects, so they are valid only during `launch`.
+    """
 
     scheduled_req: ScheduledRequest
-    max_draft_tokens: int  # the maximum number of draft tokens
+    max_draft_tokens: int
     spec: GenerateReq
     tokens: list[int]  # the prompt and the output
-    constraint: Constraint | None  # a drafter that advances it must roll it back
-    scope: Hashable  # requests share prefixes only where this is equal; a flush, an update or a sleep changes it
+    constraint: Constraint | None  # the request's grammar matcher; a drafter that advances it must roll it back
+    # Two requests may share a prefix only if their scopes are equal. A cache flush, a weight update or a release of
+    # memory changes every scope.
+    scope: Hashable
 
 
 class StepPlan(Struct):
@@ -107,11 +114,12 @@ class StepPlan(Struct):
 
     scheduled_reqs: list[ScheduledRequest]
     weight_version: str
-    draft_slots: Sequence[DraftSlots] = ()  # for speculative decoding
+    draft_slots: Sequence[DraftSlots] = ()  # the requests that may get draft tokens, under speculative decoding
     draft_token_budget: int = 0  # how many draft tokens the step can hold in all
     # The vision encoder inputs that the next prefill chunk waits for. `scheduled_reqs` may then be empty.
     encoder_inputs: Sequence[MultiModalItem] = ()
-    group_inputs: dict[int, BufferedDecodes] = {}  # by cache group, for those that need more than page tables
+    # Extra inputs by cache group, for groups that need more than page tables.
+    group_inputs: dict[int, BufferedDecodes] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -123,11 +131,11 @@ class StepResult(Struct):
 
     # For each request: its sampled token and one more for each accepted draft token, or one for each masked position.
     tokens: list[list[int]]
-    logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
-    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptLogprobsRequest.targets`
-    errors: dict[int, str] = {}  # an error fails only that request
-    embeddings: dict[int, bytes] = {}  # float32, pooled over the input up to the end of this chunk
-    group_outputs: Mapping[int, BufferMisses] = {}  # by cache group
+    logprobs: dict[int, list[TokenLogprob]] = {}  # the logprobs of each of `tokens`
+    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # the logprobs of `PromptLogprobsRequest.targets`
+    errors: dict[int, str] = {}  # error messages, each of which fails only its own request
+    embeddings: dict[int, bytes] = {}  # float32 vectors, pooled over the input up to the end of this chunk
+    group_outputs: Mapping[int, BufferMisses] = {}  # extra outputs, keyed by cache group and not by request
 
 
 class LaunchedStep(Protocol):

@@ -12,9 +12,9 @@ KEPT_AT_EACH_END: Final = 12
 
 class TimelineEntry(Struct, frozen=True, gc=False):
     kind: ListKind
-    entered_at: float  # on the scheduler's clock
+    entered_at: float  # the time of entry, on the scheduler's clock
     seconds: float
-    times: int = 1  # above 1 if the entry sums several from the middle of a long timeline
+    times: int = 1  # the number of entries that this one sums; above 1 only in the middle of a long timeline
 
 
 _NOTHING_FOLDED: Final[Mapping[ListKind, TimelineEntry]] = {}
@@ -45,12 +45,14 @@ class Timeline:
         self._current, self._entered_at = kind, now
 
     def until(self, now: float) -> list[TimelineEntry]:
+        """Returns the entries so far, with the current one ending at `now`."""
         if self._current is None:
             return []
         current = TimelineEntry(self._current, self._entered_at, now - self._entered_at)
         return [*self._ended[:KEPT_AT_EACH_END], *self._folded.values(), *self._ended[KEPT_AT_EACH_END:], current]
 
     def _fold(self, entry: TimelineEntry) -> None:
+        """Adds an entry from the middle of the timeline to the sum for its list."""
         if earlier := self._folded.get(entry.kind):
             entry = TimelineEntry(entry.kind, earlier.entered_at, earlier.seconds + entry.seconds, earlier.times + 1)
         self._folded = {**self._folded, entry.kind: entry}

@@ -19,7 +19,7 @@ class UpdateFromDiskReq(Struct, frozen=True, tag=True):
 
 
 class UpdateFromFileReq(Struct, frozen=True, tag=True):
-    """Some tensors in one safetensors file, which the sender may delete once it has the reply."""
+    """Update weights from a safetensors file, which the sender may delete once it has the reply."""
 
     call: int
     path: str
@@ -28,7 +28,7 @@ class UpdateFromFileReq(Struct, frozen=True, tag=True):
 
 
 class UpdateFromPickleReq(Struct, frozen=True, tag=True):
-    """Pickled tensors in SGLang's format: named tensors, or one flattened bucket of them."""
+    """Update weights from a pickle in SGLang's format: named tensors, or one flattened bucket of them."""
 
     call: int
     pickle: bytes
@@ -55,6 +55,8 @@ class UpdateFromGroupReq(Struct, frozen=True, tag=True):
 
 
 class JoinGroupReq(Struct, frozen=True, tag=True):
+    """Join a trainer's `torch.distributed` process group, over which it will broadcast weights."""
+
     call: int
     group_name: str
     master_address: str
@@ -70,6 +72,8 @@ class LeaveGroupReq(Struct, frozen=True, tag=True):
 
 
 class BeginUpdateReq(Struct, frozen=True, tag=True):
+    """Open an update transaction. The updates that follow take effect together, at the `EndUpdateReq`."""
+
     call: int
 
 
@@ -87,7 +91,7 @@ class EndUpdateReq(Struct, frozen=True, tag=True):
 
 
 class ReadWeightReq(Struct, frozen=True, tag=True):
-    """The reply's `document` is JSON: a matrix's first `count` rows, or a vector's first `count` values."""
+    """Read a matrix's first `count` rows or a vector's first `count` values, as JSON in the reply's `document`."""
 
     call: int
     name: str
@@ -121,7 +125,7 @@ WeightCall = (
 
 
 class LoadAdapterReq(Struct, frozen=True, tag=True):
-    """The sender chooses an empty slot, from 1 to `Limits.max_adapters`."""
+    """Load a LoRA adapter into an empty slot, which the sender chooses from 1 to `Limits.max_adapters`."""
 
     call: int
     slot: int

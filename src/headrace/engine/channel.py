@@ -28,7 +28,7 @@ class Failed(Struct, tag=True):
 
 
 class LogLine(Struct, tag=True):
-    """Logged by the front end, so that both processes follow one logging set-up."""
+    """A log record of the engine's process. The front end logs it, so that both follow one logging set-up."""
 
     name: str
     level: int
@@ -39,7 +39,11 @@ FromEngine = EngineUpdate | Launched | Failed | LogLine
 
 
 class Channel(Generic[Sent, Received]):
-    """`send` never blocks, so neither a step nor the event loop waits for the other process to read."""
+    """One end of a connection that carries MessagePack messages. Iterate over it to receive them.
+
+    A thread does the writing, so `send` never blocks. Neither a step nor the event loop has to wait for the other
+    process to read.
+    """
 
     def __init__(self, connection: Connection, received: Any) -> None:
         self._connection = connection

@@ -16,15 +16,16 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_CLOSING_SECONDS: Final = 60  # enough to load a model's weights; a download may take longer, and is safe to abandon
+# This is long enough to load a model's weights. A download may take longer, but it is safe to abandon.
+_CLOSING_SECONDS: Final = 60
 
 Start = Callable[[Callable[[], Any]], Future[Any]]
 
 
-class _Run(Struct, eq=False):
+class _RunningTask(Struct, eq=False):
     call: int
     task: ControlTask
-    awaited: Until | Future[Any] | None = None
+    awaited: Until | Future[Any] | None = None  # what the task last yielded to wait for, or None before it starts
 
 
 def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
@@ -59,7 +60,15 @@ def _commit_result(call: CommitReq) -> Future[None]:
 
 
 class ControlTaskRunner:
-    """The `ControlPlugin` that runs control tasks. Calls `wake`, from any thread, when `take_replies` has work."""
+    """The `ControlPlugin` that runs control tasks, which are the generators of `core/control_task.py`.
+
+    `handle` creates a task for a call. The engine calls `take_replies` after every change, which resumes each task
+    whose wait is over, until it yields again or ends. When a wait ends outside the engine's thread, this class calls
+    `wake`, so that the engine calls `take_replies` again.
+
+    With `replicated`, a task that yields `Until.REPLICAS_READY` sends a staged reply. It goes on when the service,
+    having heard from every replica, sends a `CommitReq`.
+    """
 
     def __init__(
         self,
@@ -74,16 +83,17 @@ class ControlTaskRunner:
         self._scheduler = scheduler
         self._wake = wake
         self._start = start
-        self._runs: list[_Run] = []
-        self._turns: deque[_Run] = deque()  # the tasks that yielded `Until.EXCLUSIVE`; the first one has its turn
+        self._runs: list[_RunningTask] = []
+        # The tasks that yielded `Until.EXCLUSIVE`, in order. Only the first of them may go on.
+        self._exclusive_queue: deque[_RunningTask] = deque()
 
     def handle(self, call: ControlCall) -> None:
         if isinstance(call, CommitReq):
             run = next(run for run in self._runs if run.call == call.call)
             run.awaited = _commit_result(call)
             return
-        tasks = (system.task_for(call) for system in self._handlers)
-        self._runs += [_Run(call.call, task) for task in tasks if task]
+        tasks = (handler.task_for(call) for handler in self._handlers)
+        self._runs += [_RunningTask(call.call, task) for task in tasks if task]
 
     def take_replies(self) -> list[ControlReply]:
         replies = []
@@ -95,20 +105,21 @@ class ControlTaskRunner:
         return replies
 
     def close(self) -> None:
-        """Waits for offloaded work. Python aborts if it exits while a thread is in a kernel."""
+        """Waits for work on other threads, because Python aborts if it exits while a thread is in a kernel."""
         wait([run.awaited for run in self._runs if isinstance(run.awaited, Future)], _CLOSING_SECONDS)
 
-    def _is_due(self, run: _Run) -> bool:
+    def _is_due(self, run: _RunningTask) -> bool:
         match run.awaited:
             case Until.EXCLUSIVE:
-                return self._turns[0] is run
+                return self._exclusive_queue[0] is run
             case Until.DRAINED:
                 return not self._scheduler.in_flight_steps
             case Until.REPLICAS_READY:
                 return not self._replicated
         return run.awaited is None or run.awaited.done()
 
-    def _resume(self, run: _Run) -> ControlReply | None:
+    def _resume(self, run: _RunningTask) -> ControlReply | None:
+        """Runs a task up to its next yield. Returns a reply if the task has ended or is now staged."""
         done = run.awaited if isinstance(run.awaited, Future) else None
         try:
             if done and (failure := done.exception()):
@@ -126,24 +137,25 @@ class ControlTaskRunner:
         self._await(run, wanted)
         return None
 
-    def _await(self, run: _Run, wanted: Until | Callable[[], Any]) -> None:
+    def _await(self, run: _RunningTask, wanted: Until | Callable[[], Any]) -> None:
+        """Starts the work that a task has yielded, or begins its wait for a condition."""
         if not isinstance(wanted, Until):
             run.awaited = self._start(wanted)
             run.awaited.add_done_callback(lambda _: self._wake())
             return
         run.awaited = wanted
         if wanted is Until.DRAINED:
-            assert self._turns[0] is run
+            assert self._exclusive_queue[0] is run
             self._scheduler.steps_blocked = True
-        elif run in self._turns:
+        elif run in self._exclusive_queue:  # Yielding `EXCLUSIVE` a second time unblocks the steps.
             self._let_steps_run()
         else:
-            self._turns.append(run)
+            self._exclusive_queue.append(run)
 
-    def _retire(self, run: _Run) -> None:
+    def _retire(self, run: _RunningTask) -> None:
         self._runs.remove(run)
-        if self._turns and self._turns[0] is run:
-            self._turns.popleft()
+        if self._exclusive_queue and self._exclusive_queue[0] is run:
+            self._exclusive_queue.popleft()
             self._let_steps_run()
 
     def _let_steps_run(self) -> None:

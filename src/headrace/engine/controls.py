@@ -32,13 +32,17 @@ class ControlPlugin(Protocol):
 
 
 class Controls:
-    """Handles pauses, flushes and queries, and passes other calls to plugins. Call `advance` after every change."""
+    """Handles pauses, flushes and queries, and passes other control calls to plugins.
+
+    A pause must wait for the in-flight steps, and a flush for the scheduler to be idle. `add` therefore only records
+    them, and the engine calls `advance` after every change to carry out those that are ready.
+    """
 
     def __init__(self, scheduler: Scheduler, plugins: Sequence[ControlPlugin], clock: Clock) -> None:
         self._plugins = plugins
         self._scheduler = scheduler
         self._clock = clock
-        self._switches: deque[PauseReq | ContinueReq] = deque()
+        self._pause_calls: deque[PauseReq | ContinueReq] = deque()
         self._flushes: list[tuple[float, FlushReq]] = []
         self._replies: list[ControlReply] = []
 
@@ -57,7 +61,7 @@ class Controls:
                 listing = msgspec.msgpack.encode(list_requests(self._scheduler, call))
                 self._replies.append(ControlReply(call.call, True, "Requests listed.", listing))
             case PauseReq() | ContinueReq():
-                self._switches.append(call)
+                self._pause_calls.append(call)
                 if isinstance(call, PauseReq) and call.mode == "abort":
                     self._scheduler.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
             case _:
@@ -66,16 +70,19 @@ class Controls:
 
     def advance(self) -> list[ControlReply]:
         """Carries out the calls that are ready, and returns the replies that are due."""
-        while self._switches and self._switch(self._switches[0]):
-            self._switches.popleft()
+        while self._pause_calls and self._try_pause_call(self._pause_calls[0]):
+            self._pause_calls.popleft()
         if self._flushes:
-            self._flushes = [(deadline, call) for deadline, call in self._flushes if not self._flush(call, deadline)]
+            self._flushes = [
+                (deadline, call) for deadline, call in self._flushes if not self._try_flush(call, deadline)
+            ]
         replies, self._replies = self._replies, []
         for plugin in self._plugins:
             replies += plugin.take_replies()
         return replies
 
-    def _switch(self, call: PauseReq | ContinueReq) -> bool:
+    def _try_pause_call(self, call: PauseReq | ContinueReq) -> bool:
+        """Pauses or continues the scheduler. Returns False if a pause still has to wait for an in-flight step."""
         self._scheduler.paused = isinstance(call, PauseReq)
         if isinstance(call, ContinueReq):
             self._replies.append(ControlReply(call.call, True, "Generation continued."))
@@ -87,7 +94,8 @@ class Controls:
         self._replies.append(ControlReply(call.call, True, "Generation paused."))
         return True
 
-    def _flush(self, call: FlushReq, deadline: float) -> bool:
+    def _try_flush(self, call: FlushReq, deadline: float) -> bool:
+        """Flushes the prefix cache if the scheduler is idle. Returns whether the call has been answered."""
         if self._scheduler.is_idle():
             self._scheduler.flush()
             self._replies.append(ControlReply(call.call, True, "Cache flushed."))

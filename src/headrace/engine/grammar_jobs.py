@@ -15,7 +15,8 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-RESULTS_PER_TURN: Final = 256  # a bound, as one grammar may release thousands of samples and no step runs meanwhile
+# One grammar may release thousands of samples, and no step runs while they are being queued.
+MAX_RESULTS_PER_STEP: Final = 256
 
 # Takes a grammar and the name of its call, and returns at once.
 # The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
@@ -23,14 +24,20 @@ CompileGrammar = Callable[[Grammar, str], Future[Constraint]]
 
 
 class GrammarJobs:
+    """Has each new request's grammar compiled on other threads, while the request waits in the grammar list.
+
+    The engine calls `collect` before each plan, which queues or fails the requests whose compilation has ended.
+    """
+
     def __init__(self, scheduler: Scheduler, compile_grammar: CompileGrammar, wake: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._compile = compile_grammar
         self._wake = wake
-        self._done: deque[tuple[int, Future[Constraint]]] = deque()  # filled from the compiling threads
+        # Serials with their finished jobs, which the compiling threads append.
+        self._done: deque[tuple[int, Future[Constraint]]] = deque()
 
     def start(self, req: Request, grammar: Grammar) -> None:
-        job = self._compile(grammar, req.spec.parents[0] if req.spec.parents else req.spec.rid)
+        job = self._compile(grammar, req.call)
         req.cancel_wait = job.cancel
         if job.done():  # a cached grammar is ready at once, and keeps its place in the queue
             self._apply(req.serial, job)
@@ -38,7 +45,7 @@ class GrammarJobs:
             job.add_done_callback(partial(self._on_done, req.serial))
 
     def collect(self) -> None:
-        for _ in range(min(len(self._done), RESULTS_PER_TURN)):
+        for _ in range(min(len(self._done), MAX_RESULTS_PER_STEP)):
             self._apply(*self._done.popleft())
         if self._done:
             self._wake()

@@ -50,7 +50,8 @@ def launch_engine(args: ModelArgs, deliver: Deliver) -> EngineHandle:
     check_leader(args)
     check_hisparse(args)
     dllm_algorithm_of(args)
-    needs_process = args.dp_size > 1 or args.tp_size > 1 or on_cuda  # threads would share one GIL
+    # These engines get a process of their own, because a thread would share one GIL with the front end.
+    needs_process = args.dp_size > 1 or args.tp_size > 1 or on_cuda
     launch = ProcessEngine if needs_process else launch_in_thread
     return launch(args, deliver)
 
@@ -68,6 +69,7 @@ def make_loop(
     drafts: Sequence[LoadedModel] = (),
     file_backend: FileBackend | None = None,
 ) -> EngineLoop:
+    """Builds the scheduler, its plugins and the control handlers around a loaded model, and returns their loop."""
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
@@ -95,7 +97,9 @@ def make_loop(
     updates = WeightUpdates(args, model, scheduler, drafts)
     tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [tracer, tasks]
-    closers = [updates.close, tasks.close]  # in this order, because the first ends work that waits for a trainer
+    # The order matters: `tasks.close` waits for work that may be waiting for a trainer, and `updates.close` ends that
+    # work.
+    closers = [updates.close, tasks.close]
     if not (info.model.embedding or args.skip_tokenizer_init):
         closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)

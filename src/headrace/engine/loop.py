@@ -35,7 +35,7 @@ class MakeStopMatcher(Protocol):
     def __call__(self, spec: GenerateReq, /) -> StopMatcher | None: ...
 
 
-class _LateStopMatcher:
+class _LazyStopMatcher:
     """Builds the real matcher at the first token, so that a request costs little while it waits."""
 
     __slots__ = ("_make", "_matcher", "_spec")
@@ -63,8 +63,12 @@ class _FailedLaunch:
 class EngineLoop:
     """Drives a scheduler and a runner. One thread calls `step`, and any thread calls `handle`.
 
-    The scheduler is locked only to plan, to commit and to handle a message, never while the model runs. An arrival or
-    an abort therefore takes effect, and shows in the snapshot, in the middle of a step.
+    There is no message queue: `handle` applies a message to the scheduler in the caller's own thread. The scheduler is
+    locked only to plan, to commit and to handle a message, never while the model runs. An arrival or an abort therefore
+    takes effect, and shows in the snapshot, in the middle of a step.
+
+    Each of those locked sections ends by passing an `EngineUpdate` to `deliver`. That is how all output leaves the
+    engine.
     """
 
     def __init__(
@@ -79,7 +83,8 @@ class EngineLoop:
         changed: threading.Event | None = None,
         closers: Sequence[Callable[[], None]] = (),
     ) -> None:
-        self.changed = changed or threading.Event()  # set by anything but `step` that may give the loop work
+        # The thread that calls `step` sleeps on this event while idle. Whatever may give it work sets the event.
+        self.changed = changed or threading.Event()
         self._scheduler = scheduler
         self._runner = runner
         self._make_stop_matcher = make_stop_matcher
@@ -92,6 +97,7 @@ class EngineLoop:
         self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
         self._fault: BaseException | None = None
         self._publish()
+        # A plugin may wrap the runner. The innermost one is the `LoadedModel`, which forwards to `ModelRunner`.
         for plugin in scheduler.plugins.lifecycles:
             self._runner = plugin.start(self._runner, self._wake_plugins)
 
@@ -99,13 +105,14 @@ class EngineLoop:
         """Launches a step, commits one, or both. Returns False if there was nothing to do."""
         if self._fault:
             raise self._fault
-        with self._scheduling():
+        with self._lock_then_publish():
             self._grammars.collect()
             self._scheduler.deadlines.expire()
             self._advance_plugins()
             plan = self._scheduler.plan()
         if plan:
             self._launched.append(self._launch(plan))
+            # If the runner can overlap steps, the next one is planned before this one's result is awaited.
             if len(self._launched) < self._runner.max_in_flight:
                 return True
         if not self._launched:
@@ -114,7 +121,8 @@ class EngineLoop:
         return True
 
     def handle(self, message: Message) -> None:
-        with self._scheduling():
+        """Applies a message to the scheduler in the caller's thread, and then wakes the thread that runs steps."""
+        with self._lock_then_publish():
             match message:
                 case SubmitReq():
                     self._submit(message.requests)
@@ -156,7 +164,8 @@ class EngineLoop:
         reqs: list[Request] = []
         for spec in specs:
             has_text_stop = spec.stop.strings or spec.stop.regexes
-            matcher = _LateStopMatcher(self._make_stop_matcher, spec) if has_text_stop else None
+            matcher = _LazyStopMatcher(self._make_stop_matcher, spec) if has_text_stop else None
+            # The samples of one prompt share a list of tokens while they wait, which saves memory when `n` is large.
             is_sibling = reqs and reqs[-1].spec.prompt is spec.prompt and reqs[-1].spec.mm_items == spec.mm_items
             reqs.append(Request(spec, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
         if self._scheduler.add(reqs):
@@ -171,10 +180,10 @@ class EngineLoop:
     def _wake_plugins(self) -> None:
         """Advances the plugins in the thread that has an event for one, so that no peer waits for a step to end."""
         try:
-            with self._scheduling():
+            with self._lock_then_publish():
                 self._advance_plugins()
         except BaseException as error:
-            self._fault = error  # for `step` to raise, which stops the engine
+            self._fault = error  # The next `step` raises this, which stops the engine.
         self.changed.set()
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
@@ -184,23 +193,26 @@ class EngineLoop:
             return _FailedLaunch(error)
 
     def _collect(self, step: LaunchedStep) -> None:
+        """Waits for a launched step without the lock, and then commits its result or fails its requests."""
         try:
             result = step.result()
         except Exception as error:
             logger.exception("A step failed, and its requests with it")
-            with self._scheduling():
+            with self._lock_then_publish():
                 self._scheduler.fail(Aborted(f"The model step failed: {error}", 500))
         else:
-            with self._scheduling():
+            with self._lock_then_publish():
                 self._scheduler.commit(result)
 
     @contextmanager
-    def _scheduling(self) -> Iterator[None]:
+    def _lock_then_publish(self) -> Iterator[None]:
+        """Locks the scheduler for the `with` block, and delivers what the block changed before unlocking."""
         with self._lock:
             yield
             self._publish()
 
     def _publish(self) -> None:
+        """Empties the outbox, and delivers its contents with a new snapshot and the control replies that are due."""
         replies = self._controls.advance()
         accepted, outputs = self._scheduler.outbox.drain()
         kv_events = self._scheduler.kv_cache.tree.take_events()

@@ -21,23 +21,28 @@ from headrace.engine.handle import Deliver
 
 
 class PendingReplies:
-    """Sits between an engine and the service, and tracks which replies are still owed."""
+    """Sits between an engine and the service, and tracks which replies are still owed.
+
+    Every message passes through `enter`, and every update through `deliver`. If the engine stops, `fail` sends the
+    missing replies in its place, and any later update from the engine is dropped.
+    """
 
     def __init__(self, deliver: Deliver) -> None:
         self.failure: Aborted | None = None
         self._deliver = deliver
         self._lock = threading.Lock()
-        self._sent: dict[int, list[WeightSpan] | None] = {}  # for each open request; None before its first token
-        self._calls: set[int] = set()
+        # The weight versions of each open request's output so far, by serial, or None before its first token.
+        self._open_requests: dict[int, list[WeightSpan] | None] = {}
+        self._open_calls: set[int] = set()
         self._snapshot: Snapshot | None = None
 
     def enter(self, message: Message) -> bool:
         """Records the replies that `message` is owed. If the engine has stopped, sends them and returns False."""
         with self._lock:
             if isinstance(message, SubmitReq):
-                self._sent.update((req.serial, None) for req in message.requests)
+                self._open_requests.update((req.serial, None) for req in message.requests)
             elif isinstance(message, ControlCall):
-                self._calls.add(message.call)
+                self._open_calls.add(message.call)
             if self.failure:
                 self._answer_all(self.failure)
             return self.failure is None
@@ -49,12 +54,12 @@ class PendingReplies:
             self._snapshot = update.snapshot
             for output in update.outputs:
                 if output.finish_info:
-                    del self._sent[output.serial]
+                    del self._open_requests[output.serial]
                 elif output.tokens:
-                    spans = self._sent[output.serial] = self._sent[output.serial] or []
-                    _extend(spans, output)
+                    spans = self._open_requests[output.serial] = self._open_requests[output.serial] or []
+                    _extend_spans(spans, output)
             for reply in update.replies:
-                self._calls.remove(reply.call)
+                self._open_calls.remove(reply.call)
             self._deliver(update)
 
     def fail(self, reason: Aborted) -> None:
@@ -69,14 +74,15 @@ class PendingReplies:
         lists = dict.fromkeys(self._snapshot.lists, ListStats())
         snapshot = structs.replace(self._snapshot, lists=lists, tokens_per_second=0.0, step_started_at=None)
         empty = [WeightSpan(snapshot.weight_version, 0, 0)]
-        outputs = [_last_output(serial, spans or empty, reason) for serial, spans in self._sent.items()]
-        replies = [ControlReply(call, False, reason.message) for call in self._calls]
-        self._sent.clear()
-        self._calls.clear()
+        outputs = [_last_output(serial, spans or empty, reason) for serial, spans in self._open_requests.items()]
+        replies = [ControlReply(call, False, reason.message) for call in self._open_calls]
+        self._open_requests.clear()
+        self._open_calls.clear()
         self._deliver(EngineUpdate(snapshot, [], outputs, replies))
 
 
-def _extend(spans: list[WeightSpan], output: RequestOutput) -> None:
+def _extend_spans(spans: list[WeightSpan], output: RequestOutput) -> None:
+    """Adds an output's tokens to the last span, or starts a new span if their weight version differs."""
     start = end = spans[-1].end if spans else 0
     if spans and spans[-1].version == output.weight_version:
         start = spans.pop().start

@@ -22,12 +22,17 @@ from headrace.engine.shared_fields import CompactSubmit, without_repeats
 
 logger = logging.getLogger(__name__)
 
-# Not `multiprocessing`: its children import the caller's script, which would then need a main guard.
+# The child is a plain subprocess. A `multiprocessing` child would import the caller's script, which would then need a
+# main guard.
 WORKER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.engine.worker")
 
 
 class ProcessEngine:
-    """Runs the engine in a child process. If either process dies, the other sees their connection close."""
+    """Runs the engine in a child process, whose program is `worker.py`.
+
+    Messages go to the child over a `Channel`, and a reader thread delivers the updates that come back. If either
+    process dies, the other sees their connection close. The child then exits, or this side fails every open request.
+    """
 
     def __init__(self, args: ModelArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
         self._pending = PendingReplies(deliver)
@@ -38,7 +43,7 @@ class ProcessEngine:
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], start_new_session=True
             )
         self._channel: Channel[ModelArgs | Message | CompactSubmit, FromEngine] = Channel(self._connection, FromEngine)
-        needs_key = args.disaggregation_mode != "null"  # the KV transfer port checks it
+        needs_key = args.disaggregation_mode != "null"  # A disaggregated worker authenticates KV transfers with it.
         self._channel.send(args if needs_key else args.without_keys())
         self._reader = threading.Thread(target=self._read, name="headrace-engine", daemon=True)
         self._reader.start()
@@ -80,7 +85,8 @@ class ProcessEngine:
 
     def _end(self, cause: str | None) -> None:
         with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # also kills this machine's other ranks, even frozen ones
+            # Killing the process group also kills this machine's other ranks, even frozen ones.
+            os.killpg(self.process.pid, signal.SIGKILL)
         status = self.process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         cause = cause or f"The engine's process {how}."

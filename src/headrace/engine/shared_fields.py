@@ -15,11 +15,18 @@ _BIAS: Final = "logit_bias"
 
 
 class CompactSubmit(Struct, frozen=True, tag=True):
+    """A `SubmitReq` in which each large field that repeats is sent only once."""
+
     requests: list[GenerateReq]
     repeats: list[list[str]]  # for each request, the fields that it takes from the one before
 
 
 def without_repeats(message: Message) -> Message | CompactSubmit:
+    """Turns a `SubmitReq` into a `CompactSubmit`, and returns any other message as it is.
+
+    A large field that equals that of the preceding request is replaced by a placeholder. An image's pixels are sent
+    only with its first occurrence.
+    """
     if not isinstance(message, SubmitReq):
         return message
     compact, sent_mm_items = CompactSubmit([], []), set[int]()
@@ -42,6 +49,7 @@ def without_repeats(message: Message) -> Message | CompactSubmit:
 
 
 def with_repeats(message: Message | CompactSubmit) -> Message:
+    """Undoes `without_repeats`. The requests then share one object for each repeated field."""
     if not isinstance(message, CompactSubmit):
         return message
     requests: list[GenerateReq] = []

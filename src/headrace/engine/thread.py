@@ -15,6 +15,13 @@ logger = logging.getLogger(__name__)
 
 
 class ThreadEngine:
+    """Runs an `EngineLoop`'s steps on a thread of their own, which sleeps while there is nothing to do.
+
+    `send` does not pass messages to that thread. It calls `EngineLoop.handle` directly, so a request joins the
+    scheduler in the sender's thread. Updates come back through `PendingReplies`, which answers every open request if
+    the engine stops.
+    """
+
     def __init__(self, info: EngineInfo, make_loop: Callable[[Deliver], EngineLoop], deliver: Deliver) -> None:
         self.info = info
         self._pending = PendingReplies(deliver)
@@ -48,6 +55,7 @@ class ThreadEngine:
 
     def _run(self) -> None:
         while True:
+            # The event is cleared before looking for work, so that a change during the step is not missed.
             self._loop.changed.clear()
             if self._pending.failure:
                 return
@@ -60,7 +68,7 @@ class ThreadEngine:
         """Runs `work`, and stops the engine if it raises: after a bug in scheduling, no state can be trusted."""
         try:
             work()
-        except BaseException as error:  # a panic in a Rust library is no `Exception`
+        except BaseException as error:  # A panic in a Rust library is not an `Exception`.
             logger.exception("The engine has stopped")
             self._stop(Aborted(f"The engine has stopped: {error!r}", 500))
 

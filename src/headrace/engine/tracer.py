@@ -18,7 +18,7 @@ class _Slice(Struct):
     name: str
     ts: float
     dur: float
-    tid: int  # steps in flight together overlap, so they take turns on separate tracks
+    tid: int  # the track; steps that are in flight together overlap, so they go on separate tracks
     args: dict[str, int]
     ph: str = "X"
     pid: int = 0
@@ -45,7 +45,7 @@ class _TracedStep(Struct):
 
 
 class Tracer:
-    """Wraps a `StepRunner` to time its steps. Also the `ControlPlugin` that starts and ends a trace."""
+    """Wraps a `StepRunner` to time its steps. It is also the `ControlPlugin` that starts and stops a profile."""
 
     def __init__(self, runner: StepRunner, clock: Clock) -> None:
         self.max_in_flight = runner.max_in_flight
@@ -69,7 +69,12 @@ class Tracer:
             "context_tokens": tokens + sum(scheduled_req.start for scheduled_req in plan.scheduled_reqs),
         }
         self._launches += 1
-        name = "encode" if plan.encoder_inputs else "decode" if tokens == len(plan.scheduled_reqs) else "prefill"
+        if plan.encoder_inputs:
+            name = "encode"
+        elif tokens == len(plan.scheduled_reqs):
+            name = "decode"
+        else:
+            name = "prefill"
         event = _Slice(name, self._clock() * 1e6, 0.0, self._launches % self.max_in_flight, sizes)
         return _TracedStep(self._runner.launch(plan), event, trace, self._clock)
 

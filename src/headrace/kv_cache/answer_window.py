@@ -19,6 +19,7 @@ class AnswerWindowManager(FullAttentionManager):
 
     def acquire(self, hit: list[int]) -> TreeAllocation:
         pages = super().acquire(hit)
+        # The page table needs a list of its own, because it will keep stale entries that `pages.pages` drops.
         pages.table = list(hit)
         return pages
 
@@ -36,11 +37,14 @@ class AnswerWindowManager(FullAttentionManager):
     def remove_skipped_pages(self, reqs: Iterable[Request]) -> bool:
         has_freed = False
         for req in reqs:
-            pages, prompt = self.of(allocation_of(req)), pages_for(req.prompt_length)
+            pages, prompt_pages = self.of(allocation_of(req)), pages_for(req.prompt_length)
             table, held = pages.table, pages.pages
-            oldest = len(table) - len(held) + prompt
-            for _ in range(oldest, (req.computed + 1 - self.spec.window) // PAGE_TOKENS):
-                page = held.pop(prompt)
+            # Both are page table indexes: the oldest answer page still held, and the oldest that the next token reads.
+            oldest_held = len(table) - len(held) + prompt_pages
+            oldest_needed = (req.computed + 1 - self.spec.window) // PAGE_TOKENS
+            for _ in range(oldest_held, oldest_needed):
+                page = held.pop(prompt_pages)
+                # The request reuses the page if its window is not full yet and it has more tokens to come.
                 if len(held) < self._max_pages(req) and len(table) * PAGE_TOKENS < req.max_length - 1:
                     held.append(page)
                     table.append(page)
@@ -53,4 +57,5 @@ class AnswerWindowManager(FullAttentionManager):
         return max(min(expected_pages(req), self._max_pages(req)) - len(self.of(allocation_of(req)).pages), 0)
 
     def _max_pages(self, req: Request) -> int:
+        """Returns the pages that hold the request's prompt and a full answer window."""
         return pages_for(req.prompt_length) + pages_spanned(self.spec.window)

@@ -26,7 +26,10 @@ class DiffusionBlocks:
         return min(self.round_down(position) + self.size, self._max_tokens)
 
     def next_block(self, req: Request) -> range:
-        """Returns the positions of the request's next block. If no more tokens are due, it ends with the known ones."""
+        """Returns the positions of the next block that the request denoises.
+
+        If the request will generate no more tokens, the range stops at its last known token.
+        """
         known = len(req.tokens)
         return range(self.round_down(known), self.end_of(known) if known < req.max_length else known)
 

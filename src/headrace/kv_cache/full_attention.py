@@ -16,8 +16,8 @@ from headrace.kv_cache.radix_tree import Edge, RadixTree
 class TreeAllocation(GroupAllocation, eq=False):
     """`pages[:shared]` are locked in the radix tree, and the rest are private to this allocation."""
 
-    pages: list[int]  # the same list as `table`, unless an answer window leaves stale entries in that
-    shared: int
+    pages: list[int]  # the held pages; the same list as `table`, except under an answer window
+    shared: int  # the number of leading pages that are in the radix tree
 
     @property
     def held(self) -> list[int]:
@@ -25,7 +25,12 @@ class TreeAllocation(GroupAllocation, eq=False):
 
 
 class FullAttentionManager(GroupManager[TreeAllocation]):
-    """A request gets pages for every known token at admission, so chunked prefill never runs out of them."""
+    """Manages a group in which every token attends to all earlier ones, so a request keeps all of its pages.
+
+    A request gets pages for every known token at admission, so chunked prefill never runs out of them. Its page table
+    starts with shared pages, which are locked in the radix tree, and ends with private ones. A private page joins the
+    tree when a planned prefill chunk fills it, or else when the request ends.
+    """
 
     def __init__(self, index: int, spec: PoolSpec, block: int = 0) -> None:
         super().__init__(index, spec)
@@ -41,6 +46,7 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
         needed = self.admission_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
         locks, kept = self.tree.locks, set(hit)
+        # The hit's evictable pages count as available, but admission is about to lock them.
         room = self.available - sum(page not in locks for page in hit)
         unlocks: Counter[int] = Counter()
         for other in map(self.of, released):
@@ -48,6 +54,8 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
                 break
             shared = other.pages[: other.shared]
             unlocks.update(shared)
+            # A released allocation frees its private pages. It frees a shared page only if it held the last lock on
+            # that page, and the page is not part of the hit.
             room += len(other.pages) - len(shared)
             room += sum(unlocks[page] == locks[page] and page not in kept for page in shared)
         return room >= needed
@@ -68,7 +76,10 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
         self._keep(pages, num_pages)
 
     def cache_pages(self, pages: TreeAllocation, namespace: Namespace, req: Request, num_pages: int) -> None:
-        """Stops at a page that is already cached, because a planned step still writes this request's copy."""
+        """Adds pages to the tree, but stops at one whose tokens are cached already.
+
+        This request's duplicate cannot be swapped for the cached page yet, because a planned step still writes it.
+        """
         while pages.shared < num_pages:
             if self.tree.find(edge := self._next_edge(pages, namespace, req.tokens)) is not None:
                 break
@@ -118,4 +129,6 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
         del pages.pages[count:]
 
     def _next_edge(self, pages: TreeAllocation, namespace: Namespace, tokens: list[int]) -> Edge:
-        return self.tree.edge_of(pages.pages[pages.shared - 1] if pages.shared else namespace, tokens, pages.shared)
+        """Returns the radix tree key of the allocation's first private page."""
+        parent = pages.pages[pages.shared - 1] if pages.shared else namespace
+        return self.tree.edge_of(parent, tokens, pages.shared)

@@ -20,22 +20,32 @@ def allocation_of(req: Request) -> KvAllocation:
 
 
 def expected_pages(req: Request) -> int:
-    """Returns the pages that `req` needs if its output grows by half plus a page: a long answer tends to go on.
+    """Returns the pages that `req` would need if its output grew by half, and by one more page.
 
-    If admission left less room, a new request would soon be retracted and its work repeated.
+    Admission leaves this much room for each running request, because a long answer tends to go on. With less room, a
+    newly admitted request would soon be retracted and its work repeated.
     """
     return pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
 
 
 class GroupManager(ABC, Generic[Pages]):
-    """Owns one cache group's pool, and each request's `GroupAllocation` in it.
+    """Owns one cache group's page pool, and each request's `GroupAllocation` in it.
 
-    `KvCacheManager` asks every group for room before it lets any allocate, so no method here fails halfway. The
-    defaults suit a group that caches no prefix and allocates everything at admission.
+    `KvCacheManager` calls the methods roughly in the order of this file. It asks every group for room before it lets
+    any of them allocate, so no method here has to fail halfway.
+
+    The defaults describe a page table that starts empty and grows by one page for every `PAGE_TOKENS` tokens. They
+    store nothing in the prefix cache. A group that allocates everything at admission must override `admission_pages`,
+    `pages_for_decode`, `allocate_up_to` and `has_slots`, as `HostOffloadManager` does.
+
+    The scheduler assumes three things of every group. A position can be computed a second time. Rejected draft tokens
+    can be dropped with `truncate`. A page can be shared as soon as the step that writes it is planned.
     """
 
-    caches_prefixes: ClassVar[bool] = True  # one group that does not turns off prefix caching and pins for the model
-    skips_pages: ClassVar[bool] = False  # whether to call `remove_skipped_pages`
+    # A group that implements no prefix cache must set this to False. That turns off prefix caching and session pins for
+    # the whole model, because a prefix hit needs the KV of every group.
+    caches_prefixes: ClassVar[bool] = True
+    skips_pages: ClassVar[bool] = False  # whether the group needs `remove_skipped_pages` after each step
 
     def __init__(self, index: int, spec: PoolSpec) -> None:
         self.index: Final = index
@@ -43,6 +53,7 @@ class GroupManager(ABC, Generic[Pages]):
         self.pool: Final = PagePool(spec.tokens // PAGE_TOKENS)
 
     def of(self, allocation: KvAllocation) -> Pages:
+        """Returns this group's part of a request's allocation."""
         return cast(Pages, allocation.groups[self.index])
 
     @property
@@ -51,6 +62,7 @@ class GroupManager(ABC, Generic[Pages]):
 
     @property
     def available(self) -> int:
+        """The number of pages that can be allocated now, because they are free or evictable."""
         return len(self.pool) + self.num_evictable
 
     # Admission.
@@ -61,7 +73,10 @@ class GroupManager(ABC, Generic[Pages]):
 
     @abstractmethod
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
-        """Returns whether `req` fits, with room for `beside` to grow, once `released` are freed."""
+        """Returns whether there are enough pages to admit `req` with the prefix `hit`.
+
+        The running requests in `beside` must keep room to grow. The allocations in `released` count as freed.
+        """
 
     @abstractmethod
     def acquire(self, hit: list[int]) -> Pages:
@@ -78,7 +93,7 @@ class GroupManager(ABC, Generic[Pages]):
         """Extends the page table by a free page, or else by an evicted one."""
 
     def pages_for_extend(self, pages: Pages, end: int) -> int:
-        """Returns how many pages must be available, at the cost of pins, for a prefill chunk that ends at `end`."""
+        """Returns how many more pages a prefill chunk that ends at `end` needs. Pins are dropped to make room."""
         return 0
 
     def pages_for_decode(self, reqs: Sequence[Request]) -> list[Pages]:
@@ -105,6 +120,7 @@ class GroupManager(ABC, Generic[Pages]):
         return False
 
     def has_room_for_external_kv(self, pages: Pages, page: int) -> bool:
+        """Returns whether `allocate_for_external_kv` would find enough pages."""
         return True
 
     def allocate_for_external_kv(self, pages: Pages, page: int) -> None:
@@ -134,6 +150,7 @@ class GroupManager(ABC, Generic[Pages]):
     # Invariants.
 
     def has_slots(self, pages: Pages, tokens: int) -> bool:
+        """Returns whether the allocation can hold the KV of this many tokens."""
         return tokens <= len(pages.table) * PAGE_TOKENS
 
     @abstractmethod

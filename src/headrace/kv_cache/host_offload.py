@@ -10,7 +10,12 @@ from headrace.kv_cache.group_manager import GroupManager, allocation_of
 
 
 class HostOffloadManager(GroupManager[GroupAllocation]):
-    """A request gets all of its device pages at admission, so only the host pool can run out while it decodes."""
+    """Manages the device pages of layers whose full KV is kept in a host pool, which is another cache group.
+
+    Prefill runs on the device, so a request first gets device pages for its whole prompt. Once that KV is copied to the
+    host, the request keeps only a buffer for the tokens that each decode step selects. It gets all of these pages at
+    admission, so only the host pool can run out while it decodes.
+    """
 
     caches_prefixes = False  # prefill runs on the device, which keeps no earlier request's KV
 

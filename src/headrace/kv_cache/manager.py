@@ -30,6 +30,8 @@ class PrefixHit(NamedTuple):
 
 
 class _Release(Struct):
+    """An allocation that its request has given up. It is freed once the step numbered `after_step` has ended."""
+
     allocation: KvAllocation
     tokens: list[int]
     page_hashes: PageHashes
@@ -63,25 +65,40 @@ def _group_manager(index: int, limits: Limits) -> GroupManager[Any]:
 
 
 class KvCacheManager:
-    """Composes a `GroupManager` for each cache group, and owns what they share: batch slots, pins and the epoch."""
+    """Allocates KV pages in all of a model's cache groups at once, through one `GroupManager` for each.
+
+    A request is admitted with `match_prefix`, `fits` and `admit`. It then grows with `allocate_for_extend` and
+    `allocate_for_decode`, and ends with `release`, which leaves its full pages in the prefix cache.
+
+    This class also owns what the groups share: the batch slots, the pins and the epoch. A *pin* keeps a finished
+    request's pages locked under a name, so that a session's next turn finds them. Pins are dropped, oldest first,
+    whenever a live request needs their pages. The *epoch* counts invalidations of the prefix cache. An allocation from
+    an earlier epoch may hold outdated KV, so its pages are never cached.
+    """
 
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self.groups: Final = [_group_manager(index, limits) for index in range(len(limits.pools))]
         primary = self.groups[0]
+        # The first group must have a radix tree, because KV events and weight versions refer to its pages.
         assert isinstance(primary, FullAttentionManager)
         self.tree: Final = primary.tree  # the source of KV events
         self.free_batch_slots = list(reversed(range(limits.max_running_requests)))
-        self.releases = 0  # rises whenever a request that did not fit might fit now
-        self.epoch = 0  # rises whenever the prefix cache is invalidated
+        self.releases = 0  # a counter that rises whenever a request that did not fit might fit now
+        self.epoch = 0  # the number of times that the prefix cache has been invalidated
         self.steps_launched = 0
         self._prefix_cache = prefix_cache
         self._can_cache = all(group.caches_prefixes for group in self.groups)
         self._skipping_groups = [group for group in self.groups if group.skips_pages]
-        self._pins: dict[str, KvAllocation | None] = {}  # least recently used first; None until its step ends
+        # The pins by name, least recently used first. A new pin is None until its request's last step has ended.
+        self._pins: dict[str, KvAllocation | None] = {}
         self._after_steps: deque[_Release] = deque()
         self._allocation_serials = count()
 
     def namespace(self, req: Request) -> Namespace | None:
+        """Returns the prefix cache namespace in which `req` finds and shares pages, or None if it shares none.
+
+        With prefix caching disabled, a session still reuses its own KV, in a namespace that is named after its pin.
+        """
         if not self._can_cache:
             return None
         if self._prefix_cache:
@@ -110,7 +127,10 @@ class KvCacheManager:
                 return PrefixHit(num_pages, tables)
 
     def fits(self, req: Request, hit: PrefixHit, beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
-        """Returns whether `req` fits next to `beside`, once `without` have left. Pinned pages count as free."""
+        """Returns whether `req` can be admitted with the prefix `hit`. Pinned pages count as free.
+
+        The running requests in `beside` must keep room to grow. Those in `without` count as already retracted.
+        """
         released = [*map(allocation_of, without), *self.pins()]
         return bool(self.free_batch_slots or without) and all(
             group.fits(req, hit.page_tables[group.index], beside, released) for group in self.groups
@@ -191,13 +211,18 @@ class KvCacheManager:
                 self.releases += group.remove_skipped_pages(reqs)
 
     def release(self, req: Request, pin: str | None = None) -> None:
-        """Takes the allocation from `req` now, and frees it once no in-flight step touches it."""
-        computed, pin = min(req.computed, req.max_shared_tokens), pin if self._can_cache else None
+        """Takes the allocation from `req` now, and frees it once no in-flight step touches it.
+
+        With a `pin`, the computed pages stay locked under that name, in place of any that it held before.
+        """
+        computed = min(req.computed, req.max_shared_tokens)
+        if not self._can_cache:
+            pin = None
         release = _Release(allocation_of(req), req.tokens, req.page_hashes, computed, pin, self.steps_launched)
         while release.allocation.copies:
             release.allocation.copies.pop().revoke()
         if pin is not None:
-            self._pins[pin] = self._pins.pop(pin, None)
+            self._pins[pin] = self._pins.pop(pin, None)  # This makes it the most recently used pin.
         if req.scheduled > req.computed:
             self._after_steps.append(release)
         else:
@@ -220,10 +245,12 @@ class KvCacheManager:
         self.releases += 1
 
     def step_launched(self) -> int:
+        """Counts a launched step, and returns its number for `step_ended`."""
         self.steps_launched += 1
         return self.steps_launched
 
     def step_ended(self, step: int) -> None:
+        """Frees the released allocations that were waiting for this step or an earlier one."""
         while self._after_steps and self._after_steps[0].after_step <= step:
             self._finish(self._after_steps.popleft())
 
@@ -231,6 +258,7 @@ class KvCacheManager:
         return filter(None, self._pins.values())
 
     def awaiting_steps(self) -> list[KvAllocation]:
+        """Returns the allocations that were released, but that an in-flight step may still touch."""
         return [release.allocation for release in self._after_steps]
 
     def stats(self) -> tuple[PoolStats, ...]:
@@ -242,7 +270,10 @@ class KvCacheManager:
         return pools
 
     def _oldest_pin_beyond(self, group: GroupManager[Any], hit: list[int]) -> str:
-        """A pin that the hit covers, such as that of the request's own session, would free nothing."""
+        """Returns the oldest pin that holds pages outside `hit`.
+
+        Dropping a pin that lies within the hit, such as that of the request's own session, would free nothing.
+        """
         pinned = ((pin, group.of(allocation).held) for pin, allocation in self._pins.items() if allocation)
         return next(pin for pin, held in pinned if held != hit[: len(held)])
 
@@ -259,6 +290,7 @@ class KvCacheManager:
         return True
 
     def _finish(self, release: _Release) -> None:
+        """Caches a released allocation's full pages, frees its batch slot, and then pins or unlocks the pages."""
         allocation, num_pages = release.allocation, release.computed // PAGE_TOKENS
         namespace = self.shared_in(allocation)
         for group, pages in zip(self.groups, allocation.groups, strict=True):

@@ -5,7 +5,7 @@ from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStor
 from headrace.core.step import PAGE_TOKENS
 from headrace.kv_cache.shared_pages import SharedPages
 
-# A page, or the namespace that stands at the root.
+# A node's parent is a page, or a namespace if the node is the first page of a prefix.
 Parent = int | Namespace
 Edge = tuple[Parent, tuple[int, ...]]
 
@@ -19,13 +19,15 @@ class RadixTree(SharedPages[Edge]):
 
     def __init__(self, block: int = 0) -> None:
         super().__init__()
-        self._reach = max(block, PAGE_TOKENS)
-        self._events: list[KvEvent] | None = None  # None while events are off
+        self._key_tokens = max(block, PAGE_TOKENS)
+        # The events that have not been taken yet, or None while events are off.
+        self._events: list[KvEvent] | None = None
 
     def edge_of(self, parent: Parent, tokens: list[int], page_index: int) -> Edge:
         """Returns the key of a page. If a diffusion block is longer than a page, the key covers the whole block."""
         start = page_index * PAGE_TOKENS
-        return parent, tuple(tokens[start : start - start % self._reach + self._reach])
+        end = start - start % self._key_tokens + self._key_tokens
+        return parent, tuple(tokens[start:end])
 
     def match(self, namespace: Namespace, tokens: list[int], max_pages: int) -> list[int]:
         """Returns the pages of the longest cached prefix. They stay valid until the next eviction, or while locked."""

@@ -8,6 +8,12 @@ Key = TypeVar("Key")
 
 
 class SharedPages(Generic[Key]):
+    """A set of pages that requests share, in which a cached page can be found by its key.
+
+    Each holder of a page has one lock on it. A cached page without locks is evictable: it keeps its KV, and can still
+    be found, until `evict` takes it. A page without a key becomes free when its last lock is dropped.
+    """
+
     def __init__(self) -> None:
         self._pages: dict[Key, int] = {}
         self._keys: dict[int, Key] = {}

@@ -13,8 +13,8 @@ from headrace.kv_cache.shared_pages import SharedPages
 
 
 class WindowAllocation(GroupAllocation, eq=False):
-    first: int  # the table's entries before this index have left the window, and are stale
-    offered: int  # the entries before this index have been offered to the prefix cache
+    first: int  # the table index of the first held page; earlier entries have left the window, and are stale
+    offered: int  # the number of leading table entries that have been offered to the prefix cache
 
     @property
     def held(self) -> list[int]:
@@ -33,8 +33,10 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
     def __init__(self, index: int, spec: PoolSpec, chunked_prefill_size: int) -> None:
         super().__init__(index, spec)
         self.cached: SharedPages[tuple[Namespace, bytes]] = SharedPages()
-        self.behind = pages_for(spec.window - 1)  # how many earlier pages a page's first token reads
-        self._decode_pages = self.behind + 2  # the most that a decoding request holds, with two steps in flight
+        self.behind = pages_for(spec.window - 1)  # the number of earlier pages that a page's first token reads
+        # A decoding request holds at most this many pages, even with two steps in flight.
+        self._decode_pages = self.behind + 2
+        # A prefill holds at most this many pages, which are a window and one chunk.
         self._prompt_pages = min(self.behind + 1 + pages_for(chunked_prefill_size), self.pool.capacity)
 
     @property
@@ -42,7 +44,11 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return len(self.cached.evictable)
 
     def match_prefix(self, req: Request, namespace: Namespace, max_pages: int) -> list[int]:
-        """A prefix matches if its whole last window is cached."""
+        """Returns a page table for the longest prefix whose whole last window is cached.
+
+        The search goes backwards from `max_pages`, and starts again after each missing page. The entries before the
+        window are never read, so they are 0.
+        """
         tail: list[int] = []
         index = max_pages
         while index and len(tail) < self.behind:
@@ -55,11 +61,14 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return [0] * index + tail[::-1]
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
+        # `kept` is the hit's last window, which admission is about to lock. A page of a released allocation is freed
+        # only if all of its locks are released and it is not kept.
         locks, kept = self.cached.locks, set(self._last_window(hit))
         unlocks = Counter(page for other in released for page in self.of(other).held)
         freed = sum(count == locks[page] and page not in kept for page, count in unlocks.items())
         room = self.available - sum(page not in locks for page in kept) + freed
-        # Pages that other requests also hold do not count: some of those requests wait for this prefill to end.
+        # The prefill can reuse a kept page once its window has passed it, unless another request also holds the page.
+        # It cannot wait for that request to let go, because the request may itself be waiting for this prefill.
         reusable = sum(locks.get(page, 0) == unlocks[page] for page in kept)
         needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
         return room >= needed + sum(map(self._growth_pages, beside))
@@ -86,7 +95,8 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
             pages, page = self.of(allocation_of(req)), req.computed // PAGE_TOKENS
             if (skipped := page - self.behind - pages.first) > 0:
                 self._advance_window(pages, page)
-                has_freed |= skipped > 1  # a decoding request only trades one page for the next
+                # One freed page makes no room, because a decoding request takes a new page in exchange.
+                has_freed |= skipped > 1
         return has_freed
 
     def has_room_for_external_kv(self, pages: WindowAllocation, page: int) -> bool:
@@ -141,7 +151,11 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return dict(locks) == self.cached.locks and pages == list(range(self.pool.capacity))
 
     def _growth_pages(self, req: Request) -> int:
-        """Returns the pages to keep free for `req`. Only private pages count: passing a shared one may free none."""
+        """Returns the pages that admission leaves free for a running request to grow into.
+
+        Only the request's private pages count as reusable. A shared page that leaves its window may stay locked by
+        another request.
+        """
         pages = self.of(allocation_of(req))
         own = len(pages.table) - max(pages.offered, pages.first)
         return max(min(expected_pages(req) - len(pages.table), self._decode_pages - own), 0)

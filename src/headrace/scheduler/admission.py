@@ -1,7 +1,8 @@
 """Admission and preemption: which requests get a batch slot and KV pages, and which give them up.
 
 A retraction is what vLLM calls preemption by recomputation: the request loses its KV and returns to the queue. It
-happens when decoding runs out of pages. "Preemption" here is a retraction that makes room for a waiting request.
+happens when decoding runs out of pages. "Preemption" here is a retraction that makes room for a waiting request,
+which either has a higher priority or is owed a batch slot under the rules of `fairness.py`.
 """
 
 from bisect import bisect_left
@@ -19,9 +20,11 @@ from headrace.scheduler.stats import SchedulerStats
 
 
 class Admission:
-    """Admits optimistically: a request needs pages for little more than its known tokens.
+    """Chooses the next request to admit, and the running requests to retract when there is no room.
 
-    Retraction covers the case where the answers outgrow the KV cache.
+    Admission is optimistic. A request needs pages only for its known tokens, and the running requests keep a little
+    room to grow. Nothing is reserved for `max_new_tokens`. If the answers outgrow the KV cache, some requests are
+    retracted.
     """
 
     def __init__(
@@ -41,10 +44,11 @@ class Admission:
         self._clock = clock
         self.current_round = 0  # the latest fairness round that a request has been admitted from
         self._lpm = LongestPrefixFirst(kv_cache) if config.policy == "lpm" else None
-        # A refusal stands until the queue changes or KV is released, so a decode step does not repeat the check.
+        # These hold the `_state()` in which admission or preemption last failed. The answer cannot change until the
+        # queue changes or KV is released, so the decode steps in between skip the check.
         self._refused_in: tuple[int, int] | None = None
         self._no_victims_in: tuple[int, int] | None = None
-        self._refused_serial = -1
+        self._refused_serial = -1  # the serial of the last request that did not fit
         # A request that leaves an unretractable list may become a preemption victim, so those lists are watched too.
         self._watched = [*lists.queues, *lists.unretractable]
 
@@ -58,6 +62,7 @@ class Admission:
         return self._kv_cache.fits(head, self._kv_cache.match_prefix(head), self._lists.holders())
 
     def is_delayed(self, req: Request, hit: PrefixHit) -> bool:
+        """Returns whether a KV connector holds `req` back, for example because its prefix is being restored."""
         return any(connector.delays_admission(req, hit.num_pages) for connector in self._plugins.kv_connectors)
 
     def admit_next(self) -> Request | None:
@@ -71,7 +76,7 @@ class Admission:
         head = preferred = self._next_in_line()
         if self._lpm and head.serial == waiting.first_key.serial:
             preferred = self._lpm.choose(waiting.first_to_last())
-        for req in dict.fromkeys([preferred, head]):
+        for req in dict.fromkeys([preferred, head]):  # The two are often the same request, which is then tried once.
             hit = kv_cache.match_prefix(req)
             if self.is_delayed(req, hit):
                 return None
@@ -96,6 +101,7 @@ class Admission:
                 return self._kv_cache.fits(head, hit, staying, without=candidates[:count])
 
             if fits_without(len(candidates)):
+                # A binary search finds the shortest prefix of the candidates that frees enough.
                 return candidates[: bisect_left(range(len(candidates)), True, key=fits_without)]
         self._no_victims_in = self._state()
         return []
@@ -123,7 +129,7 @@ class Admission:
         waiting = self._lists.next_queue()
         head = next(waiting.first_to_last())
         if head.spec.parents and waiting.count_named(head.call) < len(waiting):
-            return BatchShares(self._lists.holders(), waiting).passing(head) or head
+            return BatchShares(self._lists.holders(), waiting).overtaker_of(head) or head
         return head
 
     def _preemptible_by(self, head: Request) -> list[Request]:
@@ -131,8 +137,8 @@ class Admission:
         running = self._lists.retractable()
         outranked: list[Request] = []
         if self._preemption_threshold is not None:
-            bar = head.spec.priority - self._preemption_threshold
-            outranked = sorted((req for req in running if req.spec.priority < bar), key=preemption_key)
+            cutoff = head.spec.priority - self._preemption_threshold
+            outranked = sorted((req for req in running if req.spec.priority < cutoff), key=preemption_key)
         calls, spare = BatchShares(self._lists.holders(), self._lists.next_queue()).owed_to(head)
         if not spare:
             return outranked
@@ -143,7 +149,7 @@ class Admission:
         move([req], self._lists.of(req), self._lists.chunked)
         self._kv_cache.admit(req, hit)
         if req.admitted_at is None:
-            self.current_round = max(self.current_round, req.turn.round)
+            self.current_round = max(self.current_round, req.fairness_turn.round)
             req.unshare_tokens()
             req.admitted_at = self._clock()
             req.cached_tokens = req.computed
@@ -151,4 +157,5 @@ class Admission:
         return req
 
     def _state(self) -> tuple[int, int]:
+        """Returns two counters, one of which rises whenever a request that did not fit might fit now."""
         return sum([requests.changes for requests in self._watched]), self._kv_cache.releases

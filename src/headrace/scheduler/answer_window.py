@@ -20,4 +20,5 @@ class AnswerStarts(RequestObserver, StepObserver):
 
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
-            scheduled_req.answer_start = (self._lists.decoding.get(serial) or self._lists.require(serial)).prompt_length
+            req = self._lists.decoding.get(serial) or self._lists.require(serial)  # The first lookup is the fast one.
+            scheduled_req.answer_start = req.prompt_length

@@ -28,7 +28,8 @@ class EncoderScheduling(ChunkLimit, StepObserver):
     def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
         self._scheduler = scheduler
         self._has_encoded = has_encoded
-        self._awaited: tuple[int, list[MultiModalItem]] | None = None  # the last delayed serial, and the items it needs
+        # The serial of the request that the last plan delayed, and the items that it is waiting for.
+        self._awaited: tuple[int, list[MultiModalItem]] | None = None
 
     def before_plan(self) -> None:
         """Fails the request whose image could not be encoded. The step and its other requests are unaffected."""

@@ -13,11 +13,12 @@ class SchedulerConfig(Struct, frozen=True):
     limits: Limits
     weight_version: str = "default"
     prefix_cache: bool = True
-    prefill_spans: bool = False  # report which versions computed each prompt
-    max_draft_tokens: int = 0  # for one request in one step
-    whole_prompts: bool = False  # disables chunked prefill; every prompt fits a step's token budget
+    prefill_spans: bool = False  # whether to report the weight versions that computed each prompt
+    max_draft_tokens: int = 0  # the maximum number of draft tokens for one request in one step
+    whole_prompts: bool = False  # whether chunked prefill is off; every prompt must then fit a step's token budget
     policy: Policy = "fcfs"
-    preemption_threshold: int | None = None  # None never preempts
+    # The priority gap above which a request preempts another, or None to turn that off.
+    preemption_threshold: int | None = None
     max_queued_requests: int | None = None
     waiting_timeout: float | None = None  # seconds from arrival to first admission
     running_timeout: float | None = None  # seconds from first admission to the last token

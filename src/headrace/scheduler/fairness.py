@@ -1,8 +1,13 @@
 """Keeps API calls with many samples or prompts from starving the others.
 
-Three rules apply, all among requests of one priority. In the queue, a large call is cut into turns, and other calls go
-between them. In the batch, a call that holds more batch slots than all others together lets them pass, and gives up
-batch slots to them. Large calls that hold that many only together do the same for small calls.
+Three rules apply, and only among requests of the same priority:
+
+1. The queue is a round robin. A call's requests are divided into *turns*, and each round has one turn of each call.
+2. A call that holds more batch slots than all the others together must let their requests overtake its own in the
+   queue. It also gives up batch slots to them by preemption.
+3. If the large calls together hold more batch slots than all the others, they must do the same for small calls.
+
+A call is *small* if it has up to `TURN_REQUESTS` live requests, and *large* if it has more than `TURN_SAMPLES`.
 
 Small calls are served in order of arrival, and a large call that is alone gets the whole server.
 """
@@ -14,8 +19,11 @@ from typing import Final
 from headrace.core.request import FairnessTurn, Request
 from headrace.scheduler.lists import WaitingList
 
-TURN_REQUESTS: Final = 8  # a turn ends after this many, at the next prompt; a call always keeps as many batch slots
-TURN_SAMPLES: Final = 64  # a prompt's samples stay together up to this many, because they share its prefill
+# A turn that has this many requests ends where the next prompt begins. This is also the number of batch slots that a
+# call may always keep.
+TURN_REQUESTS: Final = 8
+# Up to this many samples of one prompt stay in the same turn, because they share the prompt's prefill.
+TURN_SAMPLES: Final = 64
 _LOOKAHEAD: Final = 1024  # how far down the queue another call is looked for
 
 
@@ -30,16 +38,16 @@ def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -
 
 
 class BatchShares:
-    """How the batch slots are divided among calls at one moment."""
+    """Applies rules 2 and 3 to the batch slots that each call holds at one moment."""
 
     def __init__(self, running: list[Request], waiting: WaitingList) -> None:
         self._waiting = waiting
         self._batch_slots = len(running)
         self._held = Counter(req.spec.parents[0] for req in running if req.spec.parents)
         self._large = {call for call in self._held if self._size(call) > TURN_SAMPLES}
-        self._biggest = {call for call, _ in self._held.most_common(1)}
+        self._biggest = {call for call, _ in self._held.most_common(1)}  # a set of one call, or an empty one
 
-    def passing(self, head: Request) -> Request | None:
+    def overtaker_of(self, head: Request) -> Request | None:
         """Returns the waiting request that goes before `head`, if the call of `head` must let one pass."""
         call = head.call
         if self._size(call) > TURN_SAMPLES and self._spare(self._large) >= 0:
@@ -55,7 +63,9 @@ class BatchShares:
         call = head.call
         if self._is_small(call) and self._spare(self._large) > 0:
             return self._large, self._spare(self._large)
-        return self._biggest, 0 if call in self._biggest else max(self._spare(self._biggest), 0)
+        if call in self._biggest:
+            return self._biggest, 0
+        return self._biggest, max(self._spare(self._biggest), 0)
 
     def _size(self, call: str) -> int:
         return self._held[call] + self._waiting.count_named(call)
@@ -66,12 +76,18 @@ class BatchShares:
     def _spare(self, calls: set[str]) -> int:
         """Returns how many batch slots `calls` hold beyond their share.
 
-        At 0 they still let others pass, so they cannot take back the batch slots that they have given up.
+        Their share is one more than all other calls hold together, and at least `TURN_REQUESTS`. At exactly that share
+        they still let other calls overtake them. Otherwise they would at once take back the batch slots that they had
+        just given up.
         """
         held = sum(self._held[call] for call in calls)
         return held - max(self._batch_slots - held + 1, TURN_REQUESTS)
 
     def _first_waiting(self, passed: set[str], may_pass: Callable[[str], bool]) -> Request | None:
+        """Returns the first waiting request whose call `may_pass`.
+
+        The search is skipped if the queue holds only requests of the calls in `passed`.
+        """
         if sum(map(self._waiting.count_named, passed)) >= len(self._waiting):
             return None
         return self._waiting.first_of_call(may_pass, _LOOKAHEAD)

@@ -22,6 +22,13 @@ DISPLACED: Final = Aborted("The request is aborted by a higher priority request.
 
 
 class Intake:
+    """Decides whether new requests may queue, and puts each one in its first list.
+
+    When the queue is full, a new request displaces a queued one of lower priority, or else is refused. A request is
+    reported as accepted when it joins the queue, which for a request with a grammar is after the grammar has compiled.
+    The service waits for that report before it treats the call as submitted.
+    """
+
     def __init__(
         self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, plugins: PluginSet
     ) -> None:
@@ -32,24 +39,25 @@ class Intake:
         self._admission = admission
         self._plugins = plugins
 
-    def add(self, reqs: Sequence[Request], paused: bool) -> bool:
+    def add(self, reqs: Sequence[Request], halted: bool) -> bool:
         """Queues all of a call's requests and returns True, or refuses them all and returns False.
 
         A request with a grammar waits in the grammar list until `grammar_ready`.
         """
-        excess = self._excess(paused, len(reqs))
+        excess = self._excess(halted, len(reqs))
         if excess and all(map(self.is_continuation, reqs)):
             excess = 0
         # A grammar may fail to compile, so its request displaces no other until it has compiled.
-        certain = sum(req.spec.grammar is None for req in reqs)
-        needed = min(excess, len(reqs)) if certain == len(reqs) else excess
+        without_grammar = sum(req.spec.grammar is None for req in reqs)
+        # A call without grammars needs at most one victim for each request, even if the queue is over its limit.
+        needed = min(excess, len(reqs)) if without_grammar == len(reqs) else excess
         victims = self._displaceable(needed, min(req.spec.priority for req in reqs))
         if len(victims) < needed:
             for req in reqs:
                 self._outbox.finish(req, QUEUE_FULL)
                 self.refused(req.spec.bootstrap, QUEUE_FULL)
             return False
-        self._displace(victims[:certain])
+        self._displace(victims[:without_grammar])
         self._assign_turns(reqs)
         for req in reqs:
             if req.spec.grammar:
@@ -70,7 +78,7 @@ class Intake:
         for gate in self._plugins.queue_gates:
             gate.on_refused(bootstrap, reason)
 
-    def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
+    def grammar_ready(self, serial: int, constraint: Constraint, halted: bool) -> None:
         """Moves a request whose grammar has compiled to the queue. Does nothing if the request has ended."""
         if not (req := self._lists.grammar.get(serial)):
             return
@@ -80,7 +88,7 @@ class Intake:
             self.grammar_failed(serial, Aborted(error.message, error.status, parts=error.parts))
             return
         req.constraint, req.cancel_wait = constraint, None
-        self._displace(self._displaceable(min(self._excess(paused, 0), 1), req.spec.priority))
+        self._displace(self._displaceable(min(self._excess(halted, 0), 1), req.spec.priority))
         move([req], self._lists.grammar, self._queue_for(req))
         self._outbox.accept(req)
 
@@ -89,11 +97,14 @@ class Intake:
             self._lists.grammar.abort_one(req, reason)
 
     def _assign_turns(self, reqs: Sequence[Request]) -> None:
-        """A large call arrives in several messages, so its earlier requests may be in the lists already."""
+        """Gives each request its fairness turn.
+
+        A large call arrives in several messages, so the preceding request of the call may be in a list already.
+        """
         previous = self._lists.latest_named(reqs[0].call) if reqs[0].spec.parents else None
         for req in reqs:
-            same_call = previous if previous and previous.call == req.call else None
-            req.turn = next_turn(req, same_call.turn if same_call else None, self._admission.current_round)
+            previous_turn = previous.fairness_turn if previous and previous.call == req.call else None
+            req.fairness_turn = next_turn(req, previous_turn, self._admission.current_round)
             previous = req
 
     def _queue_for(self, req: Request) -> RequestList:
@@ -102,14 +113,14 @@ class Intake:
             queue = gate.arrival_queue(req, queue)
         return queue
 
-    def _excess(self, paused: bool, newcomers: int) -> int:
+    def _excess(self, halted: bool, newcomers: int) -> int:
         """Returns by how many requests the queue would exceed its limit."""
         if self._max_queued is None:
             return 0
         lists = self._lists
         queued = lists.waiting.never_admitted + sum(map(len, lists.deferred())) + newcomers
         # Requests that the coming steps will admit do not count as queued, even if many arrived between two steps.
-        stalled = paused or self._admission.short_of_pages
+        stalled = halted or self._admission.short_of_pages
         open_batch_slots = 0 if stalled else max(self._max_running_requests - len(lists.holders()) - lists.resuming, 0)
         return max(queued - open_batch_slots - self._max_queued, 0)
 

@@ -11,7 +11,11 @@ from headrace.scheduler.plugin import RequestObserver, StepObserver
 
 
 class KvVersions(RequestObserver, StepObserver):
-    """Labels KV slots, not requests, so the version is also right for requests that share or later hit a prefix."""
+    """Records the weight version of each KV slot, and reports the versions that computed each prompt.
+
+    A prompt's KV may come from the prefix cache, where another request computed it with earlier weights. That is why
+    the version is kept for each slot, and not for each request.
+    """
 
     def __init__(self) -> None:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
@@ -19,9 +23,8 @@ class KvVersions(RequestObserver, StepObserver):
     def before_commit(self, plan: StepPlan, result: StepResult) -> None:
         for scheduled_req in plan.scheduled_reqs:
             pages = scheduled_req.page_tables[0]
-            for position in range(
-                scheduled_req.start, scheduled_req.start + len(scheduled_req.tokens) + len(scheduled_req.draft_tokens)
-            ):
+            end = scheduled_req.start + len(scheduled_req.tokens) + len(scheduled_req.draft_tokens)
+            for position in range(scheduled_req.start, end):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
     def on_prefill_done(self, req: Request) -> None:
@@ -34,7 +37,11 @@ class KvVersions(RequestObserver, StepObserver):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = span.version
 
     def _spans(self, pages: list[int], length: int) -> list[WeightSpan]:
+        """Returns the runs of equal versions among the first `length` slots of `pages`."""
+        versions = chain.from_iterable(self._pages[page] for page in pages)
         spans, start = [], 0
-        for version, run in groupby(islice(chain.from_iterable(self._pages[page] for page in pages), length)):
-            spans.append(WeightSpan(version, start, start := start + len(list(run))))
+        for version, run in groupby(islice(versions, length)):
+            end = start + len(list(run))
+            spans.append(WeightSpan(version, start, end))
+            start = end
         return spans

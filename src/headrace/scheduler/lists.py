@@ -35,8 +35,8 @@ class WaitingList(RequestList):
         super().__init__(kind, outbox.clock)
         self._outbox = outbox
         self._policy = policy
-        self._keys: list[QueueKey] = []  # sorted
-        self.never_admitted = 0
+        self._keys: list[QueueKey] = []  # the members' queue keys, in sorted order
+        self.never_admitted = 0  # the number of members that are new, and not retracted
 
     def join(self, req: Request) -> None:
         super().join(req)
@@ -57,6 +57,7 @@ class WaitingList(RequestList):
         return self._keys[0]
 
     def ahead_of(self, req: Request) -> int:
+        """Returns the number of requests that are ahead of `req` in the queue."""
         return bisect_left(self._keys, queue_key(req, self._policy))
 
     def first_to_last(self) -> Iterator[Request]:
@@ -67,6 +68,7 @@ class WaitingList(RequestList):
 
         This runs for every admission, so it calls `is_wanted` once for each call and not for each request.
         """
+        # `equals` counts the leading requests that have the head's priority.
         equals = bisect_right(self._keys, self.first_key.rank, key=attrgetter("rank"))
         calls = list(map(attrgetter("call"), self._keys[: min(equals, lookahead)]))
         wanted = next(filter(is_wanted, dict.fromkeys(calls)), None)
@@ -93,7 +95,10 @@ class KvHoldingList(RequestList):
 
 
 class Lists:
-    """One list for each `ListKind`. The scheduler's own lists are attributes, and plugins index by kind."""
+    """Holds one request list for each `ListKind`, and answers questions that span them.
+
+    The scheduler's own lists are attributes. A plugin gets its list by indexing with a `ListKind`.
+    """
 
     def __init__(self, outbox: Outbox, kv_cache: KvCacheManager, policy: Policy) -> None:
         def make(kind: ListKind) -> RequestList:
@@ -142,12 +147,14 @@ class Lists:
         return sum([queue.retracted for queue in self.queues])
 
     def running(self) -> list[Request]:
+        """Returns the requests that steps are computing."""
         return [req for each in self.stepped for req in each]
 
     def retractable(self) -> list[Request]:
         return [req for kind, each in self.by_kind.items() if kind.retractable for req in each]
 
     def holders(self) -> list[Request]:
+        """Returns the requests that hold a batch slot and KV pages, whether or not steps are computing them."""
         return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]
 
     def deferred(self) -> list[RequestList]:

@@ -21,7 +21,8 @@ class LongRopeSwitch(RequestObserver, StepObserver):
         self._short_length = short_length
         self._lists = scheduler.lists
         self._admission = scheduler.admission
-        self._needed_last_token: dict[int, bool] = {}  # by serial: the flag as it was before `_wait_for_token`
+        # Each request's `needs_last_token` from before `_wait_for_token` set it, by serial.
+        self._needed_last_token: dict[int, bool] = {}
 
     def on_arrival(self, req: Request) -> None:
         self._choose_namespace(req)
@@ -37,6 +38,7 @@ class LongRopeSwitch(RequestObserver, StepObserver):
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
             scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
+        # Draft tokens must not carry a short sequence across the length at which it has to be recomputed.
         for draft_slots in plan.draft_slots:
             if not draft_slots.scheduled_req.long_rope:
                 draft_slots.max_draft_tokens = min(

@@ -6,9 +6,12 @@ from headrace.core.sampling import NgramBan
 
 def banned_tokens(ban: NgramBan, tokens: list[int], draft_tokens: list[int]) -> frozenset[int]:
     """Returns the tokens that `ban` forbids after a request's `tokens` and `draft_tokens`."""
-    recent, lead = (tokens[-ban.window :] + draft_tokens)[-ban.window :], ban.size - 1
-    if lead:
-        suffix, last = recent[-lead:], recent[-1]
-        places = (at for at in range(lead, len(recent)) if recent[at - 1] == last)
-        recent = [recent[at] for at in places if recent[at - lead : at] == suffix]
-    return frozenset(token for token in recent if token < FIRST_PSEUDO_TOKEN) - ban.exempt
+    recent = (tokens[-ban.window :] + draft_tokens)[-ban.window :]
+    candidates = recent  # An n-gram of one token bans every recent token.
+    if prefix_length := ban.size - 1:
+        # A token is banned if it has already followed the last `prefix_length` tokens. Comparing only the last of
+        # those first avoids a slice at most positions.
+        prefix, last = recent[-prefix_length:], recent[-1]
+        positions = (at for at in range(prefix_length, len(recent)) if recent[at - 1] == last)
+        candidates = [recent[at] for at in positions if recent[at - prefix_length : at] == prefix]
+    return frozenset(token for token in candidates if token < FIRST_PSEUDO_TOKEN) - ban.exempt

@@ -9,8 +9,14 @@ Clock = Callable[[], float]
 
 
 class Outbox:
+    """Holds the acceptances and outputs that the service has not been sent yet.
+
+    The scheduler adds to it while it holds the engine's lock. `EngineLoop` calls `drain` before it lets go of that
+    lock, and delivers the contents in one `EngineUpdate`.
+    """
+
     def __init__(self, clock: Clock, weight_version: str, on_end: Callable[[Request, FinishReason], None]) -> None:
-        self.weight_version = weight_version  # the server's, for requests that have no token yet
+        self.weight_version = weight_version  # the current weight version, which the next step will use
         self.clock = clock
         self._accepted: list[int] = []
         self._outputs: list[RequestOutput] = []
@@ -37,16 +43,19 @@ class Outbox:
         return output
 
     def withhold(self, req: Request, reason: FinishReason) -> None:
+        """Reports a finished request's last tokens, but holds its final output back until a `ReleaseReplyReq`."""
         output = self.report(req)
         req.withheld = output.withheld = self._finish_info(req, reason)
 
     def finish(self, req: Request, reason: FinishReason) -> None:
+        """Queues the final output of a request that has left its list and released its KV."""
         assert req.owner is None and req.allocation is None, "a request must own nothing when it ends"
         output = self.report(req)
         output.finish_info, output.embedding = self._finish_info(req, reason), req.embedding
         self._on_end(req, reason)
 
     def drain(self) -> tuple[list[int], list[RequestOutput]]:
+        """Empties the outbox. Returns the serials of the newly accepted requests, and the outputs."""
         accepted, outputs = self._accepted, self._outputs
         self._accepted, self._outputs = [], []
         return accepted, outputs

@@ -19,7 +19,7 @@ from headrace.core.sampling import TokenLogprob
 from headrace.core.step import ScheduledRequest, StepPlan, StepResult, StepRunner
 from headrace.scheduler.request_list import RequestList
 
-Start = Callable[[Callable[[], None]], object]  # does the work on another thread
+Start = Callable[[Callable[[], None]], object]  # a function that runs its argument on another thread
 
 
 class FirstToken(Struct):
@@ -103,7 +103,10 @@ class QueueGate:
         return queue
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
-        """Called when the service starts to prepare disaggregated requests, and with no `bootstraps` when done."""
+        """Called when the service starts to prepare disaggregated requests, which have these `bootstraps`.
+
+        A second call with the same `number` and an empty list withdraws the announcement.
+        """
 
     def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         """Called when a request was answered without joining a list."""
@@ -187,7 +190,10 @@ class DecodeStrategy:
         """Called before the scheduler commits its own lists. Commits the requests in the strategy's list."""
 
     def commit_drafts(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
-        """Called when a decoding request has gained `added` tokens, before it may finish. The only per-token hook."""
+        """Called when a decoding request has gained `added` tokens, and before it may finish.
+
+        This is the only hook that runs for every request in every step, so it must be quick.
+        """
 
 
 class PlainDecoding(DecodeStrategy):

@@ -19,7 +19,10 @@ P = TypeVar("P", bound=Plugin)
 
 
 class PluginSet:
-    """A plugin with several roles is in several of the lists. Each list keeps the order that `install` was given."""
+    """Lists the installed plugins by role, in the order that `install` was given them.
+
+    A plugin that has several roles is in several of the lists.
+    """
 
     def __init__(self) -> None:
         self.install([])

@@ -16,27 +16,33 @@ class QueueKey(NamedTuple):
     """The waiting queue's sort key, lowest first. No field changes while a request waits."""
 
     rank: int  # the negated priority
-    is_new: bool  # retracted requests go first, because their clients are in the middle of an answer
-    preference: int
-    round: int
-    is_repeat: bool
+    is_new: bool  # false after a retraction; such requests go first, because their clients are in mid-answer
+    preference: int  # the negated `max_new_tokens` under the `lof` policy, and otherwise 0
+    round: int  # the round of the request's fairness turn
+    is_repeat: bool  # whether its call has had a turn before; first turns go ahead within a round
     serial: int
-    call: str  # never compared, because serials differ; it lets the queue be searched without touching requests
+    # The id of the API call is never compared, because serials differ. It is here so that the queue can be searched
+    # without touching the requests.
+    call: str
 
 
 def queue_key(req: Request, policy: Policy) -> QueueKey:
     preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
-    turn = req.turn
+    turn = req.fairness_turn
     is_new = req.admitted_at is None
     return QueueKey(-req.spec.priority, is_new, preference, turn.round, turn.is_repeat, req.serial, req.call)
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:
-    """The lowest key is retracted first. The highest never is while others run, so one request always advances."""
+    """Returns the sort key for retraction, in which the lowest goes first.
+
+    The request with the highest key is never retracted while others run, so at least one request always advances.
+    """
     return req.spec.priority, req.output_length, -req.serial
 
 
 def preemption_key(req: Request) -> tuple[int, int]:
+    """Returns the sort key for preemption: the lowest priority goes first, and within it the newest request."""
     return req.spec.priority, -req.serial
 
 
@@ -45,8 +51,10 @@ class LongestPrefixFirst:
 
     def __init__(self, kv_cache: KvCacheManager) -> None:
         self._kv_cache = kv_cache
-        self._passes = 0
-        self._cached_pages: dict[int, int] = {}  # by serial; matched once for each step, however many it admits
+        self._passes = 0  # the number of requests that have overtaken the head of the queue
+        # Each request's prefix hit in pages, by serial. It is looked up once for each step, however many requests the
+        # step admits.
+        self._cached_pages: dict[int, int] = {}
         self._matched_after_step = -1
 
     def choose(self, queue: Iterator[Request]) -> Request:

@@ -17,23 +17,28 @@ class ListError(AssertionError):
 
 
 class RequestList(ABC):
-    """Keeps requests in the order that they joined. Membership is by identity, and joining and leaving are O(1).
+    """The requests that are in one state, in the order that they joined. Joining and leaving take constant time.
 
-    Each subclass implements `_end`, which releases what a request owns while it is in that list.
+    A request can be in only one list, which it records as `owner`. An abort therefore reaches every request by asking
+    each list. Each subclass implements `_end`, which releases what a request owns while it is in that list.
+
+    The list also indexes its requests by *name*, which is a request's own id or the id of one of its parents.
     """
 
     def __init__(self, kind: ListKind, clock: Clock) -> None:
         self.kind = kind
-        self.changes = 0
+        self.changes = 0  # the number of joins and leaves so far
         self.on_change: Callable[[Request], None] | None = None  # called for each request that joins or leaves
         self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
-        self._serials_by_name: dict[str, int | dict[int, None]] = {}  # most names have one, and a dict is large
+        # A name maps to one serial, or to an ordered set of them. Most names have only one, and a dict is large.
+        self._serials_by_name: dict[str, int | dict[int, None]] = {}
         self._tokens_at_join: dict[int, int] = {}
         self._tokens = 0
         self._priority_labels: Counter[str] = Counter()
         self._stats: ListStats | None = None
-        self.get = self._members.get  # by serial; bound once because commit calls it for every token
+        # `get(serial)` returns a member or None. It is bound once here, because commit calls it for every token.
+        self.get = self._members.get
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self._members.values())
@@ -87,6 +92,7 @@ class RequestList(ABC):
         self._count(req, -self._tokens_at_join.pop(req.serial), -1)
 
     def expect(self, reqs: Collection[Request]) -> None:
+        """Raises `ListError` unless all of `reqs` are in this list."""
         for req in reqs:
             if req not in self:
                 raise ListError(f"{req.spec.rid!r} is not in {self.kind.value}")
@@ -113,6 +119,7 @@ class RequestList(ABC):
 
     def stats(self) -> ListStats:
         if self._stats is None:
+            # The unary plus copies the counter, without the labels whose count is zero.
             self._stats = ListStats(len(self), self._tokens, +self._priority_labels)
         return self._stats
 

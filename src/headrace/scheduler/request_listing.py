@@ -15,9 +15,9 @@ from headrace.scheduler.scheduler import Scheduler
 def list_requests(scheduler: Scheduler, call: ListRequestsReq) -> RequestListing:
     now, listing = scheduler.clock(), RequestListing()
     for kind, requests in scheduler.request_lists().items():
-        asked = list(islice(requests.first_to_last() if call.rid is None else requests.named(call.rid), call.limit))
+        selected = list(islice(requests.first_to_last() if call.rid is None else requests.named(call.rid), call.limit))
         waits_for = _obstacle(scheduler, requests)
-        listing[kind] = ListContents(len(requests), [_listed(req, waits_for(req), now) for req in asked])
+        listing[kind] = ListContents(len(requests), [_listed(req, waits_for(req), now) for req in selected])
     return listing
 
 
@@ -45,6 +45,7 @@ def _obstacle(scheduler: Scheduler, requests: RequestList) -> Callable[[Request]
 
 
 def _halt(scheduler: Scheduler) -> str | None:
+    """Returns what stops all steps from being launched, or None if nothing does."""
     if scheduler.asleep:
         return "the released memory to be resumed"
     if scheduler.paused:
@@ -60,5 +61,7 @@ def _queue_obstacle(scheduler: Scheduler) -> str:
             return "a prefix that is being restored"
         if not scheduler.admission.head_fits():
             return "KV pages"
-    is_spent = in_flight_steps and in_flight_steps[-1].prefill_tokens >= scheduler.config.limits.chunked_prefill_size
-    return "the step's token budget" if is_spent or scheduler.lists.chunked else "the next step"
+    budget_is_spent = (
+        in_flight_steps and in_flight_steps[-1].prefill_tokens >= scheduler.config.limits.chunked_prefill_size
+    )
+    return "the step's token budget" if budget_is_spent or scheduler.lists.chunked else "the next step"

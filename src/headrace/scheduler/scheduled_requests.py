@@ -10,6 +10,7 @@ def schedule_decode(req: Request) -> ScheduledRequest:
     """Schedules the request's next token, and advances `req.scheduled`."""
     allocation, spec, start = req.allocation, req.spec, req.scheduled
     assert allocation is not None
+    # If the step that samples the input token is still in flight, the runner fills that token in.
     tokens = req.tokens[start:] or [PENDING_TOKEN]
     req.scheduled = start + 1
     edits = _edits(req) if req.edits_logits else None
@@ -23,7 +24,8 @@ def schedule_decode(req: Request) -> ScheduledRequest:
         spec.logprobs,
         edits,
     )
-    if spec.adapter or spec.mm_items:  # setting a field costs more than this test, for every token
+    # This runs for every token, and the test is cheaper than setting both fields.
+    if spec.adapter or spec.mm_items:
         scheduled_req.adapter, scheduled_req.mm_items = spec.adapter, spec.mm_items
     return scheduled_req
 
@@ -44,9 +46,11 @@ def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
     )
     scheduled_req.token_types, scheduled_req.adapter = req.spec.token_types[start:end], req.spec.adapter
     scheduled_req.mm_items = req.spec.mm_items
+    # Only the last chunk samples a token, and only if the request is to generate one.
     if end == len(req.tokens) < req.max_length:
         scheduled_req.sampler = req.spec.sampler
         scheduled_req.edits = _edits(req) if req.edits_logits else None
+    # The logits at one position give the logprob of the prompt token at the next position.
     if (next_logprob := req.next_prompt_logprob) is not None:
         first = max(next_logprob, start)
         if targets := req.tokens[first + 1 : min(end + 1, req.prompt_length)]:
@@ -58,9 +62,8 @@ def edits_after(spec: GenerateReq, tokens: list[int], uncommitted: list[int], al
     """Returns the logit edits for sampling after `tokens` and `uncommitted`, which are pending or draft tokens."""
     prompt_length, stop = len(spec.prompt), spec.stop
     edits = LogitEdits(tokens[prompt_length:] + uncommitted if spec.sampler.penalizes else [], allowed=allowed)
-    if len(tokens) + len(uncommitted) - prompt_length < stop.min_new_tokens and _leaves_a_token(
-        allowed, stop.token_ids
-    ):
+    output_length = len(tokens) + len(uncommitted) - prompt_length
+    if output_length < stop.min_new_tokens and _leaves_a_token(allowed, stop.token_ids):
         edits.banned = stop.token_ids
     if (ban := spec.sampler.ngram_ban) and (repeats := banned_tokens(ban, tokens, uncommitted)):
         banned = edits.banned | repeats
@@ -77,5 +80,6 @@ def _leaves_a_token(allowed: bytes | None, banned: frozenset[int]) -> bool:
     """Returns whether a token is left to sample. If not, the grammar overrides `min_new_tokens` or the n-gram ban."""
     if allowed is None:
         return True
+    # This counts the banned tokens whose bit is set in the mask.
     lost = sum(allowed[token // 8] >> token % 8 & 1 for token in banned if token // 8 < len(allowed))
     return int.from_bytes(allowed).bit_count() > lost

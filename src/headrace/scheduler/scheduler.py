@@ -31,19 +31,29 @@ class InFlightStep(Struct):
 
     number: int
     plan: StepPlan
-    serials: list[int]  # aligned with `plan.scheduled_reqs`
+    serials: list[int]  # the serial of each request in `plan.scheduled_reqs`
     prefill_tokens: int
     launched_at: float
 
 
 class Scheduler:
-    """The caller launches every plan, and later calls `commit` or `fail` once for each, in launch order."""
+    """Decides what each step computes, and applies each step's result to the requests.
+
+    Every live request is in exactly one list. An ordinary request goes from `waiting` to `chunked` when it is admitted,
+    to `prefill_launched` when its last prefill chunk is planned, and to `decoding` when that chunk is committed.
+    Plugins may divert it to lists of their own. Outputs collect in `outbox`, which the caller empties.
+
+    The caller must launch every plan, and later call `commit` or `fail` once for each, in launch order. The scheduler
+    is not thread-safe, so `EngineLoop` holds a lock around every call.
+    """
 
     def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
         self.config = config
         self.plugins = PluginSet()
         self.paused = False
-        self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
+        # This is true while the device's memory is released. It halts steps as a pause does, but a `ContinueReq` does
+        # not end it.
+        self.asleep = False
         self.steps_blocked = False  # a control task is about to change the model between two steps
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._on_finish)
@@ -63,7 +73,7 @@ class Scheduler:
         return self.lists.by_kind
 
     def add(self, reqs: Sequence[Request]) -> bool:
-        """Queues the requests of one call. Returns False if they were refused, in which case they are answered."""
+        """Queues the requests of one API call. Returns False if they were refused and got their final outputs."""
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self.stats.received(req)
@@ -84,6 +94,7 @@ class Scheduler:
             gate.on_flush()
 
     def release_reply(self, serial: int, failure: Aborted | None) -> None:
+        """Sends a withheld request's final output, with `failure` as its finish reason if one is given."""
         if (req := self.lists.withheld.get(serial)) and req.withheld:
             self.lists.withheld.leave(req)
             self.outbox.finish(req, failure or req.withheld.reason)
@@ -176,10 +187,12 @@ class Scheduler:
         self.kv_cache.invalidate()
         for req in self._live_requests_of(in_flight):
             self.lists.of(req).abort_one(req, reason)
+        # Later steps may read KV that the failed step should have written, so their requests must compute it again.
         for later in self.in_flight_steps:
             for req in self._live_requests_of(later):
                 self.admission.retract(req)
-        for req in list(self.lists.chunked):  # their prefix cache hits may include that step's pages
+        # The prefix cache hit of an unfinished prefill may also include pages of the failed step.
+        for req in list(self.lists.chunked):
             self.admission.retract(req)
         for connector in self.plugins.kv_connectors:
             connector.on_kv_outdated()
@@ -214,6 +227,7 @@ class Scheduler:
                 return None
             for req in victims:
                 self.admission.retract(req)
+            # A request is left out if its last token is already being sampled, or if its grammar mask is not ready.
             decoding_reqs = [
                 req
                 for requests in (self.lists.decoding, self.lists.prefill_launched)
@@ -232,6 +246,7 @@ class Scheduler:
         while budget and (req := self._next_prefill()):
             size = self.kv_cache.allocate_for_extend(req, budget)
             for limit in self.plugins.chunk_limits:
+                # Once one limit has returned 0, the others are not asked.
                 size = size and limit.limit_chunk(req, size, plan)
             if not size:
                 break
@@ -262,7 +277,7 @@ class Scheduler:
     def _commit_requests(self, in_flight: InFlightStep, result: StepResult, now: float) -> int:
         """Commits each request's result, and returns the number of generated tokens.
 
-        This is the only per-token loop.
+        The loop runs for every generated token, so it keeps what it needs in local variables.
         """
         version, errors, logprobs, generated = in_flight.plan.weight_version, result.errors, result.logprobs, 0
         lists, find_decoding, report = self.lists, self.lists.decoding.get, self.outbox.report
@@ -324,6 +339,7 @@ class Scheduler:
             observer.on_finish(req, reason)
 
     def _live_requests_of(self, in_flight: InFlightStep) -> list[Request]:
+        """Returns the step's requests that have neither ended nor been retracted since it was launched."""
         found = zip(map(self.lists.find, in_flight.serials), in_flight.plan.scheduled_reqs, strict=True)
         return [
             req

@@ -11,6 +11,12 @@ RATE_WINDOW_SECONDS: Final = 2.0
 
 
 class SchedulerStats:
+    """Counts what the scheduler and its plugins report. Each method is named after the event that it records.
+
+    The generation rate is a ratio of two sums, tokens and step seconds, which both decay exponentially with the time
+    constant `RATE_WINDOW_SECONDS`.
+    """
+
     def __init__(self) -> None:
         self.totals = Totals()
         self._recent_tokens = 0.0

@@ -28,12 +28,16 @@ def running_timeout(seconds: float) -> Timeout:
 
 
 class Deadlines:
-    """A heap of deadlines. It holds serials, so it keeps no request alive and finds each in whichever list it is."""
+    """A heap of the times at which requests time out.
+
+    An entry names its request by serial, so it keeps no request alive, and it follows the request from list to list.
+    The entries of ended requests are left in place, and are pruned whenever the heap has doubled.
+    """
 
     def __init__(self, lists: Lists, clock: Clock) -> None:
         self._lists = lists
         self._clock = clock
-        self._heap: list[tuple[float, int, int, Timeout]] = []
+        self._heap: list[tuple[float, int, int, Timeout]] = []  # (deadline, tie-breaker, serial, timeout)
         self._order = count()
         self._prune_at = 64
 
