@@ -64,7 +64,7 @@ class Server(Process):
     url: str
 
     def ask(self, question: str) -> str:
-        return Client(self.url).ask(question).text
+        return Client(self.url).chat(question).text
 
     def rate(self, workload: Workload, prompts: list[list[int]]) -> float:
         return measure(self.url, workload, prompts=prompts)

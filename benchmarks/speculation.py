@@ -58,7 +58,7 @@ Work = Callable[[Client], list[str]]  # gives the answers
 def work_of(name: str) -> Work:
     if name in QUESTIONS:
         questions, tokens = QUESTIONS[name]
-        return lambda client: [client.ask(question, tokens).text for question in questions]
+        return lambda client: [client.chat(question, tokens).text for question in questions]
     workload = replace(WORKLOADS[name], requests=WORKLOADS[name].clients)  # a second wave would only take longer
     return partial(_load, workload, list(workload.fresh_prompts()))
 

@@ -17,7 +17,7 @@ def read_options(argv: list[str]) -> dict[str, Any]:
 
     The command line overrides the `--config` file, and the last repeat wins.
     """
-    given = {name: _value(values) for name, values in _group(argv).items()}
+    given = {name: _value(values) for name, values in _group_by_flag(argv).items()}
     if "config" not in given:
         return given
     path = given.pop("config")
@@ -29,7 +29,7 @@ def read_options(argv: list[str]) -> dict[str, Any]:
     return read_config_file(Path(path)) | given
 
 
-def _group(argv: list[str]) -> dict[str, list[str]]:
+def _group_by_flag(argv: list[str]) -> dict[str, list[str]]:
     """Returns each flag with the arguments after it. Arguments before the first flag are the model path."""
     groups: dict[str, list[str]] = {}
     name = "model_path"
@@ -46,4 +46,7 @@ def _group(argv: list[str]) -> dict[str, list[str]]:
 
 
 def _value(values: list[str]) -> bool | str | list[str]:
-    return values[0] if len(values) == 1 else values or True
+    """Returns a flag's value: True if it has no arguments, its only argument, or else the list of them."""
+    if not values:
+        return True
+    return values[0] if len(values) == 1 else values

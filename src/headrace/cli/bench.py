@@ -21,11 +21,11 @@ def bench(argv: list[str]) -> None:
     arguments = read_arguments(argv)
     all_results: list[BenchResult] = []
     servers: dict[str, Client] = {}
-    for name, source in map(_split, arguments.sources):
+    for name, source in map(_split_source, arguments.sources):
         taken = {*servers, *(result.name for result in all_results)}
         if "://" in source:
             client = Client(source, model=arguments.model, key=arguments.api_key, timeout=arguments.timeout)
-            servers[_unique(name or client.endpoint.url.partition("://")[2], taken)] = client
+            servers[_unique_name(name or client.endpoint.url.partition("://")[2], taken)] = client
         else:
             all_results += _load_saved(Path(source), name, taken)
 
@@ -34,14 +34,15 @@ def bench(argv: list[str]) -> None:
         for result in run_all(servers, arguments.workloads, arguments.stream):
             all_results.append(result)
             failed += result.figures.failed
-    finally:  # after Ctrl-C too, for the workloads that had ended
+    # The workloads that have finished are reported even after Ctrl-C.
+    finally:
         if all_results:
             _write_reports(all_results, arguments.json, arguments.chart)
     if failed:
         raise BenchmarkError(f"{failed:,} of the requests failed.")
 
 
-def _split(source: str) -> tuple[str, str]:
+def _split_source(source: str) -> tuple[str, str]:
     """Splits `[NAME=]SOURCE` into its name and source. An `=` inside a URL or an existing path is no separator."""
     name, equals, rest = source.partition("=")
     if not equals or "://" in name or os.path.exists(source):  # noqa: PTH110 (`Path.exists` may raise)
@@ -50,7 +51,10 @@ def _split(source: str) -> tuple[str, str]:
 
 
 def _load_saved(path: Path, label: str, taken: set[str]) -> list[BenchResult]:
-    """Loads saved results, and gives them unique names. Runs on one port share a name, so the file's name is added."""
+    """Loads saved results, and gives them names that are not in `taken`.
+
+    A result is named after its server's address, so two runs on one port clash. The file's name is then added.
+    """
     saved = results.read(path)
     names = dict.fromkeys((result.name for result in saved), "")
     for name in names:
@@ -58,12 +62,15 @@ def _load_saved(path: Path, label: str, taken: set[str]) -> list[BenchResult]:
             wanted = label if len(names) == 1 else f"{label}: {name}"
         else:
             wanted = printable(f"{path.stem}: {name}") if name in taken else name
-        names[name] = _unique(wanted, {*taken, *names.values()})
+        names[name] = _unique_name(wanted, {*taken, *names.values()})
     return [replace(result, name=names[result.name]) for result in saved]
 
 
-def _unique(name: str, taken: Container[str]) -> str:
-    return name if name not in taken else next(new for n in count(2) if (new := f"{name} ({n})") not in taken)
+def _unique_name(name: str, taken: Container[str]) -> str:
+    if name not in taken:
+        return name
+    numbered = (f"{name} ({number})" for number in count(2))
+    return next(candidate for candidate in numbered if candidate not in taken)
 
 
 def _write_reports(all_results: list[BenchResult], json_path: Path | None, chart_path: Path | None) -> None:

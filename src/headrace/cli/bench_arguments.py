@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Final
 
-from headrace.cli.parser import Parser, within
+from headrace.cli.parser import Parser, in_range
 from headrace.clients.bench.workloads import WORKLOADS, Workload
 from headrace.clients.remote import TIMEOUT_SECONDS
 
@@ -19,41 +19,41 @@ def read_arguments(argv: list[str]) -> argparse.Namespace:
     parser = Parser("headrace bench", description="Measures OpenAI-compatible servers, and compares results.")
     add = parser.add_argument
     add("sources", nargs="+", metavar="[NAME=]URL_OR_FILE", help="a server, or a file that --json wrote")
-    add("--workloads", type=_standard, metavar="A,B", help=f"any of {', '.join(WORKLOADS)} (all)")
+    add("--workloads", type=_standard_workloads, metavar="A,B", help=f"any of {', '.join(WORKLOADS)} (all)")
     add("--model", help="the model to ask for (the first that the server lists)")
     add("--api-key", metavar="KEY", default=os.environ.get(KEY_VARIABLE), help=f"for every server (${KEY_VARIABLE})")
     add("--no-stream", dest="stream", action="store_false", help="ask for whole replies, which give no token latencies")
     timeout_help = "seconds without data before a request fails (%(default)g)"
-    add("--timeout", type=within(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=timeout_help)
-    add("--json", type=_output, metavar="FILE", help="write the results")
-    add("--chart", type=_output, metavar="FILE", help="write an SVG chart of the results")
+    add("--timeout", type=in_range(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=timeout_help)
+    add("--json", type=_output_path, metavar="FILE", help="write the results")
+    add("--chart", type=_output_path, metavar="FILE", help="write an SVG chart of the results")
 
     add = parser.add_argument_group("a workload of your own").add_argument
-    count, natural = within(int, 1, _MAX_COUNT), within(int, 0, _MAX_COUNT)
+    count, natural = in_range(int, 1, _MAX_COUNT), in_range(int, 0, _MAX_COUNT)
     custom_flags = [
-        add("--rate", type=within(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
+        add("--rate", type=in_range(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
         add("--requests", type=count, metavar="N", help="how many to send (64)"),
         add(
             "--concurrency",
-            type=within(int, 1, _MAX_CLIENTS),
+            type=in_range(int, 1, _MAX_CLIENTS),
             metavar="N",
             help="maximum requests in flight (16; 512 with --rate)",
         ),
         add("--prompt-tokens", type=count, metavar="N", help="tokens in each prompt, after the common prefix (256)"),
         add("--prefix-tokens", type=natural, metavar="N", help="tokens of a prefix that all prompts share (0)"),
         add("--output-tokens", type=count, metavar="N", help="tokens to generate per request (128)"),
-        add("--seed", type=within(int, 0, 2**32 - 1), metavar="N", help="seed for the arrival times (0)"),
+        add("--seed", type=in_range(int, 0, 2**32 - 1), metavar="N", help="seed for the arrival times (0)"),
     ]
     arguments = parser.parse_intermixed_args(argv)
     if any(getattr(arguments, flag.dest) is not None for flag in custom_flags):
-        arguments.workloads = (arguments.workloads or {}) | {"custom": _custom(arguments)}
+        arguments.workloads = (arguments.workloads or {}) | {"custom": _custom_workload(arguments)}
     arguments.workloads = arguments.workloads or WORKLOADS
     if arguments.json and arguments.chart and arguments.json.resolve() == arguments.chart.resolve():
         parser.error("--json and --chart name the same file")
     return arguments
 
 
-def _custom(arguments: argparse.Namespace) -> Workload:
+def _custom_workload(arguments: argparse.Namespace) -> Workload:
     return Workload(
         requests=arguments.requests or 64,
         clients=arguments.concurrency or (512 if arguments.rate else 16),
@@ -66,14 +66,14 @@ def _custom(arguments: argparse.Namespace) -> Workload:
     )
 
 
-def _standard(names: str) -> dict[str, Workload]:
+def _standard_workloads(names: str) -> dict[str, Workload]:
     try:
         return {name.strip(): WORKLOADS[name.strip()] for name in names.split(",")}
     except KeyError as unknown:
         raise argparse.ArgumentTypeError(f"{unknown} is not one of {', '.join(WORKLOADS)}") from None
 
 
-def _output(text: str) -> Path:
+def _output_path(text: str) -> Path:
     """Checks an output path before the run, so that a typo does not waste the whole run."""
     path = Path(text)
     if os.path.isdir(path) or not os.path.isdir(path.parent):  # noqa: PTH112 (`Path.is_dir` may raise)

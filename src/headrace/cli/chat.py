@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from headrace.cli.parser import text, within
+from headrace.cli.parser import in_range, text_arg
 from headrace.cli.target import TargetParser
 
 _FIELDS: Final = ("model", "temperature", "top_p", "top_k", "max_tokens", "seed", "reasoning_effort")
@@ -11,23 +11,23 @@ _FIELDS: Final = ("model", "temperature", "top_p", "top_k", "max_tokens", "seed"
 def chat(argv: list[str]) -> int:
     parser = TargetParser("chat", "[flags]", "Chats with a model that it loads, or with a running server.")
     add = parser.add_argument
-    add("--system", type=text, metavar="TEXT", help="the system prompt")
+    add("--system", type=text_arg, metavar="TEXT", help="the system prompt")
     add("--once", action="store_true", help="send all of the standard input as one message, and exit")
-    model = "the model to ask for (the first that it lists)"
-    parser.with_url.add_argument("--model", type=text, metavar="NAME", help=model)
+    model_help = "the model to ask for (the first that it lists)"
+    parser.with_url.add_argument("--model", type=text_arg, metavar="NAME", help=model_help)
 
     add = parser.add_argument_group("sampling (the model's defaults)").add_argument
-    add("--temperature", type=within(float, 0, 100), metavar="X", help="0 takes the likeliest token")
-    add("--top-p", type=within(float, 0, 1), metavar="X", help="sample from the likeliest tokens that add up to this")
+    add("--temperature", type=in_range(float, 0, 100), metavar="X", help="0 takes the likeliest token")
+    add("--top-p", type=in_range(float, 0, 1), metavar="X", help="sample from the likeliest tokens that add up to this")
     add("--top-k", type=int, metavar="N", help="sample from this many of the likeliest tokens")
     add(
         "--max-tokens",
-        type=within(int, 1, 10**9),
+        type=in_range(int, 1, 10**9),
         metavar="N",
         help="maximum tokens per answer (the rest of the context)",
     )
     add("--seed", type=int, metavar="N", help="makes the answers repeatable")
-    add("--reasoning-effort", type=text, metavar="LEVEL", help="for a reasoning model; `none` turns that off")
+    add("--reasoning-effort", type=text_arg, metavar="LEVEL", help="for a reasoning model; `none` turns that off")
     parsed, target = parser.read(argv)
 
     from headrace.clients.chat.conversation import ChatHistory

@@ -8,7 +8,8 @@ import yaml
 from headrace.config.flags import format_flag, resolve_name
 from headrace.core.errors import LaunchError
 
-# YAML would turn the version 1.10 into 1.1 and the key 0123 into 83, so each flag reads these from the text itself.
+# Values of these types are kept as text, and each flag parses its own. YAML would turn the version 1.10 into 1.1, and
+# the API key 0123 into 83.
 _KEPT_AS_TEXT: Final = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "timestamp"))
 
 
@@ -18,7 +19,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     except OSError as error:
         problem = f"{error.strerror}."
     except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a key.
+        # The error's own text is not shown, because it quotes the line, which may hold an API key.
         where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         problem = f"{where} is not valid YAML: {error.problem}."
     except yaml.YAMLError:

@@ -7,7 +7,8 @@ from headrace.config.flags import parse_launch_args
 from headrace.config.logging_setup import set_log_level, start_logging
 from headrace.config.model_args import ModelArgs
 
-# Libraries read these as they load. Their thread pools would only compete with the kernels' own.
+# These libraries read the variables when they are imported. Their own thread pools would compete with the kernels'
+# threads, so they are turned off.
 _SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 

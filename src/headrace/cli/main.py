@@ -30,7 +30,8 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as after `| head`; Python would complain again as it flushes at exit
+    # This happens with `| head`. Stdout is redirected, or Python would raise again when it flushes at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
 

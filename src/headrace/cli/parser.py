@@ -8,11 +8,13 @@ from headrace.core.errors import HeadraceError
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` that raises `HeadraceError` for a mistake, instead of printing its usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise HeadraceError(f"{message}. Try `{self.prog} --help`.")
 
 
-def within(kind: type[int] | type[float], lowest: float, highest: float) -> Callable[[str], float]:
+def in_range(kind: type[int] | type[float], lowest: float, highest: float) -> Callable[[str], float]:
     """Returns an argparse type that accepts a number from `lowest` to `highest`."""
 
     def number(text: str) -> float:
@@ -20,11 +22,11 @@ def within(kind: type[int] | type[float], lowest: float, highest: float) -> Call
             raise argparse.ArgumentTypeError(f"must be from {lowest:,} to {highest:,}")
         return value
 
-    number.__name__ = kind.__name__  # for argparse's message
+    number.__name__ = kind.__name__  # argparse names the type in its "invalid int value" message
     return number
 
 
-def text(argument: str) -> str:
+def text_arg(argument: str) -> str:
     """Rejects an argument that is not UTF-8. Python decodes such bytes to lone surrogates, which JSON cannot hold."""
     try:
         argument.encode()

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from headrace.cli.arguments import read_options
 from headrace.cli.launch import prepare_launch
-from headrace.cli.parser import Parser, within
+from headrace.cli.parser import Parser, in_range
 from headrace.clients.remote import TIMEOUT_SECONDS, Remote
 from headrace.config.model_args import ModelArgs
 
@@ -33,7 +33,7 @@ class TargetParser(Parser):
         self.with_url = self.add_argument_group("with a server's URL")
         self.with_url.add_argument("--api-key", metavar="KEY", help=f"the server's key (${KEY_VARIABLE})")
         timeout_help = "seconds without data before a request fails (%(default)g)"
-        seconds = within(float, 0.01, 86_400)
+        seconds = in_range(float, 0.01, 86_400)
         self.with_url.add_argument("--timeout", type=seconds, metavar="X", default=TIMEOUT_SECONDS, help=timeout_help)
 
     def read(self, argv: list[str]) -> CommandLine:
@@ -42,6 +42,7 @@ class TargetParser(Parser):
             if len(rest) > 1:
                 self.error(f"{rest[1].partition('=')[0]!r} has no meaning with a server's URL")
             return CommandLine(parsed, Remote(rest[0], parsed.api_key or os.environ.get(KEY_VARIABLE), parsed.timeout))
+        # A bare HOST:PORT would otherwise be taken for a model's name.
         if rest and re.fullmatch(r"[\w.-]+:\d{2,5}(/v1)?/?", rest[0]):
             self.error(f"A server's URL begins with its scheme, as in http://{rest[0]}")
         options = {"log_level": "warning"} | read_options(rest)

@@ -26,6 +26,8 @@ class ServerError(HeadraceError):
 
 
 class ModelConnection:
+    """Sends HTTP requests to a model, and turns every transport failure into a `ServerError` that names it."""
+
     def __init__(
         self,
         name: str,
@@ -35,7 +37,7 @@ class ModelConnection:
     ) -> None:
         self.name = name
         self.quote = remote.quote
-        self.failure = failure  # returns why the engine has died, if that is known
+        self.failure = failure  # a function that returns why the engine has died, if that is known
         self._remote = remote
         self._client = httpx2.AsyncClient(transport=transport, headers=remote.headers)
 
@@ -103,9 +105,9 @@ def error_fields(content: bytes) -> dict[str, Any]:
 
 @contextmanager
 def connect(target: Remote | ModelArgs) -> Iterator[tuple[ModelConnection, asyncio.Runner]]:
-    """Yields a connection and the only runner in which it works.
+    """Yields a connection, and the `asyncio.Runner` that all its coroutines must run in.
 
-    There, Ctrl-C cancels the coroutine and then raises.
+    In that runner, Ctrl-C cancels the running coroutine and then raises `KeyboardInterrupt`.
     """
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, ExitStack() as stack:
         if isinstance(target, Remote):

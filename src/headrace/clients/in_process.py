@@ -22,7 +22,8 @@ def loaded(args: ModelArgs, runner: asyncio.Runner) -> Iterator[Service]:
     service = Service(replace(args, server=server), runner.get_loop())
     try:
         runner.run(service.start())
-        sys.setswitchinterval(0.001)  # as in a server, so that a busy event loop does not hold up the steps
+        # As in a server, hand over the GIL often, so that a busy event loop does not delay the engine's steps.
+        sys.setswitchinterval(0.001)
         gc.freeze()
         yield service
     finally:
@@ -46,6 +47,8 @@ class AppTransport(httpx2.AsyncBaseTransport):
 
 
 class _Exchange(httpx2.AsyncByteStream):
+    """One request, running as a task in the ASGI application. Iterating over it yields the response body."""
+
     def __init__(self, app: ASGIApp, request: httpx2.Request) -> None:
         scope = {
             "type": "http",

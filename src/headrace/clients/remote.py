@@ -12,14 +12,18 @@ _QUOTE_LIMIT: Final = 300
 
 
 class Remote:
+    """A server's validated base URL, with the headers and timeout for requests to it."""
+
     def __init__(self, url: str, key: str | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         found = _URL.fullmatch(url)
-        # Neither message repeats what was given, which may hold a secret.
+        # Neither error message repeats the user's input, because it may hold a secret.
         if not found or int((found[2] or ":0")[1:]) > 65535:
             raise HeadraceError("A server's URL is http(s)://HOST[:PORT][/PATH], with no password or query.")
         if key and not (key.isascii() and key.isprintable()):
             raise HeadraceError("The API key must be printable ASCII.")
-        self.url = url[: found.start(3)] + _ROUTE.sub("", found[3]) if found[3] else url
+        # Users often paste the URL of a route, so remove a trailing "/v1" or "/v1/...".
+        path = found[3]
+        self.url = url[: found.start(3)] + _ROUTE.sub("", path) if path else url
         self.timeout = timeout
         self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._key = key

@@ -16,23 +16,23 @@ _POINTS_PER_INCH: Final = 72
 
 class RenderRequest(Struct, frozen=True):
     file: bytes
-    dpi: int  # for a PDF
+    dpi: int  # the resolution at which a PDF is rendered
     start: int  # the 0-based page range [start, stop); pages past the end of the file are skipped
     stop: int
-    render: bool  # if False, only measure the pages
+    render: bool  # whether to render the pages, or only measure them
     kind: str = "PDF"
 
 
 class RenderedPage(Struct, frozen=True):
     width: int
     height: int
-    pixels: bytes = b""  # RGB, row by row
+    pixels: bytes = b""  # RGB values, row by row
 
 
 class RenderResult(Struct, frozen=True):
-    num_pages: int = 0  # in the whole file
+    num_pages: int = 0  # the number of pages in the whole file
     pages: list[RenderedPage] = []
-    error: str | None = None  # a predicate for the file's name, such as "is encrypted"
+    error: str | None = None  # the words that follow the file's name in an error, such as "is encrypted"
 
 
 def _read_pdf(request: RenderRequest) -> RenderResult:

@@ -13,7 +13,7 @@ from headrace.multimodal.files import check_bytes
 FETCH_TIMEOUT_SECONDS: Final = 20.0  # for one image, redirects included
 _MAX_REDIRECTS: Final = 5
 _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
-# A compressed body could be far larger than it looks.
+# Compression is refused, because a compressed body could expand far beyond the size limit.
 _HEADERS: Final = {
     "user-agent": "headrace",
     "accept": "image/jpeg,image/png,image/webp,*/*;q=0.5",
@@ -26,7 +26,10 @@ def is_url(text: str) -> bool:
 
 
 class ImageFetcher:
-    """Uses a bare HTTP transport, which follows no redirects by itself, keeps no cookies and ignores proxies."""
+    """Downloads images within a size and time limit, and checks the host of every redirect.
+
+    It uses a bare HTTP transport, which follows no redirects by itself, keeps no cookies and ignores proxies.
+    """
 
     def __init__(self, hosts: Sequence[str], max_bytes: int) -> None:
         self._allowed = set(map(_host_and_port, hosts))
@@ -73,6 +76,7 @@ class ImageFetcher:
         port = _DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
         if url.scheme not in _DEFAULT_PORTS or not 0 < (port or 0) <= 0xFFFF:
             raise ImageError(f"{verb} something other than an http(s) URL")
+        # An allowed entry without a port allows every port of its host.
         if not {(url.raw_host, None), (url.raw_host, port)} & self._allowed:
             host = url.netloc.decode()[:255]
             raise ImageError(f"{verb} the host {host!r}, which --allowed-media-domains lacks. Send it as a data URL")

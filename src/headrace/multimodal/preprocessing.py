@@ -17,6 +17,7 @@ from headrace.core.multimodal import (
     TileLayout,
     TileRowLayout,
 )
+from headrace.utils.integers import ceil_div
 
 Size = tuple[int, int]  # width and height
 
@@ -28,9 +29,9 @@ _IMAGE_BOUNDARY: Final = "<fake_token_around_image>"
 class PreprocessPlan(Struct, frozen=True):
     """How an image of a given size is resized and split into multimodal items: its tiles, then the whole image."""
 
-    resizes: tuple[Size, ...]  # applied in order
-    item_size: Size  # of each tile, and of the whole image that comes last
-    rows: int = 0  # of tiles
+    resizes: tuple[Size, ...]  # the sizes that the image is resized to, one after another
+    item_size: Size  # the size of each tile, and of the whole image that follows them
+    rows: int = 0  # the number of rows of tiles, or 0 if the image is not tiled
     columns: int = 0
 
     @property
@@ -69,7 +70,7 @@ class _TileRowPlan(PreprocessPlan, frozen=True, kw_only=True):
     """The plan for a `TileRowLayout`. Each item is a whole row of tiles, so `columns` is at most 1."""
 
     layout: TileRowLayout
-    view_size: Size  # of the image inside the padded global view
+    view_size: Size  # the size of the image inside the padded global view
 
     @property
     def num_pixels(self) -> int:
@@ -102,6 +103,8 @@ def make_mm_items(image: Image.Image, plan: PreprocessPlan, info: ImageInfo, sal
     for part, length in zip(plan.item_images(image, info), plan.token_counts(info), strict=True):
         pixels, digest = part.tobytes(), sha256(repr((salt, part.size, length)).encode())
         digest.update(pixels)
+        # The item's tokens get an id outside the vocabulary that is a hash of its pixels, so that the prefix cache can
+        # tell images apart.
         token = FIRST_PSEUDO_TOKEN + int.from_bytes(digest.digest()) % FIRST_PSEUDO_TOKEN
         mm_items.append(MultiModalItem(token, 0, length, part.height, part.width, pixels))
     return mm_items
@@ -126,7 +129,8 @@ def _closest_grid(size: Size, tile: int, min_tiles: int, max_tiles: int) -> Size
     grids = [(columns, count // columns) for count in counts for columns in range(1, count + 1) if not count % columns]
     nearest = min(abs(aspect - columns / rows) for columns, rows in grids)
     first, *later = ((columns, rows) for columns, rows in grids if abs(aspect - columns / rows) == nearest)
-    return [first, *(grid for grid in later if 2 * math.prod(size) > math.prod(grid) * tile**2)][-1]
+    well_filled = [grid for grid in later if 2 * math.prod(size) > math.prod(grid) * tile**2]
+    return well_filled[-1] if well_filled else first
 
 
 def _smart_resize(size: Size, layout: DynamicResolutionLayout, cell: int) -> Size:
@@ -165,4 +169,4 @@ def _scale_to(size: Size, longest: int, multiple: int, minimum: int = 1) -> Size
 
 
 def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return ceil_div(count, multiple) * multiple

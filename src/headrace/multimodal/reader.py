@@ -23,13 +23,17 @@ class OpenImage(Struct, frozen=True):
     """An image that has been validated and planned, but not yet decoded."""
 
     plan: PreprocessPlan
-    pixels: int  # before or after resizing, whichever is larger
+    pixels: int  # the number of pixels before or after resizing, whichever is larger
     decode: Callable[[], Image.Image]
-    digest: bytes | None = None  # of its file
+    digest: bytes | None = None  # the hash of the image's file, or None if it did not come as a file
 
 
 class ImageReader:
-    """Thread-safe. Its methods raise `ImageError`."""
+    """Turns images into multimodal items in two steps.
+
+    `open` validates an image cheaply, and `mm_items` decodes and resizes it. Both are thread-safe, and raise
+    `ImageError`.
+    """
 
     def __init__(self, info: ImageInfo, max_bytes: int, max_pixels: int) -> None:
         self._info = info

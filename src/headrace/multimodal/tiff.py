@@ -12,7 +12,7 @@ _MAX_PIXEL_ASPECT: Final = 4
 
 
 class Tiff:
-    """A damaged file can make any method raise anything."""
+    """The pages of a TIFF, without its thumbnails and masks. With a damaged file, any method may raise anything."""
 
     def __init__(self, file: bytes) -> None:
         self._image = image = Image.open(BytesIO(file), formats=["TIFF"])
@@ -22,20 +22,19 @@ class Tiff:
         return len(self._frames)
 
     def size(self, index: int) -> tuple[int, int]:
-        """Returns a page's size after rotation and with square pixels. A fax's are often twice as tall as wide."""
+        """Returns a page's size after rotation, stretched so that its pixels are square.
+
+        A fax's pixels are often twice as tall as they are wide.
+        """
         self._image.seek(self._frames[index])
         (width, height), tags = self._image.size, self._image.getexif()
         x_resolution, y_resolution = (
             float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution)
         )
-        if tags.get(ExifTags.Base.Orientation, 1) >= 5:
+        if tags.get(ExifTags.Base.Orientation, 1) >= 5:  # orientations 5 to 8 swap the two axes
             x_resolution, y_resolution = y_resolution, x_resolution
-        if (
-            not 0
-            < min(x_resolution, y_resolution)
-            <= max(x_resolution, y_resolution)
-            <= _MAX_PIXEL_ASPECT * min(x_resolution, y_resolution)
-        ):
+        low, high = min(x_resolution, y_resolution), max(x_resolution, y_resolution)
+        if not 0 < low <= high <= _MAX_PIXEL_ASPECT * low:  # the resolution is missing or implausible
             return width, height
         return round(width * max(y_resolution / x_resolution, 1)), round(height * max(x_resolution / y_resolution, 1))
 

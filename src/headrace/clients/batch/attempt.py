@@ -9,16 +9,16 @@ from headrace.clients.batch.request import BatchRequest
 from headrace.clients.batch.result import BatchResult, Response, result_id
 from headrace.clients.connection import ModelConnection, ServerError, error_fields
 
-_REQUEST_IS_WRONG: Final = (400, 413, 422)
-_SERVER_IS_BUSY: Final = (408, 409, 425, 429, 502, 503, 504, 529)
-_RUN_IS_WRONG: Final = (401, 403, 407)
+_BAD_REQUEST_STATUSES: Final = (400, 413, 422)
+_BUSY_STATUSES: Final = (408, 409, 425, 429, 502, 503, 504, 529)
+_AUTH_STATUSES: Final = (401, 403, 407)
 
 
 class FailureScope(Enum):
     """What a failed attempt is attributed to, which decides whether it is retried."""
 
     SERVER = auto()  # the server is down or overloaded, so any line would have failed
-    UNCLEAR = auto()  # perhaps only this line makes it fail
+    UNCLEAR = auto()  # the cause may be this line, so it gets a limited number of tries
     RUN = auto()  # the URL or the key is wrong, or the engine has died
 
 
@@ -59,7 +59,7 @@ class _BatchReply(msgspec.Struct):
     usage: _Usage | None = None
     error: object = None
     metadata: object = None
-    weight_version: object = None  # on routes where `metadata` belongs to the caller
+    weight_version: object = None  # used by routes whose `metadata` field belongs to the caller
 
     @property
     def unfinished(self) -> bool:
@@ -99,14 +99,14 @@ def _http_error(
     connection: ModelConnection, request: BatchRequest, status: int, content: bytes
 ) -> CompletedLine | FailedAttempt:
     error = error_fields(content)
-    # A proxy whose server is down also answers 404, but names no field of the request.
-    if status in _REQUEST_IS_WRONG or (status == 404 and error.get("param")):
+    # A 404 is the request's fault only if the error names a field. A proxy whose server is down answers 404 too.
+    if status in _BAD_REQUEST_STATUSES or (status == 404 and error.get("param")):
         result = _result(request, status, None, msgspec.json.encode({"error": error}))
         return CompletedLine(result, error_message=f"Line {request.number}: {connection.quote(error['message'])}")
     cause = connection.refusal(status, content)
-    if status in _RUN_IS_WRONG or status < 400:
+    if status in _AUTH_STATUSES or status < 400:
         return FailedAttempt(FailureScope.RUN, cause)
-    return FailedAttempt(FailureScope.SERVER if status in _SERVER_IS_BUSY else FailureScope.UNCLEAR, cause)
+    return FailedAttempt(FailureScope.SERVER if status in _BUSY_STATUSES else FailureScope.UNCLEAR, cause)
 
 
 def _result(request: BatchRequest, status: int, request_id: str | None, body: bytes) -> BatchResult:

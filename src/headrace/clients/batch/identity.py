@@ -10,7 +10,7 @@ from msgspec import Struct
 from headrace.clients.batch.result import ServedBy
 from headrace.clients.connection import ModelConnection, ServerError
 
-# A fine-tune or a merged adapter changes some of these. A model need not have all.
+# A fine-tune or a merged adapter changes at least one of these tensors. A model need not have them all.
 _SAMPLED_TENSORS: Final = (
     "model.embed_tokens.weight",
     "model.layers.0.self_attn.q_proj.weight",
@@ -22,7 +22,7 @@ _SAMPLED_TENSORS: Final = (
 _SAMPLED_ROWS: Final = 4
 
 
-class _Card(Struct):
+class _ModelCard(Struct):
     id: str
     root: object = None
     parent: object = None
@@ -32,14 +32,14 @@ class _Card(Struct):
         return self.root if isinstance(self.root, str) and self.root else self.id
 
 
-class _Cards(Struct):
-    data: list[_Card]
+class _ModelList(Struct):
+    data: list[_ModelCard]
 
 
 class _HeadraceInfo(Struct):
     served_model_name: str
     weight_version: str
-    max_req_input_len: int  # SGLang has the route, but not this field
+    max_req_input_len: int  # required so that SGLang, whose reply lacks it, is not taken for Headrace
 
 
 class _Replicas(Struct):
@@ -56,20 +56,22 @@ class ModelChoice(Struct):
 class ServerIdentity(Struct, frozen=True):
     """The model that a server serves. A field is None if the server does not report it."""
 
-    model: str | None  # None for a server with several models, where each line chooses one
-    adapters: dict[str, str]  # the path of each, by name
-    weights: str | None = None
+    model: str | None  # the model's path, or None for a server with several models
+    adapters: dict[str, str]  # each LoRA adapter's path, by its name
+    weights: str | None = None  # a digest of sampled weights
     default_name: str | None = None  # the model name in replies to requests that name none
 
     def served_by(self, body: bytes) -> ServedBy:
         """Returns the model, weights and LoRA adapter that would serve this request body."""
         choice = msgspec.json.decode(body, type=ModelChoice) if self.adapters else ModelChoice()
-        named = (choice.lora_path, choice.model, str(choice.model).rpartition(":")[2])
-        adapter = next(((name, self.adapters[name]) for name in map(str, named) if name in self.adapters), None)
-        return ServedBy(self.model, self.weights, adapter)
+        # A request names an adapter in `lora_path`, as its `model`, or as "base:adapter".
+        for name in map(str, (choice.lora_path, choice.model, str(choice.model).rpartition(":")[2])):
+            if name in self.adapters:
+                return ServedBy(self.model, self.weights, (name, self.adapters[name]))
+        return ServedBy(self.model, self.weights, None)
 
     def conflict(self, earlier: ServedBy) -> str | None:
-        """Describes what produced an earlier result, or returns None if the same would serve it now."""
+        """Describes what produced an earlier result if this server differs from it, and otherwise returns None."""
         if earlier.model and self.model and earlier.model != self.model:
             return f"the model {earlier.model[:200]!r}, and not {self.model[:200]!r}"
         if earlier.weights and self.weights and earlier.weights != self.weights:
@@ -83,16 +85,20 @@ class ServerIdentity(Struct, frozen=True):
 
 async def identify(connection: ModelConnection) -> ServerIdentity:
     """Queries the server's identity. Raises `ServerError`, so a wrong URL or key stops a run before it starts."""
-    cards = (await connection.get("/v1/models", _Cards)).data
+    cards = (await connection.get("/v1/models", _ModelList)).data
     bases = [card.path for card in cards if not card.parent]
-    model, adapters = bases[0] if len(bases) == 1 else None, {card.id: card.path for card in cards if card.parent}
+    model = bases[0] if len(bases) == 1 else None
+    adapters = {card.id: card.path for card in cards if card.parent}
     with suppress(ServerError):  # other servers and most proxies have no such routes
         info = await connection.get("/model_info", _HeadraceInfo)
-        return ServerIdentity(model, adapters, await _digest(connection, info.weight_version), info.served_model_name)
+        return ServerIdentity(
+            model, adapters, await _weights_digest(connection, info.weight_version), info.served_model_name
+        )
     return ServerIdentity(model, adapters)
 
 
-async def _digest(connection: ModelConnection, version: str) -> str | None:
+async def _weights_digest(connection: ModelConnection, version: str) -> str | None:
+    """Hashes the weight version and the first rows of a few tensors. Returns None if the server gives none."""
     replicas, samples = (await connection.get("/server_info", _Replicas)).dp_size, []
     for name in _SAMPLED_TENSORS:
         query = msgspec.json.encode({"name": name, "truncate_size": _SAMPLED_ROWS})
@@ -100,6 +106,6 @@ async def _digest(connection: ModelConnection, version: str) -> str | None:
             if response.status_code == 200:
                 values = msgspec.json.decode(await response.aread(), type=list)
                 samples.append(values[0] if replicas > 1 else values)
-            elif response.status_code != 400:
+            elif response.status_code != 400:  # 400 only means that the model has no such tensor
                 return None
     return hashlib.sha256(msgspec.json.encode([version, samples])).hexdigest()[:16] if samples else None

@@ -17,10 +17,12 @@ CREATE TABLE owners (name BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 
 class LineState(NamedTuple):
     digest: str
-    answered: bool  # by an earlier run
+    answered: bool  # whether an earlier run wrote its result
 
 
 class LineIndex:
+    """Records each input line's digest and whether it is answered, and which line owns each `custom_id`."""
+
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # an unnamed temporary file, which even a kill does not leave behind
         self._database.executescript(_SCHEMA)

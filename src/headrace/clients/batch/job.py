@@ -43,7 +43,8 @@ def run_batch(
     """Runs the batch, and returns its line counts. Raises `BatchError` unless every line has a result."""
     try:
         with open_source(input_path) as source:
-            # Write no results for such a file: they would block the run after the file is converted.
+            # Stop before writing an error for every line. Those results would no longer match once the user converts
+            # the file, and would block the next run.
             if cause := why_not_jsonl(source.lines()):
                 raise BatchError(f"{input_path} must have one JSON object on each line, and no line is one. {cause}.")
             with open_output(output_path, source) as output, closing(LineIndex()) as index:
@@ -53,6 +54,12 @@ def run_batch(
 
 
 class _BatchJob:
+    """One run over an input file and its output file.
+
+    The constructor indexes the input, and checks each result already in the output against it. `run` then checks that
+    the server has the same model as before, and sends the unanswered lines through a `RequestPool`.
+    """
+
     def __init__(self, source: InputFile, output: OutputFile, index: LineIndex, mix_models: bool) -> None:
         self._source = source
         self._output = output
@@ -68,12 +75,12 @@ class _BatchJob:
         if counts.finished:
             report.say(f"{self._output.path} already has results for {counts.finished:,} of {counts.lines:,} lines.")
         if counts.left:
-            self._answer(target, concurrency, retry_timeout)
+            self._send_pending(target, concurrency, retry_timeout)
         else:
             self._output.repair_tail()
             report.summarize()
         if self._source.was_touched():
-            raise self._changed()
+            raise self._input_changed_error()
         if counts.left:
             raise BatchError(f"The server gave no answer to {counts.left:,} of the lines.")
         return counts
@@ -96,7 +103,7 @@ class _BatchJob:
             self._counts.count(result)
             self._earlier.record(result, output_line, number)
 
-    def _answer(self, target: Remote | ModelArgs, concurrency: int | None, retry_timeout: float) -> None:
+    def _send_pending(self, target: Remote | ModelArgs, concurrency: int | None, retry_timeout: float) -> None:
         with connect(target) as (connection, runner):
             identity = runner.run(identify(connection))
             if not self._mix_models and (cause := next(self._earlier.conflicts(identity, self._source.lines()), None)):
@@ -116,7 +123,7 @@ class _BatchJob:
         for line in self._source.lines():
             entry = self._index.find(line.number)
             if entry is None or entry.digest != line.digest:
-                raise self._changed()
+                raise self._input_changed_error()
             if entry.answered:
                 continue
             try:
@@ -132,7 +139,7 @@ class _BatchJob:
         self._output.add(answered.result)
         self._report.add(answered)
 
-    def _changed(self) -> BatchError:
+    def _input_changed_error(self) -> BatchError:
         return BatchError(f"{self._source.path} changed during the run. Run again to check the results against it.")
 
 

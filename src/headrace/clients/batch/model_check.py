@@ -20,7 +20,8 @@ class EarlierModels:
 
     def __init__(self) -> None:
         self._served_by: dict[ServedBy, int] = {}
-        # For results without `served_by`: the reply's model name, with its output line and its input line.
+        # Some results have no `served_by`. For those, this maps the model name in the reply to the first output line
+        # that has it, and that result's input line.
         self._names: dict[str, tuple[int, int]] = {}
 
     def record(self, result: BatchResult, output_line: int, number: int) -> None:
@@ -36,15 +37,19 @@ class EarlierModels:
         for served_by, output_line in self._served_by.items():
             if other := identity.conflict(served_by):
                 yield f"its line {output_line} comes from {other}"
-        if now := identity.default_name:
-            others = {
-                number: (name, output_line) for name, (output_line, number) in self._names.items() if name != now[:1024]
-            }
-            for line in lines if others else ():
-                # A reply echoes the model name in its request, so that name says nothing about the server.
-                if line.number in others and not _names_a_model(line):
-                    name, output_line = others[line.number]
-                    yield f"its line {output_line} comes from the model {name[:200]!r}, and not {now[:200]!r}"
+        current = identity.default_name
+        if not current:
+            return
+        others = {
+            number: (name, output_line) for name, (output_line, number) in self._names.items() if name != current[:1024]
+        }
+        if not others:
+            return
+        for line in lines:
+            # A reply echoes any model name that its request gave, so only other replies reveal the server's model.
+            if line.number in others and not _names_a_model(line):
+                name, output_line = others[line.number]
+                yield f"its line {output_line} comes from the model {name[:200]!r}, and not {current[:200]!r}"
 
 
 class ModelCheckingSender:
@@ -57,9 +62,10 @@ class ModelCheckingSender:
         self._connection = connection
         self._identity = identity
         self._may_change = may_change
-        self._checks_requested = self._checks_done = (
-            0  # events that call for a new check, and how many the last check covered
-        )
+        # Each event that calls for a new check adds one to the first count. The second count is how many of
+        # those events the last check covered, so concurrent requests can share one check.
+        self._checks_requested = 0
+        self._checks_done = 0
         self._version: object = None
         self._check_lock = asyncio.Lock()
 

@@ -17,11 +17,18 @@ from headrace.clients.batch.result import ID_PREFIX, BatchResult
 from headrace.clients.batch.source import InputFile
 
 _LINE_START: Final = b'{"id":"%b' % ID_PREFIX.encode()  # the start of every output line
+# This matches the start of a result line, even one that ends partway through its id.
 _OWN_ID: Final = re.compile(re.escape(_LINE_START) + rb'(\d+(_[0-9a-f]{0,16})?$|\d+_[0-9a-f]{16}")')
 _HEAD_BYTES: Final = 1 << 20
 
 
 class OutputFile:
+    """The open, locked output file.
+
+    Read `earlier_results` to its end first, because that finds where the last complete line ends. Then call
+    `repair_tail`, and only then `add`.
+    """
+
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path = path
         self._file = file
@@ -33,9 +40,9 @@ class OutputFile:
         """Yields the results already in the file, each with its line number there."""
         with os_errors_as_batch_error(f"read {self.path}"), open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
-            for number, text in enumerate(iter(lambda: _line(reader), b""), 1):
+            for number, text in enumerate(iter(lambda: _read_line(reader), b""), 1):
                 if bare := text.removeprefix(codecs.BOM_UTF8).strip():
-                    if result := _result(bare):
+                    if result := _parse_result(bare):
                         yield number, result
                     elif _is_cut_short(text, self._complete_bytes) and not reader.read(1):
                         return
@@ -58,7 +65,7 @@ class OutputFile:
 
     def add(self, result: BatchResult) -> None:
         unwritten = memoryview(msgspec.json.encode(result) + b"\n")
-        self._check_in_place()
+        self._check_not_deleted()
         with os_errors_as_batch_error(f"write {self.path}"):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
@@ -67,7 +74,7 @@ class OutputFile:
         with os_errors_as_batch_error(f"write {self.path}"):
             os.fsync(self._file.fileno())
 
-    def _check_in_place(self) -> None:
+    def _check_not_deleted(self) -> None:
         if not os.fstat(self._file.fileno()).st_nlink:
             raise BatchError(f"{self.path} was removed or replaced during the run.")
 
@@ -89,13 +96,18 @@ def open_output(path: Path, source: InputFile) -> Iterator[OutputFile]:
         yield OutputFile(path, file)
 
 
-def _line(reader: BinaryIO) -> bytes:
-    """Reads one line. Only a result may be arbitrarily long, since a wrong file may have no newline in gigabytes."""
+def _read_line(reader: BinaryIO) -> bytes:
+    """Reads one line, or only its start if it is not a result.
+
+    A wrong file could have no newline for gigabytes, so only a result is read to any length.
+    """
     text = reader.readline(_HEAD_BYTES)
-    return text + reader.readline() if not text.endswith(b"\n") and ID_PREFIX.encode() in text else text
+    if not text.endswith(b"\n") and ID_PREFIX.encode() in text:
+        text += reader.readline()
+    return text
 
 
-def _result(text: bytes) -> BatchResult | None:
+def _parse_result(text: bytes) -> BatchResult | None:
     try:
         result = msgspec.json.decode(text, type=BatchResult)
     except (ValueError, RecursionError):

@@ -38,6 +38,8 @@ class LineCounts:
 
 
 class ProgressReport:
+    """Shows a progress bar and the first few errors during a run, and a summary after it."""
+
     def __init__(self, counts: LineCounts) -> None:
         self._counts = counts
         self._earlier = counts.finished
@@ -46,7 +48,7 @@ class ProgressReport:
         self._waiting = False
         self._console = console = Console(stderr=True, highlight=False)
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-        # Redrawn rarely, because the model may share these cores.
+        # The bar is redrawn rarely, because the model may be running on the same cores.
         self._bar = Progress(
             *columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal
         )

@@ -44,7 +44,7 @@ def read_request(line: Line, claim: Callable[[str, int], int]) -> BatchRequest:
     if not isinstance(name, str):
         raise LineError("invalid_custom_id", f"`custom_id` must be a string, and is {_quote(name)}")
     if (owner := claim(name, line.number)) != line.number:
-        # The error goes without the id, so that a join on `custom_id` finds one result.
+        # This error's result has no `custom_id`, so that a join on that id still finds exactly one result.
         raise LineError("duplicate_custom_id", f"the `custom_id` {_quote(name)} is a duplicate of line {owner}'s")
     if str(envelope.method).upper() != "POST":
         raise LineError("invalid_method", f"`method` must be POST, and is {_quote(envelope.method)}", name)

@@ -11,8 +11,9 @@ from headrace.clients.batch.errors import BatchError
 from headrace.clients.batch.report import ProgressReport
 from headrace.clients.batch.request import BatchRequest
 
-MAX_HELD_BYTES: Final = 64 << 20  # for bodies in flight or awaiting a retry; the last one admitted may exceed it
-_MAX_TRIES: Final = 3  # for a line that may itself be what makes the server fail
+# The limit on request bodies that are in flight or awaiting a retry. The last body admitted may exceed it.
+MAX_HELD_BYTES: Final = 64 << 20
+_MAX_TRIES: Final = 3  # the limit for a line that may itself be what makes the server fail
 _MIN_BACKOFF_SECONDS: Final = 0.1
 _MAX_BACKOFF_SECONDS: Final = 5.0
 _RAISE_LIMIT_AFTER_SECONDS: Final = 1.0
@@ -108,7 +109,8 @@ class RequestPool:
         if self._last_failure is None:
             self._failing_since = time.monotonic()
         self._last_failure, self._limit = outcome, max(1, len(self._in_flight))
-        self._failure_counts[request.number] += outcome.scope is FailureScope.UNCLEAR
+        if outcome.scope is FailureScope.UNCLEAR:
+            self._failure_counts[request.number] += 1
         if self._failure_counts[request.number] < _MAX_TRIES:
             self._retries.append(request)
         else:

@@ -12,14 +12,14 @@ _ID: Final = re.compile(rf"{ID_PREFIX}(\d{{1,18}})_([0-9a-f]{{16}})")
 class ServedBy(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str | None = None
     weights: str | None = None  # a digest of sampled weights
-    adapter: tuple[str, str] | None = None  # its name and its path
+    adapter: tuple[str, str] | None = None  # the LoRA adapter's name and path
 
 
 class Response(msgspec.Struct, omit_defaults=True):
     status_code: int
     request_id: str
     body: msgspec.Raw
-    served_by: ServedBy | None = None  # older outputs lack it
+    served_by: ServedBy | None = None  # None in files that older versions wrote
 
 
 class Error(msgspec.Struct):

@@ -34,12 +34,12 @@ class Column:
 
 @dataclass(frozen=True)
 class Bar:
-    series: str  # its row and colour
+    series: str  # the name that decides the bar's row and colour
     column: Column
     value: float | None
-    group: str = ""  # rows of one group stand together, under its name
-    flagged: bool = False  # with an asterisk, for the footnote to explain
-    scale: str = ""  # in a column, lengths compare only within one scale
+    group: str = ""  # the heading that the bar's row is listed under
+    flagged: bool = False  # whether the value gets an asterisk that points to the footnote
+    scale: str = ""  # the name of its axis; bars in one column with the same name share a scale
 
 
 def render_svg(title: str, bars: list[Bar], footnote: str = "") -> str:
@@ -49,11 +49,12 @@ def render_svg(title: str, bars: list[Bar], footnote: str = "") -> str:
         column: left + _COLUMN_WIDTH * index for index, column in enumerate(_distinct(bar.column for bar in bars))
     }
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(_distinct(bar.series for bar in bars))}
+    # The bars are sorted by value, so each key ends up with its largest value.
     longest = {(bar.column, bar.scale): bar.value or 0 for bar in sorted(bars, key=lambda bar: bar.value or 0)}
     width = max(left + _COLUMN_WIDTH * len(columns), 600) + _MARGIN
-    room = width - 2 * _MARGIN
+    text_width = width - 2 * _MARGIN
 
-    shapes = [_text(_MARGIN, 32, _clipped(title, room // 11), "title")]
+    shapes = [_text(_MARGIN, 32, _clipped(title, text_width // 11), "title")]
     for column, x in columns.items():
         shapes += [_text(x, 60, _clipped(column.title, 21), "strong"), _text(x, 75, column.subtitle, "faint")]
     y = 76
@@ -70,7 +71,7 @@ def render_svg(title: str, bars: list[Bar], footnote: str = "") -> str:
             y += _ROW_HEIGHT
     if footnote:
         y += _ROW_HEIGHT
-        shapes.append(_text(_MARGIN, y - 4, _clipped(footnote, room // 6), "faint"))
+        shapes.append(_text(_MARGIN, y - 4, _clipped(footnote, text_width // 6), "faint"))
     height = y + 14
     return "\n".join(
         [

@@ -7,9 +7,9 @@ from typing import Any, Final
 
 import msgspec
 
-from headrace.clients.bench.dialect import Dialect, negotiate
 from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError, RefusedError
+from headrace.clients.bench.extensions import Extensions, negotiate
 from headrace.clients.bench.reply import Reply
 from headrace.clients.bench.workloads import random_tokens
 from headrace.clients.remote import TIMEOUT_SECONDS
@@ -26,29 +26,30 @@ class Client:
     ) -> None:
         self.endpoint = BlockingClient(url, key, timeout)
         self.model = model or self._first_model()
-        self.dialect = Dialect()
+        self.extensions = Extensions()
 
-    def adapt(self, stream: bool) -> None:
+    def detect_extensions(self, stream: bool) -> None:
         """Finds which protocol extensions the server accepts, with a few short requests that also warm it up."""
 
-        def attempt(dialect: Dialect) -> None:
-            self._send(dialect.route, dialect.body(random_tokens(8), stream) | {"max_tokens": 4}, stream)
+        def attempt(extensions: Extensions) -> None:
+            self._send(extensions.route, extensions.body(random_tokens(8), stream) | {"max_tokens": 4}, stream)
 
-        self.dialect = negotiate(attempt)
+        self.extensions = negotiate(attempt)
 
-    def generate(self, prompt: list[int], count: int, *, stream: bool = False, **fields: Any) -> Reply:
-        """Asks for exactly `count` tokens, so that every server does the same work."""
-        body = self.dialect.body(prompt, stream) | {"max_tokens": count} | fields
-        reply = self._send(self.dialect.route, body, stream)
-        # Without usage, the request itself still tells some counts.
-        if reply.prompt_tokens is None and self.dialect.token_ids:
+    def generate(self, prompt: list[int], max_tokens: int, *, stream: bool = False, **fields: Any) -> Reply:
+        """Asks for exactly `max_tokens` tokens, so that every server does the same work."""
+        body = self.extensions.body(prompt, stream) | {"max_tokens": max_tokens} | fields
+        reply = self._send(self.extensions.route, body, stream)
+        # If the server reports no usage, infer the token counts from the request where that is possible.
+        if reply.prompt_tokens is None and self.extensions.token_ids:
             reply = replace(reply, prompt_tokens=len(prompt))
         if reply.output_tokens is None and reply.finish_reason == "length":
-            reply = replace(reply, output_tokens=count)
+            reply = replace(reply, output_tokens=max_tokens)
         return reply
 
-    def ask(self, question: str, count: int = 48, **fields: Any) -> Reply:
-        body = {"messages": [{"role": "user", "content": question}], "max_tokens": count} | fields
+    def chat(self, question: str, max_tokens: int = 48, **fields: Any) -> Reply:
+        """Sends one chat message without streaming. The scripts in benchmarks/ use this to check a server's text."""
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens} | fields
         return self._send("/v1/chat/completions", body, stream=False)
 
     def _first_model(self) -> str:
@@ -70,8 +71,8 @@ class Client:
             ended = time.perf_counter()
             frames = [(arrived, self._checked(decode_frame(data))) for arrived, data in events if data != _DONE]
         reply = Reply.gather(frames, ended, stream)
-        closed = any(frame.choices for _, frame in frames) and (not stream or events[-1][1] == _DONE)
-        if reply.finish_reason in ("abort", "error") or not (reply.finish_reason or closed):
+        ended_cleanly = any(frame.choices for _, frame in frames) and (not stream or events[-1][1] == _DONE)
+        if reply.finish_reason in ("abort", "error") or not (reply.finish_reason or ended_cleanly):
             raise BenchmarkError(f"{self.endpoint.url} ended a reply before it was finished.")
         return reply
 

@@ -22,7 +22,10 @@ class BlockingClient(Remote):
 
     @contextmanager
     def open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
-        """A failure to read or decode the response inside the block becomes a `BenchmarkError` too."""
+        """POSTs `body`, or GETs without one, and yields the response.
+
+        Every failure becomes a `BenchmarkError`, including one while the caller reads or decodes the response.
+        """
         try:
             parts = urlsplit(self.url)
             method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))

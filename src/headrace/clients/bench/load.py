@@ -17,8 +17,8 @@ Fields = Callable[[int], dict[str, Any]]  # extra fields for a request's body, g
 @dataclass
 class LoadRun:
     started: float
-    seconds: float = 0.0  # from the first request's start to the last one's end
-    replies: list[tuple[float, Reply]] = field(default_factory=list)  # each with its request's start time
+    seconds: float = 0.0  # the time from the first request's start to the last one's end
+    replies: list[tuple[float, Reply]] = field(default_factory=list)  # (request start time, reply) pairs
     failures: list[str] = field(default_factory=list)
 
 
@@ -31,6 +31,7 @@ def run(
     prompts: Iterable[list[int]] | None = None,
     on_end: Callable[[], object] = lambda: None,
 ) -> LoadRun:
+    """Sends the workload, with a thread for each request in flight, and returns when all requests have ended."""
     free_clients = threading.Semaphore(workload.clients)
     outcome = LoadRun(time.perf_counter())
 
@@ -51,12 +52,13 @@ def run(
         free_clients.acquire()
         # At a given rate, the wait for a free client is part of the latency. Leaving it out would hide an overload.
         sent_at = due if workload.request_rate else time.perf_counter()
-        # A daemon, so that Ctrl-C waits for no reply.
+        # The thread is a daemon, so that Ctrl-C does not wait for its reply.
         thread = threading.Thread(target=request, args=(prompt, fields(index), sent_at), daemon=True)
         try:
             thread.start()
         except RuntimeError:
             raise BenchmarkError("This machine allows no more threads. Lower --concurrency.") from None
+    # Taking every permit waits for the requests that are still in flight.
     for _ in range(workload.clients):
         free_clients.acquire()
     outcome.seconds = time.perf_counter() - outcome.started

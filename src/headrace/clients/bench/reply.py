@@ -20,6 +20,7 @@ class Reply:
 
     @classmethod
     def gather(cls, frames: Iterable[tuple[float, Frame]], ended: float, streamed: bool) -> "Reply":
+        """Builds a reply from its frames, each of which comes with its arrival time."""
         texts, finish_reason, usage, counted = [], None, Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
@@ -31,7 +32,8 @@ class Reply:
             texts.append(frame.text)
             finish_reason = frame.choices[0].finish_reason or finish_reason
             cumulative = frame.usage.completion_tokens if frame.usage else None
-            # A token may have no text. A closing chunk that only gives the total, though, brings no token.
+            # A chunk without text still counts as a token if the server's running total has grown. A server that
+            # reports only a final total does so in a closing chunk, which holds no token.
             reports_running_usage = counted or not chunks
             if streamed and (frame.text or (reports_running_usage and cumulative and cumulative > counted)):
                 chunks.append((arrived, cumulative))
@@ -56,11 +58,11 @@ class Reply:
         """
         if self.output_tokens is None or not self.chunks:
             return []
-        each = self.output_tokens / len(self.chunks)
+        tokens_per_chunk = self.output_tokens / len(self.chunks)
         counted = all(cumulative for _, cumulative in self.chunks)
-        marks = [
-            (when, cumulative if counted and cumulative else each * n)
+        progress = [
+            (when, cumulative if counted and cumulative else tokens_per_chunk * n)
             for n, (when, cumulative) in enumerate(self.chunks, 1)
         ]
-        steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(marks)]
+        steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(progress)]
         return [(seconds / tokens, tokens) for seconds, tokens in steps if tokens > 0]

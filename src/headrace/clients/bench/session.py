@@ -16,7 +16,7 @@ from headrace.clients.remote import printable
 def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[BenchResult]:
     """Yields the results. All servers run one workload before the next starts, because a machine's speed drifts."""
     for client in servers.values():
-        client.adapt(stream)
+        client.detect_extensions(stream)
     for workload_name, workload in workloads.items():
         for name, client in servers.items():
             yield BenchResult(
@@ -28,7 +28,7 @@ def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: 
                 workload_name=workload_name,
                 workload=workload,
                 figures=summarize(
-                    _run(f"{name}: {workload_name}", client, workload, stream), workload, client.dialect.notes()
+                    _run(f"{name}: {workload_name}", client, workload, stream), workload, client.extensions.notes()
                 ),
             )
 
@@ -36,7 +36,7 @@ def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: 
 def _run(label: str, client: Client, workload: Workload, stream: bool) -> load.LoadRun:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    # Redrawn rarely, because the server may share these cores.
+    # The bar is redrawn rarely, because the server may be running on the same cores.
     bar = Progress(*columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal)
     with bar:
         task = bar.add_task(printable(label), total=workload.requests)

@@ -10,13 +10,14 @@ from typing import Final
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     requests: int
-    clients: int  # maximum requests in flight
-    common_prefix: int = 0
-    own_prompt: int
-    output: int
-    rates_prompt: bool = False  # the throughput counts prompt tokens, and not output tokens
-    request_rate: float | None = None  # per second; without it, a client asks again as soon as it has its answer
-    seed: int = 0  # of the arrivals
+    clients: int  # the maximum number of requests in flight
+    common_prefix: int = 0  # the number of prompt tokens that all requests share
+    own_prompt: int  # the number of prompt tokens after the common prefix
+    output: int  # the number of tokens to generate
+    rates_prompt: bool = False  # whether throughput counts prompt tokens instead of output tokens
+    # Arrivals per second. With None, each client sends its next request as soon as it has an answer.
+    request_rate: float | None = None
+    seed: int = 0  # the seed of the arrival times
 
     @property
     def prompt(self) -> int:

@@ -8,6 +8,8 @@ from headrace.core.errors import HeadraceError
 
 
 class Keyboard:
+    """Reads standard input, with line editing if it is a terminal."""
+
     def __init__(self) -> None:
         if sys.stdin is None:
             raise HeadraceError("The standard input is closed, so there is nothing to answer.")
@@ -33,7 +35,7 @@ class Keyboard:
                 break
         return "\n".join(lines)
 
-    def everything(self) -> str:
+    def read_all(self) -> str:
         return sys.stdin.read()
 
     def _line(self, prompt: str) -> str:

@@ -16,11 +16,16 @@ _CONTROL_REPLACEMENTS: Final = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)],
 
 
 class Screen:
+    """Prints streamed reasoning and answers, and notes between them.
+
+    It tracks whether a line is unfinished, so that each kind of output starts on a new line.
+    """
+
     def __init__(self) -> None:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         self._stderr = Console(stderr=True, highlight=False)
-        self._open: Literal["reasoning", "answer"] | None = None
+        self._current_part: Literal["reasoning", "answer"] | None = None
         self._mid_line = False
 
     def reasoning(self, text: str) -> None:
@@ -34,8 +39,8 @@ class Screen:
     def end(self) -> None:
         """Ends the line that an answer or its reasoning has left open."""
         if self._mid_line:
-            print(file=sys.stdout if self._open == "answer" else sys.stderr, flush=True)
-        self._open, self._mid_line = None, False
+            print(file=sys.stdout if self._current_part == "answer" else sys.stderr, flush=True)
+        self._current_part, self._mid_line = None, False
 
     def interrupted(self) -> None:
         """Starts a new line after the terminal has echoed `^C`."""
@@ -56,15 +61,16 @@ class Screen:
         self.note(text, "red")
 
     def _continue(self, part: Literal["reasoning", "answer"], text: str) -> str:
+        """Switches to printing `part` if necessary, and returns `text` with its control characters replaced."""
         text = text.translate(_CONTROL_REPLACEMENTS)
-        if part != self._open:
+        if part != self._current_part:
             if not (text := text.lstrip("\n")):
                 return ""
-            after_reasoning = self._open == "reasoning"
+            after_reasoning = self._current_part == "reasoning"
             self.end()
             if part == "reasoning" or after_reasoning:
                 self._stderr.out("" if after_reasoning else "Thinking:", style="dim")
-            self._open = part
+            self._current_part = part
         if text:
             self._mid_line = not text.endswith("\n")
         return text

@@ -14,7 +14,7 @@ from headrace.clients.remote import Remote
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import HeadraceError
 
-_COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # does not match a path such as /usr/bin
+_COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin does not match
 _MAKE_ROOM: Final = "/trim makes room, and /clear starts afresh"
 
 
@@ -30,7 +30,7 @@ def run_chat(target: Remote | ModelArgs, conversation: ChatHistory, once: bool) 
         model = conversation.fields.setdefault("model", models[0] if models else "")
         session = _ChatSession(connection, runner, conversation, screen)
         if once:
-            session.ask_once(keyboard.everything())
+            session.ask_once(keyboard.read_all())
             return True
         if keyboard.interactive:
             screen.note(f"Chatting with {connection.quote(model)}. /help lists the commands, and Ctrl-D leaves.")
@@ -38,6 +38,8 @@ def run_chat(target: Remote | ModelArgs, conversation: ChatHistory, once: bool) 
 
 
 class _ChatSession:
+    """Runs commands and sends questions for one conversation, and turns errors into advice for the user."""
+
     def __init__(
         self, connection: ModelConnection, runner: asyncio.Runner, conversation: ChatHistory, screen: Screen
     ) -> None:

@@ -1,4 +1,4 @@
-"""Parses a GGUF file's header. The `gguf` package's reader takes 7 s for Qwen's vocabulary."""
+"""Parses a GGUF file's header. The `gguf` package is not used, because it takes 7 s to read Qwen's vocabulary."""
 
 import mmap
 import struct
@@ -19,15 +19,16 @@ _MAX_BYTES: Final = 64 << 20  # a vocabulary of 260,000 tokens takes about 15 Mi
 _MAX_DIMENSIONS: Final = 4
 _DEFAULT_ALIGNMENT: Final = 32
 
+# GGUF numbers its value types. `_NUMBERS` gives the `struct` format of each numeric one.
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _NUMBERS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", _FLOAT32: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH: Final = struct.Struct("<Q")
 
 
 class TensorInfo(Struct, frozen=True):
-    shape: tuple[int, ...]  # outermost first, as in NumPy
+    shape: tuple[int, ...]  # the dimensions, outermost first as in NumPy
     type: int
-    offset: int  # from `GgufHeader.data_start`
+    offset: int  # the byte offset from `GgufHeader.data_start`
 
 
 class GgufHeader(Struct, frozen=True):
@@ -68,7 +69,11 @@ def read_header(path: Path) -> GgufHeader:
 
 
 class _Parser:
-    """Checks every count and length against the remaining bytes before it allocates anything."""
+    """Reads a header from front to back: the version, two counts, the metadata fields and the tensor entries.
+
+    The file is not trusted, so every count and length is checked against the remaining bytes before anything is
+    allocated.
+    """
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data = path, data
@@ -93,7 +98,8 @@ class _Parser:
         alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise damaged(self._path, "general.alignment is not a power of two")
-        return GgufHeader(self._path, fields, tensors, self._offset + -self._offset % alignment, len(self._data))
+        padding = -self._offset % alignment
+        return GgufHeader(self._path, fields, tensors, self._offset + padding, len(self._data))
 
     def _name(self, seen: dict[str, Any]) -> str:
         (name,) = self._strings(1)
@@ -108,7 +114,8 @@ class _Parser:
         if value_type == _ARRAY:
             return self._values(self._number("I"), self._number("Q"))
         (value,) = self._values(value_type, 1)
-        return float(f"{value:.7g}") if value_type == _FLOAT32 else value  # 0.7 as it was written, not 0.699999988
+        # Rounding a float32 to seven digits recovers the value as it was written: 0.7, not 0.699999988.
+        return float(f"{value:.7g}") if value_type == _FLOAT32 else value
 
     def _values(self, value_type: int, count: int) -> list[Any]:
         if value_type == _STRING:

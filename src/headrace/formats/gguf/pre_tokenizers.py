@@ -6,11 +6,11 @@ from msgspec import Struct
 
 
 class PreTokenizer(Struct, frozen=True):
-    patterns: tuple[str, ...]  # applied in order; each splits the output of the one before
-    # a word that is in the vocabulary becomes one token, whatever the merges would make of it
+    patterns: tuple[str, ...]  # the regular expressions that split the text, applied in order
+    # Whether a word that is in the vocabulary becomes one token, whatever the merges would make of it.
     ignore_merges: bool = False
-    adds_bos: bool = False  # the default, which the file may override
-    nfc: bool = False
+    adds_bos: bool = False  # whether a text starts with the BOS token, unless the file says otherwise
+    nfc: bool = False  # whether text is normalized to Unicode NFC
 
 
 def _word_pattern(number_pattern: str) -> str:

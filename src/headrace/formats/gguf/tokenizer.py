@@ -25,7 +25,10 @@ _UNSUPPORTED_OPTIONS: Final = (
 
 
 class GgufTokenizer:
-    """The constructor raises a `LaunchError` that names any option it cannot convert correctly."""
+    """Rebuilds a byte-level BPE ("gpt2") or SentencePiece ("llama") tokenizer from a GGUF file's metadata.
+
+    The constructor raises a `LaunchError` that names any option that cannot be converted correctly.
+    """
 
     def __init__(self, header: GgufHeader) -> None:
         self._header = header
@@ -136,9 +139,10 @@ def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """Derives BPE merges. SentencePiece merges the pair whose result scores best, and the leftmost on a tie."""
     pieces, scores = vocabulary.of_type(TokenType.NORMAL), vocabulary.scores
     if len({scores[index] for index in pieces.values()}) == 1:
-        # A converter that had only tokenizer.json gives one score to all, but the ids keep the order.
+        # A converter that had only tokenizer.json gives every token the same score. The ids are still in merge order,
+        # so they serve as scores.
         scores = [-index for index in range(len(scores))]
-    # The leftmost pair of a run of spaces is the one whose left part has grown longest.
+    # On equal scores, the merge with the longer left part goes first. In a run of spaces, that is the leftmost pair.
     ranked = sorted(
         (-scores[index], -split, piece[:split], piece[split:])
         for piece, index in pieces.items()

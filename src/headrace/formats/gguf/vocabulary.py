@@ -25,8 +25,10 @@ class TokenType(IntEnum):
 
 
 class Vocabulary(Struct, frozen=True):
+    """The `tokenizer.ggml.*` fields of a GGUF file, under their own names."""
+
     model: str = "none"
-    pre: str = "default"
+    pre: str = "default"  # the name of the pre-tokenizer
     tokens: list[str] = []
     token_type: list[int] = []
     scores: list[float] = []
@@ -57,9 +59,8 @@ class Vocabulary(Struct, frozen=True):
         stated = {index for index in (self.eos_token_id, self.eot_token_id, self.eom_token_id) if index is not None}
         known = {index for token, index in self.of_type(TokenType.CONTROL).items() if token in _EOS_TEXTS}
         ids = {"bos_token_id": self.bos_token_id, "pad_token_id": self.padding_token_id}
-        return {"eos_token_id": sorted(stated | known)} | {
-            role: token_id for role, token_id in ids.items() if self.token(token_id)
-        }
+        present = {role: token_id for role, token_id in ids.items() if self.token(token_id)}
+        return {"eos_token_id": sorted(stated | known), **present}
 
 
 def read_vocabulary(header: GgufHeader) -> Vocabulary:

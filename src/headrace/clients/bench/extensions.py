@@ -7,19 +7,21 @@ from typing import Any, Final
 
 from headrace.clients.bench.errors import RefusedError
 
-# Common enough to be one token each in any vocabulary.
+# These words are common enough to be one token each in any vocabulary.
 _WORDS: Final = """the of and to in is that for it as was with be by on not he this are or his from at which but have an
 had they you were their one all we can her has there been if more when will would who so no time year day way man world
 life hand part place work week case point number group fact water house book word side""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
-class Dialect:
-    chat: bool = False
-    token_ids: bool = True
+class Extensions:
+    """The optional parts of the OpenAI protocol that a benchmark uses with one server."""
+
+    chat: bool = False  # whether prompts go to the chat route, because there is no completions route
+    token_ids: bool = True  # whether a prompt may be a list of token ids
     ignore_eos: bool = True
-    usage: bool = True
-    usage_in_chunks: bool = True
+    usage: bool = True  # whether a stream can end with its token counts
+    usage_in_chunks: bool = True  # whether every chunk can carry the token counts so far
 
     @property
     def route(self) -> str:
@@ -45,25 +47,32 @@ class Dialect:
         return [note for note, applies in notes.items() if applies]
 
 
-def negotiate(attempt: Callable[[Dialect], object]) -> Dialect:
-    """Returns the dialect with the most extensions for which `attempt` succeeds."""
+def negotiate(attempt: Callable[[Extensions], object]) -> Extensions:
+    """Returns as many extensions as the server accepts. `attempt` sends a request, or raises `RefusedError`.
 
-    def accepted(dialect: Dialect) -> bool:
+    This first tries all extensions at once. If that fails, it finds a route that works with none, and then adds them
+    one at a time.
+    """
+
+    def accepted(extensions: Extensions) -> bool:
         with suppress(RefusedError):
-            attempt(dialect)
+            attempt(extensions)
             return True
         return False
 
-    if accepted(Dialect()):
-        return Dialect()
-    dialect = Dialect(token_ids=False, ignore_eos=False, usage=False, usage_in_chunks=False)
+    if accepted(Extensions()):
+        return Extensions()
+    extensions = Extensions(token_ids=False, ignore_eos=False, usage=False, usage_in_chunks=False)
     try:
-        attempt(dialect)
+        attempt(extensions)
     except RefusedError:
-        dialect = replace(dialect, chat=True)
-        if not accepted(dialect):
+        extensions = replace(extensions, chat=True)
+        if not accepted(extensions):
             raise
-    for extension in ("ignore_eos", "usage", "usage_in_chunks", *(() if dialect.chat else ("token_ids",))):
-        if accepted(richer := replace(dialect, **{extension: True})):
-            dialect = richer
-    return dialect
+    candidates = ["ignore_eos", "usage", "usage_in_chunks"]
+    if not extensions.chat:
+        candidates.append("token_ids")
+    for name in candidates:
+        if accepted(richer := replace(extensions, **{name: True})):
+            extensions = richer
+    return extensions
