@@ -137,7 +137,7 @@ def test_an_abort_can_end_a_call_a_slice_at_a_time():
 
 
 def test_a_call_that_is_alone_in_the_queue_is_not_searched_for_others(monkeypatch):
-    monkeypatch.setattr("headrace.scheduler.fairness.BatchShares.passing", None)
+    monkeypatch.setattr("headrace.scheduler.fairness.BatchShares.overtaker_of", None)
     rig = Rig(batch_slots=16)
     call(rig, "large", 0, prompts=50)
     assert len(order(rig)) == 50
