@@ -103,7 +103,7 @@ def test_float_weights_can_replace_awq_weights(tmp_path):
 def test_experts_are_restored_after_an_offload(tmp_path, form, family):
     model, _ = load(write_quantized(tmp_path, form, family)[0], "cpu")
     before = logprobs(model)
-    model.offload()()
+    model.offload_weights()()
     assert np.array_equal(logprobs(model), before)
 
 

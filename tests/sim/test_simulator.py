@@ -120,15 +120,15 @@ def label_tokens_at_commit(monkeypatch):
 
 
 def verify_every_draft_token_under_the_first_edits(monkeypatch):
-    close = Draft.close
+    commit = Draft.commit
 
-    def close_with_stale_edits(draft, length):
-        close(draft, length)
-        for draft_token in draft.slots.scheduled_req.draft_tokens:
-            if not draft.slots.constraint:
-                draft_token.edits = draft.slots.scheduled_req.edits
+    def commit_with_stale_edits(draft, length):
+        commit(draft, length)
+        for draft_token in draft.request.scheduled_req.draft_tokens:
+            if not draft.request.constraint:
+                draft_token.edits = draft.request.scheduled_req.edits
 
-    monkeypatch.setattr(Draft, "close", close_with_stale_edits)
+    monkeypatch.setattr(Draft, "commit", commit_with_stale_edits)
 
 
 def free_under_a_transfer(monkeypatch):

@@ -20,7 +20,8 @@ def cpu_quota(root: Path) -> float | None:
     for group in _groups(root, "cpu"):
         words = read_words(group / "cpu.max")
         words = words or read_words(group / "cpu.cfs_quota_us") + read_words(group / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():  # no limit reads "max" or "-1"
+        # Without a limit, the first word is "max" or "-1".
+        if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
 
@@ -50,7 +51,8 @@ def _read_lines(path: Path) -> list[str]:
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """Yields the directories of this process's cgroup and of its visible ancestors."""
-    memberships: dict[str, PurePosixPath] = {}  # by controller; v2 lists none, so its key is empty
+    # This process's cgroup for each controller. Version 2 names no controller, so its key is the empty string.
+    memberships: dict[str, PurePosixPath] = {}
     for line in _read_lines(root / "proc/self/cgroup"):
         _, controllers, group = line.split(":", 2)
         memberships |= dict.fromkeys(controllers.split(","), PurePosixPath(group))

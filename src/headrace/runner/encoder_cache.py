@@ -18,17 +18,19 @@ MAX_CACHED_BYTES: Final = 256 << 20
 
 
 class _EncodingJob(Struct):
-    """An image that is partly encoded."""
+    """An image that is partly encoded. `encoding` is a generator that yields each chunk, and is sent its output."""
 
-    token: int
+    token: int  # the image's pseudo-token
     encoding: Encoding
-    next: EncoderChunk
+    next: EncoderChunk  # the chunk to run next
 
 
 class EncoderCache:
     """An LRU cache of image embeddings, keyed by each image's pseudo-token.
 
     Only the step loop's thread uses it, so an image that is cached when a step is planned is still cached at launch.
+
+    `step_budget` is the number of multiply-accumulates that the encoder may run in one step.
     """
 
     def __init__(
@@ -73,7 +75,8 @@ class EncoderCache:
                         return
                     spent += job.next.macs
                     self._advance(job, needed)
-            except Exception as error:  # the other requests of this step are not at fault
+            # The failure is kept for `has_all` to raise, so that it does not fail the other requests of this step.
+            except Exception as error:
                 logger.exception("Encoding an image failed")
                 self._failure, self._job = (mm_item.token, repr(error)), None
                 return
@@ -93,6 +96,8 @@ class EncoderCache:
             self._evict({mm_item.token for mm_item in needed})
 
     def _evict(self, in_use: set[int]) -> None:
-        for token in list(self._cached) if self._cached_bytes > MAX_CACHED_BYTES else ():
-            if self._cached_bytes > MAX_CACHED_BYTES and token not in in_use:
+        for token in list(self._cached):
+            if self._cached_bytes <= MAX_CACHED_BYTES:
+                return
+            if token not in in_use:
                 self._cached_bytes -= self._cached.pop(token).nbytes

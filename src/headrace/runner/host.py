@@ -18,13 +18,15 @@ def usable_threads() -> tuple[int, str]:
 
 
 def threads_for(cpus: Set[int], root: Path) -> tuple[int, str]:
+    """Returns the thread count for a process that may run on `cpus`, and the reason. `root` holds /sys and /proc."""
     topology = root / "sys/devices/system/cpu"
+    # A physical core is identified by its list of hyperthreads, or by the CPU's number if there is no such list.
     cores = {tuple(cgroups.read_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
     candidates = [(len(cpus), "the CPUs that this process may run on")]
     # Hyperthreads share their core's vector units, so they are left idle unless that leaves a single thread.
     if len(cores) > 1:
         candidates.append((len(cores), f"the physical cores behind {len(cpus)} CPUs"))
-    # Rounded down, because a throttled thread holds up all the others at the next barrier.
+    # The quota is rounded down, because a throttled thread holds up all the others at the next barrier.
     if (quota := cgroups.cpu_quota(root)) is not None:
         candidates.append((max(1, int(quota)), f"a cgroup quota of {quota:g} CPUs"))
     return min(candidates, key=lambda candidate: candidate[0])

@@ -21,7 +21,7 @@ _DEFAULT_ADAPTER_SLOTS: Final = 256
 
 class BatchDefaults(Struct, frozen=True):
     running_requests: int
-    chunk: int
+    chunk: int  # the chunked prefill size
 
 
 CPU_DEFAULTS: Final = BatchDefaults(64, 512)
@@ -33,12 +33,12 @@ def gpu_defaults(memory: int) -> BatchDefaults:
 
 
 class MemoryEstimate(Struct, frozen=True):
-    """The memory that there is and what the model needs of it, in bytes."""
+    """The available memory and the model's needs, in bytes."""
 
-    available: int  # before the weights are loaded
+    available: int  # the free memory before the weights are loaded
     weights: int
     groups: Sequence[GroupCost]
-    working: int | None = None  # a step's peak on a GPU, where the KV pool takes the rest
+    working: int | None = None  # the peak memory of a step on a GPU, or None on a CPU
 
 
 def format_bytes(count: int) -> str:
@@ -136,6 +136,7 @@ def _pool_sizes(
 ) -> tuple[PoolSizes, str]:
     """Returns the sizes of all KV pools, and the reason for them. Raises `LaunchError` if they cannot fit."""
     budget, budget_text = _budget(args, memory)
+    # `PoolSizer` takes budgets in bytes divided by `PAGE_TOKENS`.
     spare = (budget - memory.weights) // PAGE_TOKENS
     fitting_pages = spare // (sizer.full_cost + sizer.window_cost)
     if fitting_pages < 1:
@@ -154,8 +155,8 @@ def _pool_sizes(
     if args.mem_fraction_static or memory.working is not None:
         pages, reason = fitting_pages, budget_text
     else:
-        # The prefix cache fills the pool in time, and the machine may be someone's laptop: take a quarter
-        # of what the weights leave, or up to half where that is what one whole context needs.
+        # The prefix cache fills the whole pool over time, and the machine may be someone's laptop. So take only a
+        # quarter of the memory that the weights leave, or up to half if one whole context needs that much.
         pages = max(1, fitting_pages // 4, min(pages_for(unconstrained.context_length), fitting_pages // 2))
         reason = f"a share of {budget_text}"
     sizes = sizer.divide(pages)

@@ -1,4 +1,4 @@
-"""Loads the model that the launch arguments name. Every check that can run before the weights are read does so."""
+"""Loads the model that the launch arguments name. Whatever can be checked without the weights is checked first."""
 
 import logging
 import time
@@ -51,7 +51,10 @@ _HOST_ADVICE: Final = "lower --max-total-tokens, --max-running-requests or --chu
 
 
 class Footprint(Struct, frozen=True):
-    """The memory that a model needs, in bytes."""
+    """The memory that a model needs, in bytes.
+
+    A loader is given the footprint of the draft model, so that it leaves room for that model.
+    """
 
     weights: int = 0
     kv_per_token: int = 0
@@ -226,7 +229,7 @@ def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload 
 
 
 def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) -> list[GroupCost]:
-    """A reserved model's KV is charged to the primary group, whose page numbers it uses."""
+    """Returns each group's cost. The reserved model's KV counts towards the primary group, whose pages it mirrors."""
     primary, *others = (
         GroupCost(
             group.bytes_per_token(kv.int8),
@@ -247,6 +250,7 @@ def _kv_bytes(kv: KvShape, limits: Limits) -> int:
 
 @contextmanager
 def _if_out_of_memory(advice: str) -> Iterator[None]:
+    """Turns a `MemoryError` into a `LaunchError` that gives `advice`."""
     try:
         yield
     except MemoryError as error:

@@ -21,16 +21,22 @@ CompileRunner = Callable[[], StepRunner]
 
 
 class LoadedModel:
-    """A `StepRunner` whose compiled model can be dropped and compiled again while no step is running."""
+    """Holds a model's weights, and the runner that is compiled from them.
+
+    The engine uses it as a `StepRunner`, and `launch` forwards to a `ModelRunner` or an `EmbeddingRunner`. Plugins use
+    it to update the weights, to copy KV pages, to look up the encoder cache and to see how much memory is spare. While
+    no step is running, the compiled model can be dropped to free its memory, and later compiled again.
+    """
 
     def __init__(
         self, config: ModelConfig, backend: Backend, weights: Weights, info: EngineInfo, compile_runner: CompileRunner
     ) -> None:
         self.config: Final = config
         self.backend: Final = backend
-        self.ops: LiveOps = backend.ops  # accepts the handles of the parameters in `weights`
+        self.ops: LiveOps = backend.ops  # the ops that update and read these weights in place
         self.weights: Final = weights
         self.info: Final = info
+        # Hashes of the weights and adapters, by which HiCache and disaggregation tell whether KV can be reused.
         self.provenance: Final = Provenance(info.provenance, weights.parameters)
         # Callbacks for the end of a weight update, while the weights are loaded and cannot change.
         self.after_update: list[Callable[[], None]] = []
@@ -49,10 +55,12 @@ class LoadedModel:
         return self._runner.launch(plan)
 
     def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
+        """Whether the encoder cache holds all of `mm_items`. `epoch` is the prefix cache's, and a new one clears it."""
         assert isinstance(self._runner, ModelRunner) and self._runner.multimodal
         return self._runner.multimodal.encoder_cache.has_all(mm_items, epoch)
 
     def fingerprint(self) -> str:
+        """Returns a hash of a few values of every tensor, as the backend stores them."""
         return fingerprint(self.weights, self.ops)
 
     def spare_memory(self) -> int:
@@ -65,7 +73,7 @@ class LoadedModel:
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
 
-    def offload(self) -> WeightChange:
+    def offload_weights(self) -> WeightChange:
         """Frees the weights' memory, and returns the call that restores them."""
         matrices = {
             id(parameter.matrix): parameter.matrix

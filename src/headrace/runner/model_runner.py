@@ -23,8 +23,9 @@ class PageTables:
 
     def __init__(self, limits: Limits) -> None:
         groups, batch_slots = len(limits.pools), limits.max_running_requests
+        # [groups, batch slots, pages].
         self.array = np.zeros((groups, batch_slots, pages_for(limits.max_request_tokens)), np.int32)
-        # (group, batch slot) -> (allocation, pages written).
+        # For each group and batch slot, the allocation that last used it and how many of its pages are in `array`.
         self._written: dict[tuple[int, int], tuple[int, int]] = {}
 
     def update(self, scheduled_req: ScheduledRequest, new_pages: list[int]) -> None:
@@ -54,17 +55,19 @@ def long_rope_of(plan: StepPlan, bounds: list[int]) -> NDArray[np.int32] | None:
 
 
 class _PendingStep(Struct):
-    """A launched step.
+    """A launched step, which remembers which logits requests belong to which scheduled request.
 
-    Each dict is keyed by a request's index in the plan, and most give indexes of logits requests.
+    Each dict is keyed by a request's index in the plan. `sample_indexes`, `prompt_ranges` and `denoising_ranges` give
+    indexes into the batch's logits requests, which are also indexes into the sampler output.
     """
 
     pending: PendingSamplerOutput
     num_reqs: int
-    sample_indexes: dict[int, int]
-    prompt_ranges: dict[int, range]  # for prompt logprobs
-    draft_tokens: dict[int, Sequence[DraftToken]]  # their logits requests follow the one in `sample_indexes`
-    denoising_ranges: dict[int, range]  # for the masked positions of a diffusion block
+    sample_indexes: dict[int, int]  # the logits request that samples the next token
+    prompt_ranges: dict[int, range]  # the logits requests for prompt logprobs
+    # The draft tokens, whose logits requests follow the one in `sample_indexes`.
+    draft_tokens: dict[int, Sequence[DraftToken]]
+    denoising_ranges: dict[int, range]  # the logits requests for the masked positions of a diffusion block
 
     def result(self) -> StepResult:
         sampler_output = self.pending.wait()
@@ -84,6 +87,8 @@ class _PendingStep(Struct):
             result.tokens[req_index].append(token)
             if logits_index in sampler_output.logprobs:
                 result.logprobs[req_index] = [sampler_output.logprobs[logits_index]]
+        # A draft token is accepted if it equals the token that was sampled for its position. The sample that follows it
+        # is then valid too.
         for req_index, draft_tokens in self.draft_tokens.items():
             sampled = result.tokens[req_index]
             for logits_index, draft in enumerate(draft_tokens, self.sample_indexes[req_index] + 1):
@@ -105,7 +110,11 @@ class _PendingStep(Struct):
 
 
 class ModelRunner:
-    """A `StepRunner` over one compiled model."""
+    """A `StepRunner` over one compiled model.
+
+    `launch` concatenates the tokens of all scheduled requests into one batch, and updates the page tables. It adds a
+    logits request for each position that is sampled or needs a logprob, and then starts the forward pass.
+    """
 
     def __init__(
         self,
@@ -146,11 +155,11 @@ class ModelRunner:
         sample_indexes, prompt_ranges, draft_tokens, denoising_ranges = {}, {}, {}, {}
         for index, scheduled_req in enumerate(scheduled_reqs):
             self._page_tables.update(scheduled_req, new_pages)
-            if (scoring := scheduled_req.prompt_logprobs) is not None:
-                options, first = scheduled_req.logprobs or LogprobOptions(), len(tokens) + scoring.first
-                prompt_ranges[index] = range(len(logits_requests), len(logits_requests) + len(scoring.targets))
+            if (prompt_logprobs := scheduled_req.prompt_logprobs) is not None:
+                options, first = scheduled_req.logprobs or LogprobOptions(), len(tokens) + prompt_logprobs.first
+                prompt_ranges[index] = range(len(logits_requests), len(logits_requests) + len(prompt_logprobs.targets))
                 logits_requests += [
-                    LogitsRequest(at, target, options) for at, target in enumerate(scoring.targets, first)
+                    LogitsRequest(at, target, options) for at, target in enumerate(prompt_logprobs.targets, first)
                 ]
             tokens += scheduled_req.tokens
             if scheduled_req.sampler is not None:

@@ -14,6 +14,12 @@ from headrace.runner.encoder_cache import EncoderCache
 
 
 class MultiModalInputBuilder:
+    """Prepares the image inputs of a batch.
+
+    In a request, an image's positions hold a pseudo-token that identifies the image, so that the prefix cache can tell
+    images apart. The model instead gets its placeholder token there, along with the image's embeddings.
+    """
+
     def __init__(self, encoder_cache: EncoderCache, info: ImageInfo, uses_mrope: bool) -> None:
         self.encoder_cache: Final = encoder_cache
         self._info = info
@@ -23,10 +29,12 @@ class MultiModalInputBuilder:
         """Returns the request with the model's image placeholder token in place of each pseudo-token."""
         if not scheduled_req.mm_items or scheduled_req.start >= scheduled_req.mm_items[-1].end:
             return scheduled_req
-        scoring = scheduled_req.prompt_logprobs and replace(
+        prompt_logprobs = scheduled_req.prompt_logprobs and replace(
             scheduled_req.prompt_logprobs, targets=self._replace_pseudo_tokens(scheduled_req.prompt_logprobs.targets)
         )
-        return replace(scheduled_req, tokens=self._replace_pseudo_tokens(scheduled_req.tokens), prompt_logprobs=scoring)
+        return replace(
+            scheduled_req, tokens=self._replace_pseudo_tokens(scheduled_req.tokens), prompt_logprobs=prompt_logprobs
+        )
 
     def fill(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> None:
         """Sets the input embeddings and the rotary positions of `batch`, if any of its requests has images."""
@@ -55,6 +63,7 @@ class MultiModalInputBuilder:
         """
         positions: list[tuple[int, int, int]] = []
         for scheduled_req, count in zip(scheduled_reqs, np.diff(batch.query_start_loc).tolist(), strict=True):
+            # `shift` is how far the rotary position lags behind the token index, because of the images so far.
             at, end, shift = scheduled_req.start, scheduled_req.start + count, 0
             for mm_item in scheduled_req.mm_items:
                 columns, corner = mm_item.width // self._info.cell, mm_item.start - shift

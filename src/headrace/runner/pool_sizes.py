@@ -10,7 +10,8 @@ from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.step import PAGE_TOKENS, pages_for, pages_spanned
 
 _WINDOWS_PER_REQUEST: Final = 2  # the request's own window, and one for the prefix cache
-_FULL_PAGES_PER_WINDOW_PAGE: Final = 8  # full pages that the prefix cache tracks if no layer has full attention
+# If no layer has full attention, full pages cost no memory, and the prefix cache tracks this many per window page.
+_FULL_PAGES_PER_WINDOW_PAGE: Final = 8
 
 
 class GroupCost(Struct, frozen=True):
@@ -18,22 +19,26 @@ class GroupCost(Struct, frozen=True):
 
     bytes_per_token: int
     kind: CacheKind = CacheKind.FULL
-    window: int = 0  # as in `PoolSpec`
-    scale: float = 1  # its size over that of the other pools without a sliding window; above 1 for HiSparse's host pool
+    window: int = 0  # the group's window in tokens, as in `PoolSpec`
+    # The pool's size relative to the other pools that hold whole sequences. It is above 1 for HiSparse's host pool.
+    scale: float = 1
 
 
 class PoolSizes(Struct, frozen=True):
     """The pools' sizes, in pages."""
 
-    pages: int  # in each pool that holds whole sequences
-    window_pages: list[int]  # in each sliding-window pool
+    pages: int  # the size of each pool that holds whole sequences
+    window_pages: list[int]  # the size of each sliding-window pool
 
 
 class PoolSizer:
-    """Pools that hold whole sequences grow together, and each sliding-window pool stays between bounds of its own.
+    """Sizes the pools that hold whole sequences, and the sliding-window pools.
 
-    `max_pages` is what the former would get with unlimited memory. Budgets are in bytes over `PAGE_TOKENS`, so that a
-    page costs what a token does in bytes.
+    The pools that hold whole sequences grow together, up to `max_pages`. The sliding-window pools all aim for one page
+    count, the level, which each pool clamps to its own minimum and maximum.
+
+    A budget is given in bytes divided by `PAGE_TOKENS`. In that unit, the cost of a page is simply the group's bytes
+    per token.
     """
 
     def __init__(
@@ -47,32 +52,34 @@ class PoolSizer:
         self.window_cost: Final = sum(group.bytes_per_token for group in self.windows)
         # The smallest usable pool holds one window and one prefill chunk, or the longest request if that is less.
         spans = [pages_spanned(group.window) for group in self.windows]
-        self._least = [min(span + pages_for(chunk), self._context_pages, max_pages) for span in spans]
+        self._min_window_pages = [min(span + pages_for(chunk), self._context_pages, max_pages) for span in spans]
         most = [
             max(int(max_pages * ratio), least)
             if ratio
             else min(max_pages, _WINDOWS_PER_REQUEST * running * (span + 1) + 2 * least)
-            for span, least in zip(spans, self._least, strict=True)
+            for span, least in zip(spans, self._min_window_pages, strict=True)
         ]
         self.unconstrained: Final = PoolSizes(max_pages, most)
-        self.min_window_budget: Final = self._cost_of(self._least)
+        self.min_window_budget: Final = self._cost_of(self._min_window_pages)
 
     def fill_windows(self, budget: int) -> PoolSizes:
         """Gives `max_pages` to the pools of whole sequences, and the rest of the budget to the sliding windows."""
         pages = self.unconstrained.pages
         spare = budget - pages * self.full_cost
+        # Find the highest level that the rest of the budget can pay for.
         level = bisect_right(range(spare + 1), spare, key=lambda level: self._cost_of(self._clamped(level))) - 1
         return PoolSizes(pages, self._clamped(level))
 
     def divide(self, equal_pages: int) -> PoolSizes:
         """Returns sizes that together take at most the memory of `equal_pages` pages in every pool."""
-        if not self.windows or equal_pages < max(self._least):
+        if not self.windows or equal_pages < max(self._min_window_pages):
             return PoolSizes(equal_pages, [min(equal_pages, most) for most in self.unconstrained.window_pages])
         full_cost, window_cost = self.full_cost, self.window_cost
         budget = equal_pages * (full_cost + window_cost)
         if self._ratio:
             level = int(budget / (full_cost / self._ratio + window_cost))
-        else:  # whole sequences first get room for one context, but at most half of the memory
+        else:
+            # The pools of whole sequences first get room for one context, but at most half of the memory.
             level = min(equal_pages, max(budget - self._context_pages * full_cost, budget // 2) // window_cost)
         windows = self._clamped(level)
         if not full_cost:
@@ -88,7 +95,7 @@ class PoolSizer:
         return tuple(PoolSpec(pages_of(group) * PAGE_TOKENS, group.kind, group.window) for group in self._groups)
 
     def _clamped(self, level: int) -> list[int]:
-        bounds = zip(self._least, self.unconstrained.window_pages, strict=True)
+        bounds = zip(self._min_window_pages, self.unconstrained.window_pages, strict=True)
         return [min(max(level, least), most) for least, most in bounds]
 
     def _cost_of(self, window_pages: list[int]) -> int:

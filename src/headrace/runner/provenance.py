@@ -79,7 +79,11 @@ def _code() -> list[bytes]:
 
 
 class Provenance:
-    """Tracks the weight updates and adapters since launch. Updates are hashed only if a feature needs the digest."""
+    """Keeps hashes of the weights and adapters as they change after launch.
+
+    HiCache uses `digest`, which also covers the build and the machine. Disaggregation uses `weights`, which covers only
+    the tensors. Hashing is slow, so an update's tensors are hashed only if one of these features is on.
+    """
 
     def __init__(self, launch: str, parameters: Mapping[str, Parameter]) -> None:
         self._hashes_updates = bool(launch)
@@ -91,6 +95,7 @@ class Provenance:
         self._cached_digest: bytes | None = None
 
     def digest(self) -> bytes:
+        """Returns a hash of the launch digest and of every weight update since."""
         if self._cached_digest is None:
             updates = {
                 name: self._updates[parameter]
@@ -107,7 +112,8 @@ class Provenance:
         """
         tensors, self._hashes_updates = open_checkpoint(args).open_tensors(), True
         for name, parameter in self._parameters.items():
-            if name in tensors and parameter not in self._checkpoint:  # a tied pair may be saved under one name
+            # Tied weights are one parameter, which the checkpoint may hold under only one of its names.
+            if name in tensors and parameter not in self._checkpoint:
                 self._checkpoint[parameter] = _digest(tensors.read(name, parameter.shape))
 
     def weights(self) -> bytes:

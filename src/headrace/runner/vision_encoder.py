@@ -44,6 +44,8 @@ def _working_bytes(stages: StageGroup) -> int:
 
 
 class VisionEncoder:
+    """A vision encoder whose weights are loaded. `compile` makes its stages runnable, behind an encoder cache."""
+
     def __init__(
         self, args: ModelArgs, architecture: Architecture, info: ImageInfo, weights: Weights, backend: Backend
     ) -> None:
@@ -55,6 +57,8 @@ class VisionEncoder:
         self._info = info
         self._backend = backend
         heads = architecture.heads
+        # Estimate the language model's multiply-accumulates per token, from its attention projections and its MLP. The
+        # encoder may then do about one prefill chunk's work in each step.
         inner = 2 * (heads.query + heads.kv) * heads.size + 3 * architecture.intermediate_size
         self._macs_per_token = architecture.num_hidden_layers * architecture.hidden_size * inner
 

@@ -67,7 +67,7 @@ def test_two_ranks(tmp_path, monkeypatch):
             assert model.fingerprint() == oracle.fingerprint()
 
             model.drop_compiled_model()
-            model.offload()()
+            model.offload_weights()()
             model.restore_compiled_model()
             assert logprobs(model, 2, chunk=6) == plain
             pages = model.pools[0].read([1], 13)

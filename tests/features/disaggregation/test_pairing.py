@@ -8,7 +8,7 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import ReachedLength, TransferStats
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.features.disaggregation import base_connector
-from headrace.features.disaggregation.decode import NO_SPANS
+from headrace.features.disaggregation.decode import MISSING_PREFILL_VERSIONS
 from headrace.features.disaggregation.peer_messages import Offer, TransferDone
 from headrace.features.disaggregation.prefill import PEER_MISMATCH, ROOM_TAKEN
 from tests.sim.model import VOCAB, FakeConstraint
@@ -136,7 +136,7 @@ def test_prompt_spans_are_never_guessed():
     pair = Pair(decode={"prefill_spans": True})
     _, reply = pair.submit(tokens(20))
     pair.finish()
-    assert reply.finish_info.reason == NO_SPANS
+    assert reply.finish_info.reason == MISSING_PREFILL_VERSIONS
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from headrace.core.sampling import TokenLogprob
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
-SampledTokens = Mapping[int, TokenLogprob]  # by position in the block, ascending
+SampledTokens = Mapping[int, TokenLogprob]  # samples by position in the block, in ascending order
 
 
 class Algorithm(Struct, frozen=True, kw_only=True):
@@ -34,7 +34,9 @@ class Algorithm(Struct, frozen=True, kw_only=True):
     def to_unmask(self, sampled: SampledTokens) -> list[int]:
         """Returns the masked positions to unmask: those above the threshold, or else the most confident one."""
         confident = _above(sampled, self.threshold)
-        return confident if confident or not sampled else [max(sampled, key=lambda position: sampled[position].logprob)]
+        if confident or not sampled:
+            return confident
+        return [max(sampled, key=lambda position: sampled[position].logprob)]
 
     def to_edit(self, sampled: SampledTokens) -> list[int]:
         """Returns the positions to edit, among the unmasked ones that sampled a different token."""

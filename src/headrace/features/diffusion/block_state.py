@@ -15,12 +15,17 @@ class BlockToken(NamedTuple):
 
 
 class BlockState:
-    """A block starts with `given`, the tail of the prompt, which is never sampled even if it holds the mask token."""
+    """Tracks which positions of a block are unmasked, and decides when the block is finished.
+
+    A block starts with `given`, the tail of the prompt, which is never sampled even if it holds the mask token. The
+    block is finished once every position is unmasked, and either a step changes nothing or the algorithm's edit steps
+    are used up.
+    """
 
     def __init__(self, algorithm: Algorithm, mask: int, given: list[int], size: int) -> None:
         self.tokens = given + [mask] * (size - len(given))
         self.is_finished = False
-        self.has_changed = True  # if so, the last step's KV does not match `tokens`
+        self.has_changed = True  # whether the last step changed `tokens`, so that its KV no longer matches them
         self._algorithm = algorithm
         self._positions = range(len(given), size)
         self._unmasked: dict[int, BlockToken] = {}
@@ -43,12 +48,11 @@ class BlockState:
         }
         kept = algorithm.to_unmask(masked) + algorithm.to_edit(other)
         for position in kept:
-            self.tokens[position], self._unmasked[position] = (
-                sampled[position].token,
-                BlockToken(sampled[position], version),
-            )
+            self.tokens[position] = sampled[position].token
+            self._unmasked[position] = BlockToken(sampled[position], version)
         self.has_changed = bool(kept)
-        self._edit_steps += not masked
+        if not masked:
+            self._edit_steps += 1
         is_full = len(self._unmasked) == len(self._positions)
         self.is_finished = is_full and (not kept or self._edit_steps >= algorithm.max_edit_steps)
 

@@ -16,14 +16,15 @@ _CONFIDENCE_ONLY: Final = LogprobOptions()
 def schedule_denoising(
     req: Request, block_state: BlockState, start: int, mask: int, repeat_penalty: float
 ) -> ScheduledRequest:
-    """Schedules the block at `start`, after any finished blocks that lack their final KV.
+    """Schedules a denoising step for the block at `start`.
 
-    A finished block therefore needs no extra step of its own.
+    The step also covers any finished blocks whose final KV is still missing, so those need no step of their own.
     """
     allocation, spec, first = allocation_of(req), req.spec, req.computed
     tokens = req.tokens[first:start] + block_state.tokens
     req.scheduled = first + len(tokens)
     sampler = replace(spec.sampler, presence_penalty=repeat_penalty) if repeat_penalty else spec.sampler
+    # The mask token is always banned, and the stop tokens are banned until `min_new_tokens` is reached.
     never = frozenset([mask])
     too_early = never | spec.stop.token_ids if req.output_length < spec.stop.min_new_tokens else never
     may_end_at = req.prompt_length + spec.stop.min_new_tokens

@@ -25,7 +25,8 @@ def dllm_algorithm_of(args: ModelArgs) -> Algorithm:
         known = ", ".join(("block_size", *kind.__struct_fields__))
         raise LaunchError(f"--dllm-algorithm-config: {kind.__name__} has no setting {unknown[0]!r} (it has: {known})")
     try:
-        return msgspec.convert(settings, kind, strict=False)  # YAML reads 1e-3 as text
+        # The conversion is not strict, because YAML reads 1e-3 as a string.
+        return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(f"--dllm-algorithm-config: {error}") from None
 

@@ -18,7 +18,8 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class _SerialRunner:
-    max_in_flight: Final = 1  # a denoising step reads the tokens that the previous one kept
+    # A denoising step reads the tokens that the previous one kept, so steps cannot overlap.
+    max_in_flight: Final = 1
 
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
@@ -28,9 +29,11 @@ class _SerialRunner:
 
 
 class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
-    """A request's tokens grow only by finished blocks, and `computed` covers only their final KV.
+    """Generates each request's output block by block, with one denoising step in every engine step.
 
-    The prefix cache and all other readers of a request therefore never see an unfinished block.
+    The prompt is prefilled up to its last whole block, and the request then moves to the `DLLM` list. The block that is
+    being denoised lives in a `BlockState`. The request's tokens grow only by finished blocks, and `computed` covers
+    only their final KV, so the prefix cache and other readers never see an unfinished block.
     """
 
     def __init__(self, scheduler: Scheduler, algorithm: Algorithm, mask: int) -> None:
@@ -40,12 +43,13 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         self._denoising = scheduler.lists[ListKind.DLLM]
         self._algorithm = algorithm
         self._mask = mask
-        self._block_states: dict[int, BlockState] = {}  # by serial
+        self._block_states: dict[int, BlockState] = {}  # each request's current block, by serial
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         return _SerialRunner(runner)
 
     def allocate(self) -> None:
+        """Allocates the pages for each request's block, and retracts requests until the pages fit."""
         scheduler = self._scheduler
         while not (
             scheduler.halted or scheduler.steps_blocked or self._kv_cache.allocate_for_decode(list(self._denoising))
@@ -64,8 +68,8 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
     def extend_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Adds each request's denoising step to the plan.
 
-        A first step replaces the prefill chunk that it includes, at the same index, because later prompts in the plan
-        may read that chunk's pages.
+        If the plan also has the request's last prefill chunk, the denoising step covers that chunk and takes its index.
+        The index matters, because later prompts in the plan may read the chunk's pages.
         """
         chunks = {serial: index for index, serial in enumerate(serials)}
         for req in self._denoising:
@@ -104,10 +108,12 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         self._block_states.pop(req.serial, None)
 
     def _emit(self, req: Request, block_state: BlockState) -> None:
+        """Appends a finished block's tokens to the request's output, up to the first stop condition."""
         scheduler, known = self._scheduler, len(req.tokens)
         if req.first_token_at is None:
             req.first_token_at = scheduler.clock()
-        reason = extend(req, [], "")  # it may have asked for no token
+        # Appending nothing finishes a request that asked for no tokens.
+        reason = extend(req, [], "")
         for sample, version in block_state.generated_tokens():
             reason = extend(req, [sample.token], version)
             if req.spec.logprobs is not None:
@@ -115,7 +121,9 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
             if reason is not None:
                 break
         scheduler.stats.generated(len(req.tokens) - known)
-        if not block_state.has_changed:  # a truncated block's KV depends on tokens that were dropped
+        # If the last step changed nothing, its KV is final. A block that a stop condition cut short does not count,
+        # because its KV depends on the tokens that were dropped.
+        if not block_state.has_changed:
             req.computed = req.scheduled = self._blocks.round_down(len(req.tokens))
         if reason is not None:
             scheduler.finish(req, reason)

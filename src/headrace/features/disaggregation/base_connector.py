@@ -18,6 +18,7 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 def cause_of(reason: Aborted) -> Cause:
+    """Converts an abort reason to the form that is sent to the other worker."""
     # A message may quote a client's text, which need not be valid Unicode.
     return Cause(reason.message.encode(errors="replace").decode()[:MAX_CAUSE_LENGTH], reason.status)
 
@@ -31,7 +32,11 @@ def _hash(value: object) -> bytes:
 
 
 class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
-    """Tracks requests by serial number. The `on_finish` hook reports every request that finishes or is aborted."""
+    """What the prefill and decode connectors share: the transport's lifecycle, its events and request hashes.
+
+    A connector refers to requests by serial number. The scheduler calls `on_finish` for every request that finishes or
+    is aborted, and that is where a connector forgets the request.
+    """
 
     def __init__(self, scheduler: Scheduler, transport: Transport, weights: ServedWeights) -> None:
         self._lists = scheduler.lists
@@ -63,7 +68,8 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
 
         An adapter is hashed by its weights, because one name may mean a different adapter on each worker.
         """
-        if req.tokens is not self._last_prompt:  # the samples of a prompt arrive together, and share this list
+        # The samples of one prompt arrive together and share this list, so the prompt is hashed only once.
+        if req.tokens is not self._last_prompt:
             self._last_prompt, self._last_prompt_hash = req.tokens, _hash(req.tokens)
         return _hash((self._last_prompt_hash, self._weights.adapter(req.spec.adapter)))
 
@@ -72,6 +78,7 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
         self._lists.of(req).abort_one(req, reason)
 
     def _count_failure(self, reason: Aborted, pulled: bool) -> None:
+        """Counts a failure as a transfer failure if the KV had been pulled, and otherwise as a bootstrap failure."""
         if reason.status is None:
             return
         if pulled:

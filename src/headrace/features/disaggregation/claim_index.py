@@ -14,19 +14,29 @@ from headrace.scheduler.policies import QueueKey
 
 
 class Claim(IntEnum):
-    OPTIMISTIC = auto()  # would be prefilled before the decode worker has allocated KV for it
-    WANTED = auto()  # the decode worker allocates after prefill, or the request has no peer
-    PULLED = auto()  # the decode worker has allocated KV for it
+    """How strong a request's claim on the prefill worker's KV memory is, from weakest to strongest."""
+
+    # The request would be prefilled before the decode worker has allocated KV for it.
+    OPTIMISTIC = auto()
+    # The decode worker allocates only after the prefill, or the request has no peer.
+    WANTED = auto()
+    # The decode worker has allocated KV for the request.
+    PULLED = auto()
 
 
 class Group(NamedTuple):
+    """What the requests in one group of a `ClaimIndex` have in common."""
+
     kind: ListKind
     claim: Claim
     has_retried: bool
 
 
 class ClaimIndex:
-    """Groups serial numbers. `joined` gives the order in which the requests entered their list."""
+    """Holds the serial numbers of queued requests, by `Group`.
+
+    A group can be read in the order in which its requests joined their list, or in the scheduling policy's order.
+    """
 
     def __init__(self) -> None:
         self._joined: defaultdict[Group, dict[int, int]] = defaultdict(dict)
@@ -34,7 +44,7 @@ class ClaimIndex:
         self._sorted_keys: defaultdict[Group, list[QueueKey]] = defaultdict(list)
 
     def add(self, serial: int, group: Group, joined: int, key: QueueKey | None = None) -> None:
-        """Only a request that has a `key` is found by `in_queue_order`."""
+        """Adds a request. `joined` is its place in join order. Without a `key`, `in_queue_order` omits it."""
         self._joined[group][serial] = joined
         if key:
             self._keys[serial] = key
@@ -46,7 +56,8 @@ class ClaimIndex:
                 if key := self._keys.pop(serial, None):
                     keys = self._sorted_keys[group]
                     del keys[bisect_left(keys, key)]
-                if not members:  # an emptied dict keeps its size, and is slow to iterate
+                # An emptied dict keeps its capacity, which makes it slow to iterate.
+                if not members:
                     del self._joined[group]
                 return
 

@@ -18,14 +18,21 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class Claims:
+    """Moves requests between the bootstrap queue and the waiting queue according to their `Claim`.
+
+    The scheduler admits only from the waiting queue, so a request in the bootstrap queue takes no KV. `attempts` is how
+    often a request may be prefilled optimistically before it has to wait for its peer.
+    """
+
     def __init__(self, scheduler: Scheduler, transfers: Mapping[int, OutgoingTransfer], attempts: int) -> None:
         self._scheduler = scheduler
         self._lists = scheduler.lists
         self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._transfers = transfers
         self._attempts = attempts
-        self._index = ClaimIndex()  # omits requests with no peer, and those that must wait for theirs
-        self._joined: dict[int, int] = {}  # by serial: the order of entering a list
+        # The index omits requests that have no peer, and those that must wait for their peer.
+        self._index = ClaimIndex()
+        self._joined: dict[int, int] = {}  # each request's place in join order, by serial
         self._bootstrap.on_change = scheduler.lists.waiting.on_change = self._moved
 
     def arrange(self) -> None:
@@ -44,7 +51,8 @@ class Claims:
         strongest = max([unpaired, *(group.claim for group in ready + queued)])
         weaker = index.in_join_order(group for group in queued if group.claim < strongest)
         move(list(map(self._lists.require, weaker)), waiting, bootstrap)
-        if strongest is Claim.OPTIMISTIC:  # the rest stay in the bootstrap queue, as waiting for a peer
+        # Start only as many as there are free batch slots. The rest go on waiting for their peers.
+        if strongest is Claim.OPTIMISTIC:
             open_slots = max(len(self._scheduler.kv_cache.free_batch_slots) - len(waiting), 0)
             starting = list(islice(index.in_queue_order(ready), open_slots))
         else:
@@ -96,6 +104,7 @@ class Claims:
         lists, kv_cache = self._lists, self._scheduler.kv_cache
         weaker = [req for req in lists.holders() if req.serial in self._transfers and self._claim(req) < strongest]
         for req in sorted(weaker, key=lambda req: (self._claim(req), req not in lists.chunked, preemption_key(req))):
+            # An optimistic chunked prefill would use up each step's token budget, so it is always requeued.
             takes_the_budget = req in lists.chunked and self._claim(req) is Claim.OPTIMISTIC
             # The pages that in-flight steps are about to free may be enough.
             if not takes_the_budget and (kv_cache.awaiting_steps() or self._scheduler.admission.head_fits()):

@@ -8,7 +8,8 @@ from headrace.core.messages import Bootstrap
 from headrace.features.disaggregation.peer_messages import Refuse
 from headrace.features.disaggregation.transport_events import Transport
 
-MAX_CONNECTIONS: Final = 1024  # clients choose the addresses
+# Clients choose the addresses, so the number of connections needs a bound.
+MAX_CONNECTIONS: Final = 1024
 MAX_UNSENT_REFUSALS: Final = 4096
 
 Address = tuple[str, int, int]  # host, port and replica
@@ -21,7 +22,7 @@ class ConnectionPool:
         self._transport = transport
         self._connections: dict[Address, int] = {}
         self._addresses: dict[int, Address] = {}
-        self._holds: Counter[int] = Counter()  # by connection: the requests that need it
+        self._holds: Counter[int] = Counter()  # the number of requests that need each connection
         self._idle: dict[int, None] = {}  # connections with no holds, least recently used first
         self._replicas: dict[tuple[str, int], int] = {}  # the replica counts that servers have reported
         self._unconfirmed: dict[int, Address] = {}  # connections that have received no message yet
@@ -32,6 +33,7 @@ class ConnectionPool:
         return self._replicas.get((bootstrap.host, bootstrap.port), 1) if bootstrap.prefill_rank is None else None
 
     def learn(self, bootstrap: Bootstrap, replicas: int) -> None:
+        """Records the replica count that a prefill server has reported."""
         self._replicas[bootstrap.host, bootstrap.port] = replicas
 
     def connection_for(self, bootstrap: Bootstrap) -> int | None:
@@ -53,14 +55,15 @@ class ConnectionPool:
         self._idle.pop(connection, None)
 
     def release(self, connection: int, holds: int = 1) -> None:
-        if connection in self._holds:  # otherwise the connection was lost
+        # A connection that has been lost has no holds any more.
+        if connection in self._holds:
             self._holds[connection] -= holds
             if not self._holds[connection]:
                 del self._holds[connection]
                 self._idle[connection] = None
 
     def on_message(self, connection: int) -> None:
-        """On a connection's first message, sends the refusals that its predecessor left.
+        """On a connection's first message, sends the refusals that were queued when the previous one was lost.
 
         A server that was only frozen may still hold the peers of the requests that failed meanwhile.
         """
@@ -73,7 +76,10 @@ class ConnectionPool:
             )
 
     def lost(self, connection: int, refusals: Sequence[Refuse]) -> None:
-        """Forgets a connection and its server's replica count, so that the next request reconnects afresh."""
+        """Forgets a connection and its server's replica count, so that the next request reconnects afresh.
+
+        `refusals` are queued, and sent once a new connection to the same address works.
+        """
         self._unconfirmed.pop(connection, None)
         self._holds.pop(connection, None)
         self._idle.pop(connection, None)

@@ -49,7 +49,9 @@ TOO_MANY_CONNECTIONS: Final = Aborted(
     f"Requests are waiting for {MAX_CONNECTIONS} other prefill workers, which is the limit.", 503
 )
 _WARNING_SECONDS: Final = 60.0
-NO_SPANS: Final = Aborted("--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500)
+MISSING_PREFILL_VERSIONS: Final = Aborted(
+    "--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500
+)
 
 
 class IncomingTransfer(Struct, eq=False):
@@ -60,15 +62,32 @@ class IncomingTransfer(Struct, eq=False):
     bootstrap: Bootstrap
     request_hash: bytes
     connection: int = -1
-    asks: int = 0
+    num_asks: int = 0
     offered: bool = False
-    receiver: KvReceiver | None = None  # set when the `Pull` is sent, which happens once
-    pages: int = 0  # how many pages are expected
+    receiver: KvReceiver | None = None  # the destination of the pages, from the moment that the `Pull` is sent
+    expected_pages: int = 0
 
 
 class DecodeConnector(PdConnector):
+    """Takes each request on a decode worker from its arrival to its first decode step.
+
+    1. When the request arrives, the connector sends an `Ask`, and the request waits in `PD_PREALLOC`.
+    2. The prefill worker replies with an `Offer`, and the request moves to the waiting queue.
+    3. Once the scheduler admits the request, the connector allocates pages for the whole prompt and sends a `Pull`. The
+       request waits in `PD_RECEIVING` while the transport fills those pages.
+    4. `TransferDone` brings the first token, and the request starts decoding.
+
+    A request that loses its KV after step 4 waits in `PD_RETRACTED` to recompute it, or in `PD_HELD` during a pause.
+    With `allocate_after_prefill`, the `Offer` comes only when the whole prompt has been computed.
+    """
+
     def __init__(
-        self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, vocab_size: int, after_prefill: bool
+        self,
+        scheduler: Scheduler,
+        transport: Transport,
+        weights: ServedWeights,
+        vocab_size: int,
+        allocate_after_prefill: bool,
     ) -> None:
         super().__init__(scheduler, transport, weights)
         self._prealloc = scheduler.lists[ListKind.PD_PREALLOC]
@@ -76,16 +95,16 @@ class DecodeConnector(PdConnector):
         self._retracted = scheduler.lists[ListKind.PD_RETRACTED]
         self._paused = scheduler.lists[ListKind.PD_HELD]
         self._vocab_size = vocab_size
-        self._after_prefill = after_prefill
+        self._allocates_after_prefill = allocate_after_prefill
         self._connections = ConnectionPool(transport)
         self._numbers = count()
         self._notices = Notices(transport, self._connections, self._numbers)
         self._next_warning_at = 0.0
-        # By transfer number. An entry outlives its `TransferDone`, which a `Cancel` may follow.
+        # The transfers, by number. An entry stays after its `TransferDone`, because a `Cancel` may still follow.
         self._transfers: dict[int, IncomingTransfer] = {}
         self._numbers_by_serial: dict[int, int] = {}
-        self._awaited: dict[int, IncomingTransfer] = {}  # by serial, until `TransferDone`
-        self._secret = secrets.token_hex()  # makes namespaces that no client can name
+        self._awaited: dict[int, IncomingTransfer] = {}  # the transfers that still await `TransferDone`, by serial
+        self._secret = secrets.token_hex()  # a prefix for namespaces that no client can guess
 
     def advance(self) -> None:
         super().advance()
@@ -98,6 +117,7 @@ class DecodeConnector(PdConnector):
         return queue if is_ready else self._prealloc
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
+        """Announces requests that the service is preparing. An empty `bootstraps` withdraws the announcement."""
         if bootstraps:
             self._notices.send(number, bootstraps)
         else:
@@ -106,10 +126,12 @@ class DecodeConnector(PdConnector):
     def on_arrival(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
             return
-        if options := req.spec.logprobs:  # the prefill worker returns the prompt's logprobs
+        # The prefill worker returns the prompt's logprobs, so this worker does not compute them.
+        if options := req.spec.logprobs:
             req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
         transfer = IncomingTransfer(next(self._numbers), req.serial, bootstrap, self._request_hash(req))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
+        # A namespace of its own keeps the request from sharing cached prefixes with any other.
         req.namespace = (self._secret, str(transfer.number))
         self._numbers_by_serial[req.serial] = transfer.number
         self._ask(transfer)
@@ -123,20 +145,23 @@ class DecodeConnector(PdConnector):
             return False
         move([req], self._lists.chunked, self._receiving)
         allocation = allocation_of(req)
+        # An allocation without a namespace is never cached, so received KV stays out of the prefix cache.
         allocation.namespace = None
-        has_room = self._scheduler.kv_cache.allocate_for_external_kv(req, last_page(req))
-        assert has_room, "admission reserves a sliding window, and this request has no prefix hit to share one"
+        allocated = self._scheduler.kv_cache.allocate_for_external_kv(req, last_page(req))
+        # This cannot fail, because admission reserved a whole sliding window of pages.
+        assert allocated, "admission reserves a sliding window, and this request has no prefix hit to share one"
         groups = self._kv_transfer.pages(req)
         transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *groups)
-        transfer.pages = sum(map(len, groups))
+        transfer.expected_pages = sum(map(len, groups))
         allocation.copies.append(transfer.receiver)
         self._transport.send(transfer.connection, Pull(transfer.number))
         return True
 
     def retraction_queue(self, req: Request, queue: RequestList) -> RequestList:
         if req.serial in self._awaited:
-            return self._prealloc  # its first token will still come
-        # So that its surviving KV is a prefix hit.
+            # The prefill worker will still send the first token, so the request goes on waiting for it.
+            return self._prealloc
+        # Restore the namespace, so that pages that are still cached are reused when the request resumes.
         allocation_of(req).namespace = self._scheduler.kv_cache.namespace(req)
         return self._resume_list()
 
@@ -165,8 +190,8 @@ class DecodeConnector(PdConnector):
         self._connections.release(transfer.connection)
         self._connections.hold(connection)
         transfer.connection = connection
-        transfer.asks += 1
-        ask = Ask(transfer.number, bootstrap.room, transfer.request_hash, self._after_prefill, replicas)
+        transfer.num_asks += 1
+        ask = Ask(transfer.number, bootstrap.room, transfer.request_hash, self._allocates_after_prefill, replicas)
         self._transport.send(transfer.connection, ask)
 
     def _handle(self, event: TransportEvent) -> None:
@@ -181,22 +206,23 @@ class DecodeConnector(PdConnector):
                 self._connection_lost(connection, Aborted(cause, status))
 
     def _connection_lost(self, connection: int, reason: Aborted) -> None:
-        """Aborts the connection's requests, and records refusals for the prefill worker's next connection.
+        """Aborts the connection's requests, and queues a `Refuse` for each that has had no `Offer`.
 
-        Without an `Offer`, the `Ask` may never have arrived, so the peer request would not end with the connection.
+        Such a request's `Ask` may never have arrived, so its peer would not end with the connection. The refusals are
+        sent on reconnecting.
         """
-        caught = [transfer for transfer in self._awaited.values() if transfer.connection == connection]
+        affected = [transfer for transfer in self._awaited.values() if transfer.connection == connection]
         self._connections.lost(
-            connection, [Refuse(each.bootstrap.room, cause_of(reason)) for each in caught if not each.offered]
+            connection, [Refuse(each.bootstrap.room, cause_of(reason)) for each in affected if not each.offered]
         )
-        for transfer in caught:
+        for transfer in affected:
             self._abort(transfer.serial, reason)
 
     def _on_message(self, transfer: IncomingTransfer, req: Request, message: PeerMessage) -> None:
         match message:
             case Cancel(_, cause):
                 self._abort(req.serial, ended_by("prefill", cause))
-            case WrongReplicaCount(_, replicas) if transfer.asks == 1 and not transfer.offered:
+            case WrongReplicaCount(_, replicas) if transfer.num_asks == 1 and not transfer.offered:
                 self._connections.learn(transfer.bootstrap, replicas)
                 self._ask(transfer)
             case Offer() if not transfer.offered:
@@ -204,10 +230,10 @@ class DecodeConnector(PdConnector):
                 if req in self._prealloc:
                     move([req], self._prealloc, self._lists.waiting)
             case TransferDone() if transfer.receiver is not None and req.serial in self._awaited:
-                if part := invalid_field(message, req, self._vocab_size):
-                    self._abort(req.serial, Aborted(f"The prefill worker's {part} cannot be this request's.", 500))
+                if field := invalid_field(message, req, self._vocab_size):
+                    self._abort(req.serial, Aborted(f"The prefill worker's {field} cannot be this request's.", 500))
                 elif self._scheduler.config.prefill_spans and message.prefill_spans is None:
-                    self._abort(req.serial, NO_SPANS)
+                    self._abort(req.serial, MISSING_PREFILL_VERSIONS)
                 else:
                     del self._awaited[req.serial]
                     self._connections.release(transfer.connection)
@@ -215,12 +241,12 @@ class DecodeConnector(PdConnector):
                     if self._is_mislabelled(message):
                         self._discard_received_kv(req, transfer.bootstrap)
                     else:
-                        self._start_decoding(req, transfer.receiver.received_pages == transfer.pages, message)
+                        self._start_decoding(req, transfer.receiver.received_pages == transfer.expected_pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
     def _is_mislabelled(self, done: TransferDone) -> bool:
-        """Whether other weights computed the KV under this worker's weight version, which no span would reveal."""
+        """Whether the prefill worker reports our weight version, but has different weights."""
         has_our_label = done.version == self._scheduler.outbox.weight_version
         return has_our_label and not are_same(self._weights.id, done.weights)
 

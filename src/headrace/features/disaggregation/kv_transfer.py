@@ -13,10 +13,14 @@ class KvTransfer(NamedTuple):
     """A model's cache groups, which decide the pages to transfer for each of its requests."""
 
     pools: Sequence[PoolSpec]
-    page_bytes: Sequence[int]  # 0 for a group without layers
+    page_bytes: Sequence[int]  # the size of a page in each group, or 0 for a group without layers
 
     def pages(self, req: Request) -> list[list[int]]:
-        """Returns each group's pages: all of the prompt's, or its last page and those in that page's sliding window."""
+        """Returns the pages to transfer in each cache group.
+
+        A sliding-window group transfers the prompt's last page, and the earlier pages in that page's window. Any other
+        group transfers all of the prompt's pages.
+        """
         last, pages = last_page(req), []
         for pool, nbytes, table in zip(self.pools, self.page_bytes, allocation_of(req).page_tables, strict=True):
             first = max(last - pages_for(pool.window - 1), 0) if pool.sliding_window else 0

@@ -24,8 +24,8 @@ class Notices:
         self._transport = transport
         self._connections = connections
         self._numbers = numbers
-        self._sent: dict[int, _Sent] = {}  # by the notice's number
-        self._groups: defaultdict[int, list[int]] = defaultdict(list)
+        self._sent: dict[int, _Sent] = {}  # the notices that are in force, by number
+        self._groups: defaultdict[int, list[int]] = defaultdict(list)  # the numbers of each group's notices
 
     def send(self, group: int, bootstraps: list[Bootstrap], is_first_try: bool = True) -> None:
         by_connection: defaultdict[int, list[Bootstrap]] = defaultdict(list)

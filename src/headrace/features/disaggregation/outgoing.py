@@ -7,7 +7,7 @@ from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.features.disaggregation.kv_transfer import KvTransfer
 from headrace.features.disaggregation.peer_messages import Offer, TransferDone
-from headrace.features.disaggregation.rooms import Peer
+from headrace.features.disaggregation.rooms import TransferKey
 from headrace.features.disaggregation.transport_events import Transport
 from headrace.features.disaggregation.weights import ServedWeights
 from headrace.kv_cache.group_manager import allocation_of
@@ -15,25 +15,27 @@ from headrace.scheduler.plugin import FirstToken
 
 
 class OutgoingTransfer(Struct, eq=False):
+    """The state of one transfer. The connector updates the fields, and then calls `proceed` to send what is due."""
+
     serial: int
     room: int
     request_hash: bytes
     kv_transfer: KvTransfer
     weights: ServedWeights
-    peer: Peer | None = None
-    after_prefill: bool = False  # copied from the `Ask`
+    key: TransferKey | None = None  # the decode worker's key for this transfer, or None until its `Ask` arrives
+    after_prefill: bool = False  # whether the `Offer` waits until the whole prompt is computed
     offered: bool = False
     pulled: bool = False
     done_sent: bool = False
     retries: int = 0
     transferred: TransferStats = field(default_factory=TransferStats)
-    # These four describe the current KV allocation.
-    # Tokens whose KV may be sent; a prefix hit counts only after a step ends, as it may still be being written.
+    # The remaining fields describe the current KV allocation. `ready` counts the tokens whose KV may be sent. A prefix
+    # hit counts only after a step ends, because its pages may still be being written.
     ready: int = 0
-    sent: int = 0  # pages
-    # Kept out of the request until the end, so that a retry has nothing to undo.
+    sent: int = 0  # the number of pages that have been queued for sending
+    # These two are kept out of the request until the transfer ends, so that a retry has nothing to undo.
     first_token: FirstToken | None = None
-    prefill_spans: list[WeightSpan] | None = None  # likewise
+    prefill_spans: list[WeightSpan] | None = None
 
     def reset(self) -> None:
         """Resets the progress. The weights may change before the next allocation, so every page is sent again."""
@@ -41,15 +43,17 @@ class OutgoingTransfer(Struct, eq=False):
 
     def proceed(self, req: Request, transport: Transport) -> None:
         """Sends whichever of the `Offer`, the computed pages and the `TransferDone` are due."""
-        if self.peer is None:
+        if self.key is None:
             return
-        connection, transfer = self.peer
+        connection, transfer = self.key
         if not self.offered and (self.first_token or not self.after_prefill):
             self.offered = True
             transport.send(connection, Offer(transfer))
         if not (self.pulled and self.ready):
             return
-        allocation, end = allocation_of(req), pages_for(self.ready) if self.first_token else self.ready // PAGE_TOKENS
+        allocation = allocation_of(req)
+        # A page that is only partly filled is sent once the prompt is complete.
+        end = pages_for(self.ready) if self.first_token else self.ready // PAGE_TOKENS
         # The primary group's pages leave as they are computed, and those of the other groups at the end.
         primary, *others = self.kv_transfer.pages(req)
         if pages := primary[self.sent : end]:

@@ -40,7 +40,7 @@ class Notice(Struct, frozen=True, tag=True):
 
     number: int
     rooms: list[int]
-    replicas: int | None  # as in `Ask`
+    replicas: int | None  # the prefill replica count that the decode worker assumed, as in `Ask`
 
 
 class Withdraw(Struct, frozen=True, tag=True):
@@ -54,15 +54,15 @@ class Ask(Struct, frozen=True, tag=True):
 
     transfer: int
     room: int
-    request_hash: Annotated[bytes, Meta(max_length=64)]  # of the prompt and the adapter's weights
-    after_prefill: bool  # make the offer only once the whole prompt is computed
+    request_hash: Annotated[bytes, Meta(max_length=64)]  # a hash of the prompt and the adapter's weights
+    after_prefill: bool  # whether the `Offer` must wait until the whole prompt is computed
     replicas: int | None  # the prefill replica count that decode assumed; None if the request names a rank
 
 
 class WrongReplicaCount(Struct, frozen=True, tag=True):
     """From prefill: the assumed replica count is wrong, so resend the `Ask` or the `Notice` with this one."""
 
-    transfer: int  # or the notice's number
+    transfer: int  # the number of the transfer or notice
     replicas: Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -84,7 +84,7 @@ class TransferDone(Struct, frozen=True, tag=True):
     transfer: int
     tokens: list[Count]  # the first output token, or none if the request asks for none
     logprobs: list[TokenLogprob]
-    version: str  # of the weights that sampled the token
+    version: str  # the version of the weights that sampled the token
     cached_tokens: Count
     prefill_spans: list[WeightSpan] | None
     weights: WeightsId

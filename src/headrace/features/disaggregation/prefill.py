@@ -24,11 +24,11 @@ from headrace.features.disaggregation.peer_messages import (
 from headrace.features.disaggregation.rooms import (
     MAX_NOTICED_ROOMS,
     PAIRING_TIMEOUT_SECONDS,
+    AnnouncedRooms,
     EarlyAsks,
     PairingDeadlines,
-    Peer,
-    PreparedRooms,
     Tombstones,
+    TransferKey,
 )
 from headrace.features.disaggregation.transport_events import (
     ConnectionLost,
@@ -58,6 +58,18 @@ ARRIVED_LATE: Final = Aborted(f"It had waited {PAIRING_TIMEOUT_SECONDS:g} s for 
 
 
 class PrefillConnector(PdConnector, StepObserver):
+    """Pairs each request on a prefill worker with a decode worker's `Ask`, and sends the request's KV.
+
+    1. The request and the `Ask` arrive in either order, and are paired by their bootstrap room. The request waits in
+       `PD_BOOTSTRAP`, and an `Ask` that comes first waits in `EarlyAsks`.
+    2. The connector sends an `Offer`, and the decode worker replies with a `Pull` once it has allocated pages.
+    3. `Claims` lets the request into the waiting queue. After the `Pull`, pages are sent as they are computed.
+    4. The prefilled request waits in `PD_SENDING`, and finishes when its last page has been sent.
+
+    If one side ends before the two are paired, a tombstone gives the other side the same cause when it arrives. In the
+    attribute names, "here" is this worker and "there" is a decode worker.
+    """
+
     def __init__(
         self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, attempts: int = 0, replicas: int = 1
     ) -> None:
@@ -65,12 +77,12 @@ class PrefillConnector(PdConnector, StepObserver):
         self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._sending = scheduler.lists[ListKind.PD_SENDING]
         self._replicas = replicas
-        self._transfers: dict[int, OutgoingTransfer] = {}  # by serial
+        self._transfers: dict[int, OutgoingTransfer] = {}  # the transfers, by their request's serial
         self._by_room: dict[int, OutgoingTransfer] = {}
-        self._by_peer: dict[Peer, OutgoingTransfer] = {}
+        self._by_key: dict[TransferKey, OutgoingTransfer] = {}
         self._early_asks = EarlyAsks()
-        self._prepared_here: PreparedRooms[int] = PreparedRooms()
-        self._prepared_there: PreparedRooms[Peer] = PreparedRooms()
+        self._announced_here: AnnouncedRooms[int] = AnnouncedRooms()
+        self._announced_there: AnnouncedRooms[TransferKey] = AnnouncedRooms()
         self._unpaired = PairingDeadlines(scheduler.clock)
         self._ended_here = Tombstones(scheduler.clock)
         self._ended_there = Tombstones(scheduler.clock)
@@ -80,7 +92,8 @@ class PrefillConnector(PdConnector, StepObserver):
         super().advance()
         for room in self._unpaired.take_overdue():
             self._on_pairing_timeout(room)
-        if self._unpaired:  # the transport's timer also fires during a step, which on a CPU can be long
+        # Use the transport's timer, because it also fires during a step, and a step on a CPU can be long.
+        if self._unpaired:
             self._transport.wake_after(self._unpaired.seconds_left)
 
     def before_plan(self) -> None:
@@ -91,9 +104,9 @@ class PrefillConnector(PdConnector, StepObserver):
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
         if bootstraps:
-            self._prepared_here.add(number, [bootstrap.room for bootstrap in bootstraps])
+            self._announced_here.add(number, [bootstrap.room for bootstrap in bootstraps])
         else:
-            self._prepared_here.remove(number)
+            self._announced_here.remove(number)
 
     def on_arrival(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
@@ -102,7 +115,7 @@ class PrefillConnector(PdConnector, StepObserver):
         if room in self._by_room:
             self._abort(req.serial, ROOM_TAKEN)
             return
-        self._ended_here.take(room)
+        self._ended_here.take(room)  # The room is being reused, so its old tombstone no longer applies.
         if reason := self._ended_there.take(room):
             self._count_failure(reason, pulled=False)
             self._abort(req.serial, reason)
@@ -110,8 +123,9 @@ class PrefillConnector(PdConnector, StepObserver):
         transfer = OutgoingTransfer(req.serial, room, self._request_hash(req), self._kv_transfer, self._weights)
         self._transfers[req.serial] = self._by_room[room] = transfer
         self.claims.update(req)
+        # This worker samples only the first output token.
         req.max_length = min(req.max_length, req.prompt_length + 1)
-        if self._early_asks.has(room):
+        if self._early_asks.has_room(room):
             self._pair(transfer, *self._early_asks.take(room))
         else:
             self._wait_for_peer(room)
@@ -119,7 +133,7 @@ class PrefillConnector(PdConnector, StepObserver):
     def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if not bootstrap or bootstrap.room in self._by_room:
             return
-        if self._early_asks.has(bootstrap.room):
+        if self._early_asks.has_room(bootstrap.room):
             self._unpaired.stop(bootstrap.room)
             self._cancel(self._early_asks.take(bootstrap.room)[0], reason)
         elif not self._ended_there.take(bootstrap.room):
@@ -148,62 +162,65 @@ class PrefillConnector(PdConnector, StepObserver):
         assert isinstance(reason, Aborted)
         self._forget(transfer)
         self._count_failure(reason, transfer.pulled)
-        if transfer.peer:
-            self._cancel(transfer.peer, reason)
+        if transfer.key:
+            self._cancel(transfer.key, reason)
         else:
             self._ended_here.add(transfer.room, reason)
 
     def retract_all(self) -> None:
         for req in list(self._sending):
             if (transfer := self._transfers[req.serial]).done_sent:
-                self._finish(transfer)  # if this cuts the transfer short, the decode worker recomputes
+                # If this cuts the transfer short, the decode worker recomputes the prompt.
+                self._finish(transfer)
             else:
                 self._scheduler.admission.retract(req)
 
     def _handle(self, event: TransportEvent) -> None:
         match event:
             case Received(connection, Notice() as notice):
-                self._on_notice(Peer(connection, notice.number), notice)
+                self._on_notice(TransferKey(connection, notice.number), notice)
             case Received(connection, Withdraw(number)):
                 # Another replica of that decode worker may have the request, and its `Ask` may be on the way.
-                for room in self._prepared_there.remove(Peer(connection, number)):
+                for room in self._announced_there.remove(TransferKey(connection, number)):
                     if room in self._unpaired:
                         self._wait_for_peer(room)
             case Received(connection, Ask() as ask):
-                self._on_ask(Peer(connection, ask.transfer), ask)
+                self._on_ask(TransferKey(connection, ask.transfer), ask)
             case Received(connection, Pull(number)):
                 if (
-                    (transfer := self._by_peer.get(Peer(connection, number)))
+                    (transfer := self._by_key.get(TransferKey(connection, number)))
                     and transfer.offered
                     and not transfer.pulled
                 ):
                     self._on_pull(transfer)
             case Received(connection, Cancel(number, cause)):
-                self._peer_left(Peer(connection, number), ended_by("decode", cause))
+                self._peer_left(TransferKey(connection, number), ended_by("decode", cause))
             case Received(_, Refuse(room, cause)):
                 self._peer_refused(room, ended_by("decode", cause))
             case PagesSent(connection, number):
-                if transfer := self._by_peer.get(Peer(connection, number)):
+                if transfer := self._by_key.get(TransferKey(connection, number)):
                     self._pages_sent(transfer, event)
             case ConnectionLost(connection, cause, status):
                 self._connection_lost(connection, Aborted(cause, status))
 
     def _connection_lost(self, connection: int, reason: Aborted) -> None:
-        for peer in [
-            *self._early_asks.on(connection),
-            *(peer for peer in self._by_peer if peer.connection == connection),
+        for key in [
+            *self._early_asks.keys_for_connection(connection),
+            *(key for key in self._by_key if key.connection == connection),
         ]:
-            self._peer_left(peer, reason)
-        for notice in self._prepared_there.names():
-            for room in self._prepared_there.remove(notice) if notice.connection == connection else ():
-                if (transfer := self._by_room.get(room)) and not transfer.peer:
+            self._peer_left(key, reason)
+        for notice in self._announced_there.group_keys():
+            if notice.connection != connection:
+                continue
+            for room in self._announced_there.remove(notice):
+                if (transfer := self._by_room.get(room)) and not transfer.key:
                     self._abort(transfer.serial, reason)
 
-    def _on_notice(self, name: Peer, notice: Notice) -> None:
+    def _on_notice(self, key: TransferKey, notice: Notice) -> None:
         if notice.replicas not in (None, self._replicas):
-            self._transport.send(name.connection, WrongReplicaCount(notice.number, self._replicas))
-        elif self._prepared_there.size + len(notice.rooms) <= MAX_NOTICED_ROOMS:
-            self._prepared_there.add(name, notice.rooms)
+            self._transport.send(key.connection, WrongReplicaCount(notice.number, self._replicas))
+        elif self._announced_there.size + len(notice.rooms) <= MAX_NOTICED_ROOMS:
+            self._announced_there.add(key, notice.rooms)
 
     def _wait_for_peer(self, room: int) -> None:
         self._unpaired.start(room)
@@ -213,7 +230,7 @@ class PrefillConnector(PdConnector, StepObserver):
     def _on_pairing_timeout(self, room: int) -> None:
         """Handles a room's pairing timeout: restarts it if the peer request is being prepared, or else aborts."""
         transfer = self._by_room.get(room)
-        if room in (self._prepared_there if transfer else self._prepared_here):
+        if room in (self._announced_there if transfer else self._announced_here):
             self._unpaired.start(room)
         elif transfer:
             self._abort(transfer.serial, NO_DECODE_REQUEST)
@@ -221,28 +238,28 @@ class PrefillConnector(PdConnector, StepObserver):
             self._cancel(self._early_asks.take(room)[0], NO_PREFILL_REQUEST)
             self._ended_there.add(room, ended_by("decode", cause_of(ARRIVED_LATE)))
 
-    def _on_ask(self, peer: Peer, ask: Ask) -> None:
-        if peer in self._by_peer or peer in self._early_asks:
+    def _on_ask(self, key: TransferKey, ask: Ask) -> None:
+        if key in self._by_key or self._early_asks.has_transfer(key):
             return
         transfer = self._by_room.get(ask.room)
         if ask.replicas not in (None, self._replicas):
-            self._transport.send(peer.connection, WrongReplicaCount(peer.transfer, self._replicas))
-        elif self._early_asks.has(ask.room) or (transfer and transfer.peer):
-            self._cancel(peer, ROOM_TAKEN)
+            self._transport.send(key.connection, WrongReplicaCount(key.number, self._replicas))
+        elif self._early_asks.has_room(ask.room) or (transfer and transfer.key):
+            self._cancel(key, ROOM_TAKEN)
         elif transfer:
-            self._pair(transfer, peer, ask)
+            self._pair(transfer, key, ask)
         elif reason := self._ended_here.take(ask.room):
-            self._cancel(peer, reason)
+            self._cancel(key, reason)
         elif self._early_asks.is_full:
-            self._cancel(peer, TOO_MANY_ASKS)
+            self._cancel(key, TOO_MANY_ASKS)
         else:
             self._ended_there.take(ask.room)
-            self._early_asks.add(peer, ask)
+            self._early_asks.add(key, ask)
             self._wait_for_peer(ask.room)
 
-    def _pair(self, transfer: OutgoingTransfer, peer: Peer, ask: Ask) -> None:
-        transfer.peer, transfer.after_prefill = peer, ask.after_prefill
-        self._by_peer[peer] = transfer
+    def _pair(self, transfer: OutgoingTransfer, key: TransferKey, ask: Ask) -> None:
+        transfer.key, transfer.after_prefill = key, ask.after_prefill
+        self._by_key[key] = transfer
         self._unpaired.stop(transfer.room)
         if ask.request_hash == transfer.request_hash:
             req = self._lists.require(transfer.serial)
@@ -252,25 +269,27 @@ class PrefillConnector(PdConnector, StepObserver):
             self._abort(transfer.serial, PEER_MISMATCH)
 
     def _on_pull(self, transfer: OutgoingTransfer) -> None:
-        req, transfer.pulled = self._lists.require(transfer.serial), True
+        req = self._lists.require(transfer.serial)
+        transfer.pulled = True
         if req in self._bootstrap:
             move([req], self._bootstrap, self._lists.waiting)
         else:
             self.claims.update(req)
         transfer.proceed(req, self._transport)
 
-    def _peer_left(self, peer: Peer, reason: Aborted) -> None:
-        if transfer := self._by_peer.get(peer):
+    def _peer_left(self, key: TransferKey, reason: Aborted) -> None:
+        if transfer := self._by_key.get(key):
             self._abort(transfer.serial, reason)
-        elif peer in self._early_asks:
-            room = self._early_asks.withdraw(peer)
+        elif self._early_asks.has_transfer(key):
+            room = self._early_asks.withdraw(key)
             self._unpaired.stop(room)
             self._ended_there.add(room, reason)
 
     def _peer_refused(self, room: int, reason: Aborted) -> None:
         transfer = self._by_room.get(room)
-        if self._early_asks.has(room) or (transfer and transfer.peer):
-            return  # the refused request was not the peer of the one that holds this room
+        if self._early_asks.has_room(room) or (transfer and transfer.key):
+            # This room already has a decode request, so the refused request was a different one.
+            return
         if transfer:
             self._abort(transfer.serial, reason)
         if not self._ended_here.take(room):
@@ -296,8 +315,8 @@ class PrefillConnector(PdConnector, StepObserver):
     def _forget(self, transfer: OutgoingTransfer) -> None:
         del self._transfers[transfer.serial], self._by_room[transfer.room]
         self._unpaired.stop(transfer.room)
-        if transfer.peer:
-            del self._by_peer[transfer.peer]
+        if transfer.key:
+            del self._by_key[transfer.key]
 
-    def _cancel(self, peer: Peer, reason: Aborted) -> None:
-        self._transport.send(peer.connection, Cancel(peer.transfer, cause_of(reason)))
+    def _cancel(self, key: TransferKey, reason: Aborted) -> None:
+        self._transport.send(key.connection, Cancel(key.number, cause_of(reason)))

@@ -19,11 +19,11 @@ TOMBSTONE_SECONDS: Final = 60.0
 PAIRING_TIMEOUT_SECONDS: Final = 20.0  # how long a request waits with no news of its peer
 
 
-class Peer(NamedTuple):
-    """Identifies a decode worker's transfer or notice."""
+class TransferKey(NamedTuple):
+    """Identifies a transfer or a notice, by its connection and the number that the decode worker gave it."""
 
     connection: int
-    transfer: int
+    number: int
 
 
 class Tombstones:
@@ -34,6 +34,7 @@ class Tombstones:
         self._reasons: OrderedDict[int, tuple[float, Aborted]] = OrderedDict()
 
     def add(self, room: int, reason: Aborted) -> None:
+        # This expires old entries, and removes the room's own so that the new one goes to the end.
         self.take(room)
         brief = Aborted(reason.message[:MAX_CAUSE_LENGTH], reason.status)
         self._reasons[room] = (self._clock() + TOMBSTONE_SECONDS, brief)
@@ -41,67 +42,74 @@ class Tombstones:
             self._reasons.popitem(last=False)
 
     def take(self, room: int) -> Aborted | None:
+        """Removes and returns the room's reason, if it has one. Also drops the entries that have expired."""
         while self._reasons and next(iter(self._reasons.values()))[0] <= self._clock():
             self._reasons.popitem(last=False)
-        return self._reasons.pop(room, (0.0, None))[1]
+        _, reason = self._reasons.pop(room, (0.0, None))
+        return reason
 
 
 class EarlyAsks:
     """Holds each `Ask` whose peer request has not yet reached this worker."""
 
     def __init__(self) -> None:
-        self._by_room: dict[int, tuple[Peer, Ask]] = {}
-        self._rooms: dict[Peer, int] = {}
+        self._by_room: dict[int, tuple[TransferKey, Ask]] = {}
+        self._rooms: dict[TransferKey, int] = {}
 
-    def __contains__(self, peer: Peer) -> bool:
-        return peer in self._rooms
+    def has_transfer(self, key: TransferKey) -> bool:
+        return key in self._rooms
 
-    def has(self, room: int) -> bool:
+    def has_room(self, room: int) -> bool:
         return room in self._by_room
 
     @property
     def is_full(self) -> bool:
         return len(self._rooms) >= MAX_EARLY_ASKS
 
-    def on(self, connection: int) -> list[Peer]:
-        return [peer for peer in self._rooms if peer.connection == connection]
+    def keys_for_connection(self, connection: int) -> list[TransferKey]:
+        return [key for key in self._rooms if key.connection == connection]
 
-    def add(self, peer: Peer, ask: Ask) -> None:
-        self._by_room[ask.room], self._rooms[peer] = (peer, ask), ask.room
+    def add(self, key: TransferKey, ask: Ask) -> None:
+        self._by_room[ask.room] = (key, ask)
+        self._rooms[key] = ask.room
 
-    def take(self, room: int) -> tuple[Peer, Ask]:
-        peer, ask = self._by_room.pop(room)
-        del self._rooms[peer]
-        return peer, ask
+    def take(self, room: int) -> tuple[TransferKey, Ask]:
+        key, ask = self._by_room.pop(room)
+        del self._rooms[key]
+        return key, ask
 
-    def withdraw(self, peer: Peer) -> int:
-        """Removes the peer's `Ask`, and returns its bootstrap room."""
-        return self.take(self._rooms[peer])[1].room
+    def withdraw(self, key: TransferKey) -> int:
+        """Removes the transfer's `Ask`, and returns its bootstrap room."""
+        return self.take(self._rooms[key])[1].room
 
 
-class PreparedRooms(Generic[K]):
-    """Bootstrap rooms whose request is on a worker but not yet in its scheduler, added and removed in named groups."""
+class AnnouncedRooms(Generic[K]):
+    """Bootstrap rooms whose request a worker is still preparing, and has not yet given to its scheduler.
+
+    Rooms are added and removed in groups. A group is either one `ExpectReq` on this worker, keyed by its number, or one
+    `Notice` from a decode worker, keyed by a `TransferKey`.
+    """
 
     def __init__(self) -> None:
-        self.size = 0  # a room counts once for each group that has it
+        self.size = 0  # the sum of the groups' lengths
         self._groups: dict[K, list[int]] = {}
         self._counts: Counter[int] = Counter()
 
     def __contains__(self, room: int) -> bool:
         return room in self._counts
 
-    def names(self) -> list[K]:
+    def group_keys(self) -> list[K]:
         return list(self._groups)
 
-    def add(self, name: K, rooms: list[int]) -> None:
-        if rooms and name not in self._groups:
-            self._groups[name] = rooms
+    def add(self, key: K, rooms: list[int]) -> None:
+        if rooms and key not in self._groups:
+            self._groups[key] = rooms
             self._counts.update(rooms)
             self.size += len(rooms)
 
-    def remove(self, name: K) -> list[int]:
+    def remove(self, key: K) -> list[int]:
         """Removes a group, and returns the rooms that are now in no group."""
-        rooms = self._groups.pop(name, [])
+        rooms = self._groups.pop(key, [])
         self.size -= len(rooms)
         self._counts.subtract(rooms)
         freed = [room for room in dict.fromkeys(rooms) if not self._counts[room]]
@@ -115,7 +123,7 @@ class PairingDeadlines:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._due: OrderedDict[int, float] = OrderedDict()  # soonest first
+        self._due: OrderedDict[int, float] = OrderedDict()  # each room's deadline, the earliest first
 
     def __contains__(self, room: int) -> bool:
         return room in self._due

@@ -28,8 +28,8 @@ class PagesSent(Struct, frozen=True):
     transfer: int
     first: int
     count: int
-    seconds: float  # spent reading and sending them
-    group: int = 0  # of layers
+    seconds: float  # the time spent reading and sending the pages
+    group: int = 0  # the index of the cache group
 
 
 class ConnectionLost(Struct, frozen=True):

@@ -11,9 +11,9 @@ from headrace.features.disaggregation.peer_messages import TransferDone
 def invalid_field(message: TransferDone, req: Request, vocab_size: int) -> str | None:
     """Returns the name of the first field that cannot be right for this request, or None if all are valid."""
     tokens, options = message.tokens, req.spec.logprobs
-    if len(tokens) != min(req.spec.stop.max_new_tokens, 1) or not all(
-        _is_allowed_token(req, t, vocab_size) for t in tokens
-    ):
+    if len(tokens) != min(req.spec.stop.max_new_tokens, 1):
+        return "first token"
+    if not all(_is_allowed_token(req, token, vocab_size) for token in tokens):
         return "first token"
     if [entry.token for entry in message.logprobs] != (tokens if options else []):
         return "logprobs"
@@ -40,5 +40,6 @@ def _matches_options(entry: TokenLogprob, options: LogprobOptions, vocab_size: i
 
 
 def _cover(spans: list[WeightSpan], length: int) -> bool:
+    """Whether the weight spans cover the positions from 0 to `length` in order, with no gap and no empty span."""
     starts, ends = [span.start for span in spans], [span.end for span in spans]
     return [0, *ends] == [*starts, length] and all(span.start < span.end for span in spans)

@@ -36,7 +36,10 @@ class HashedWeights:
 
 
 def may_connect(ours: WeightsId, theirs: WeightsId) -> bool:
-    """Whether two workers may connect: their weights match now or did at launch, so no update splits a fleet."""
+    """Whether two workers may connect, which they may if their weights match now or matched at launch.
+
+    Accepting the launch weights keeps workers connected while a weight update has reached only some of them.
+    """
     samples = {ours.launched_sample, ours.present_sample} & {theirs.launched_sample, theirs.present_sample}
     return bool(samples) and (ours.launched == theirs.launched or _either_was_updated(ours, theirs))
 
@@ -45,7 +48,8 @@ def are_same(ours: WeightsId, theirs: WeightsId) -> bool:
     """Whether two workers have the same weights now, so that one may use the other's KV."""
     if ours.present == theirs.present:
         return True
-    # A worker that joins later loads the trainer's checkpoint, whose dtype need not be that of the updates.
+    # A worker that joins later loads the trainer's checkpoint, whose dtype may differ from that of the updates. The
+    # exact hashes then differ, so the sampled hashes decide.
     joined_later = ours.launched != theirs.launched and _either_was_updated(ours, theirs)
     return joined_later and ours.present_sample == theirs.present_sample
 

@@ -29,11 +29,19 @@ class CacheSource(Struct, frozen=True):
 
     pools: KvStores
     provenance: Callable[[], bytes]
-    adapter: Callable[[int], bytes]  # by slot
+    adapter: Callable[[int], bytes]  # the hash of the adapter in a given LoRA slot
 
 
 class HiCache(KvConnector, StepObserver, Lifecycle):
-    """Saves pages as they are computed (write-through), so eviction never waits and a restart finds them."""
+    """Saves KV pages to the host cache, and restores them for requests whose prefix the device no longer has.
+
+    Pages are saved as they are computed (write-through), so eviction never waits and a restart finds them. `after_plan`
+    lists the pages that a step completes, and they are copied when the step's result is collected.
+
+    When a request is admitted, `take_admitted` looks for stored pages that continue its prefix hit. If there are any,
+    the request waits in `RESTORING` while another thread copies them. `resume_prefill` then lets it compute the rest of
+    its prompt.
+    """
 
     def __init__(self, source: CacheSource, host_cache: HostCache, start: Start, scheduler: Scheduler) -> None:
         self._source = source
@@ -45,14 +53,14 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._kv_cache = scheduler.kv_cache
         lengths = [pool.layout.page_bytes for pool in source.pools()]
         self._groups = [group for group, length in enumerate(lengths) if length]
-        # More would evict the start of the same text.
+        # Saving more pages of one request than this would evict the request's own first pages.
         self._max_pages = host_cache.room_for(list(filter(None, lengths)))
         pools = scheduler.config.limits.pools
         # For each sliding-window group, how many earlier pages a page's first token reads.
         self._window_pages = {
             group: pages_for(pools[group].window - 1) for group in self._groups if pools[group].sliding_window
         }
-        self._saves: deque[Callable[[], None]] = deque()  # one for each plan not yet launched
+        self._saves: deque[Callable[[], None]] = deque()  # the save of each plan that is not yet launched
         self._wake: Callable[[], None] = lambda: None
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
@@ -92,7 +100,8 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
             restore = _restore_of(req)
             is_complete = restore.restored_pages == len(restore.refs)
             if not is_complete and (self._window_pages or len(self._groups) > 1):
-                # A shorter prefix needs a sliding window that it has freed, or a group that was not reached.
+                # A partial restore is unusable here. The shorter prefix would need sliding-window pages that the
+                # request has freed, or pages of a group that the copy never reached.
                 self._scheduler.admission.retract(req)
                 continue
             allocation_of(req).copies.remove(restore)
@@ -120,16 +129,17 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         """Returns the pages to save. The last prefill chunk lists the whole prompt, to mark its pages as used."""
         allocation = allocation_of(req)
         first = 0 if scheduled_req.start < req.prompt_length <= req.scheduled else allocation.saved
-        span = range(
-            first, min(min(req.scheduled, len(req.tokens), req.max_shared_tokens) // PAGE_TOKENS, self._max_pages)
-        )
+        shareable_tokens = min(req.scheduled, len(req.tokens), req.max_shared_tokens)
+        span = range(first, min(shareable_tokens // PAGE_TOKENS, self._max_pages))
         if not span or self._kv_cache.shared_in(allocation) is None:
             return []
-        allocation.saved, key, from_page = span.stop, self._keys(req), scheduled_req.start // PAGE_TOKENS
+        allocation.saved = span.stop
+        key, from_page = self._keys(req), scheduled_req.start // PAGE_TOKENS
         return [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, from_page)]
 
     def _save(self, refs: list[PageRef], epoch: int) -> None:
-        if refs and epoch == self._kv_cache.epoch:  # a new epoch may mean that an earlier step failed
+        # A new epoch may mean that an earlier step failed, in which case these pages cannot be trusted.
+        if refs and epoch == self._kv_cache.epoch:
             save(refs, self._source.pools, self._host_cache)
 
     def _page_refs(
@@ -142,7 +152,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         ]
 
     def _stored_span(self, key: Callable[[int, int], bytes], first: int, end: int) -> range:
-        """Returns the longest run of pages from `first` after which every group can resume."""
+        """Returns the longest run of pages from `first` after which every group can resume.
+
+        Shortening the run for one group moves another group's window, so this repeats until no group shortens it.
+        """
         while True:
             longest = end
             for group in self._groups:
@@ -151,7 +164,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
                 return range(first, end)
 
     def _stored_end(self, key: Callable[[int, int], bytes], group: int, first: int, end: int) -> int:
-        """Returns the last page up to `end` at which one group can resume: it needs all pages, or its last window."""
+        """Returns the last page index, up to `end`, at which one group can resume.
+
+        A full-attention group needs every earlier page to be stored, and a sliding-window group only its last window.
+        """
         if group not in self._window_pages:
             return next((page for page in range(first, end) if key(group, page) not in self._host_cache), end)
         page = end
@@ -178,11 +194,14 @@ class _SavedStep(Struct):
 
     def result(self) -> StepResult:
         result = self.step.result()
-        self.save()  # its pages are held until the commit, and no later step writes them
+        # The pages are safe to read: they are held until the commit, and no later step writes them.
+        self.save()
         return result
 
 
 class _Saver:
+    """Wraps a `StepRunner`, so that each step's pages are saved when its result is collected."""
+
     def __init__(self, runner: StepRunner, saves: deque[Callable[[], None]]) -> None:
         self.max_in_flight: Final = runner.max_in_flight
         self._runner = runner

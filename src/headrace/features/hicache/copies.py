@@ -15,7 +15,8 @@ from headrace.features.hicache.host_cache import HostCache
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES: Final = 8 << 20  # `revoke` waits for one batch, and a GPU gathers one in device memory
+# The size of a batch of pages. `revoke` waits for the current batch, and a GPU gathers each in device memory.
+_BATCH_BYTES: Final = 8 << 20
 
 
 class PageRef(NamedTuple):
@@ -45,9 +46,9 @@ class Restore:
     """A `KvCopy` that fills an allocation's pages in order, and stops at the first missing or damaged one."""
 
     def __init__(self, span: range, refs: list[PageRef]) -> None:
-        self.span: Final = span  # the page indices that need no prefill if it succeeds
+        self.span: Final = span  # the indexes of the pages that need no prefill if the restore succeeds
         self.refs: Final = refs
-        self.restored_pages = 0  # of `refs`
+        self.restored_pages = 0  # the number of `refs` that have been restored
         self.tier: CacheTier = "host"  # the slowest tier that was read
         self.done = False
         self._revoked = False
@@ -77,8 +78,10 @@ class Restore:
             layout, found = layouts[batch[0].group], 0
             data = np.empty((len(batch), layout.heads, layout.head_bytes), np.uint8)
             while found < len(batch) and (entry := host_cache.get(batch[found].key, layout.page_bytes)):
-                data[found] = np.frombuffer(entry[0], np.uint8).reshape(data.shape[1:])
-                self.tier = "storage" if entry[1] == "storage" else self.tier
+                page, tier = entry
+                data[found] = np.frombuffer(page, np.uint8).reshape(layout.heads, layout.head_bytes)
+                if tier == "storage":
+                    self.tier = tier
                 found += 1
             with self._lock:
                 if self._revoked or not found:
@@ -90,6 +93,7 @@ class Restore:
 
 
 def _batches(refs: list[PageRef], stores: Sequence[KvStore]) -> Iterator[list[PageRef]]:
+    """Splits `refs` into batches of about `_BATCH_BYTES`, each within one cache group."""
     for group, run in groupby(refs, lambda ref: ref.group):
         alike, size = list(run), max(_BATCH_BYTES // stores[group].layout.page_bytes, 1)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

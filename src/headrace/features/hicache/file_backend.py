@@ -13,25 +13,30 @@ from pathlib import Path
 from typing import Final
 
 from headrace.features.hicache.file_format import HEADER_BYTES, header_of
+from headrace.utils.integers import ceil_div
 
 logger = logging.getLogger(__name__)
 
-_KV_FILE: Final = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{8})?")  # no other file is counted or deleted
+# The name of a page's file, with a suffix while it is being written. No other file is counted or deleted.
+_KV_FILE: Final = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{8})?")
 _BLOCK_BYTES: Final = 4096
 _REST_PER_SCAN: Final = 20  # the pause between scans, as a multiple of a scan's duration
 
 
 class FileBackend:
-    """Evicts the least recently used file first. Other processes may add and delete files at any time.
+    """Stores pages as files, and evicts the least recently used file first.
 
-    Only one thread may call `keep`; any thread may call the other methods. Only the constructor raises.
+    An index in memory lists the files. Other processes may add and delete files at any time, so the index is rebuilt
+    when the folder's mtime shows a change. A file is written under a temporary name and then renamed.
+
+    Only one thread may call `keep`, but any thread may call the other methods. Only the constructor raises.
     """
 
     def __init__(self, path: Path, capacity: int) -> None:
         self._path = path
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # by file name, the oldest first
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # each file's size by name, the oldest first
         self.nbytes = 0
         self._is_stale = self._has_warned = False
         self._scan_after = 0.0
@@ -83,7 +88,8 @@ class FileBackend:
             self._delete(name)
             return False
         except OSError:
-            pass  # a folder that cannot be written still serves what it has
+            # A read-only folder still serves the files that it has.
+            pass
         return True
 
     def _write(self, name: str, header: bytes, page: bytes) -> None:
@@ -124,6 +130,7 @@ class FileBackend:
         self._scan_after = started + _REST_PER_SCAN * (time.monotonic() - started)
 
     def _trim(self, room: int) -> None:
+        """Deletes the oldest files until another `room` bytes fit."""
         while True:
             with self._lock:
                 if self.nbytes + room <= self._capacity:
@@ -143,9 +150,10 @@ def _name(key: bytes) -> str:
 
 
 def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+    return ceil_div(size, _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _stamp(file: Path) -> None:
     """Sets the mtime explicitly, because a file system's own clock is too coarse to order a prompt's pages."""
-    os.utime(file, ns=(now := time.time_ns(), now))
+    now = time.time_ns()
+    os.utime(file, ns=(now, now))

@@ -17,8 +17,8 @@ def scope_of(provenance: bytes, adapter: bytes, salts: tuple[str, ...]) -> bytes
     return sha256(b"".join([struct.pack("<I", VERSION), *(sha256(field).digest() for field in fields)])).digest()
 
 
-def key_of(scope: bytes, group: int, digest: bytes) -> bytes:
-    return sha256(scope + bytes([group]) + digest).digest()
+def key_of(scope: bytes, group: int, page_hash: bytes) -> bytes:
+    return sha256(scope + bytes([group]) + page_hash).digest()
 
 
 def header_of(key: bytes, page: bytes) -> bytes:

@@ -12,13 +12,17 @@ _CLOSING_SECONDS: Final = 20
 
 
 class HostCache:
-    """A thread-safe LRU cache. With `keeps=False` it is only a write buffer, and drops each page once written."""
+    """A thread-safe LRU cache of pages, in front of an optional file backend.
+
+    `keep` stores a page in memory and queues its key for the writer thread. `get` falls back to the files. With
+    `keeps=False` the memory is only a write buffer, and each page is dropped once it is written.
+    """
 
     def __init__(self, capacity: int, file_backend: FileBackend | None = None, keeps: bool = True) -> None:
         self.capacity: Final = capacity
         self._file_backend = file_backend
         self._keeps = keeps
-        self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # the least recently used first
+        self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # the pages by key, the least recently used first
         self._nbytes = 0
         # Keys for the file backend to write or mark as used.
         self._write_queue: OrderedDict[bytes, None] = OrderedDict()
@@ -29,7 +33,7 @@ class HostCache:
             self._writer.start()
 
     def __contains__(self, key: bytes) -> bool:
-        """Does no I/O, so a later `get` may still miss."""
+        """Checks both tiers without any I/O, so a later `get` may still miss."""
         return key in self._pages or (self._file_backend is not None and key in self._file_backend)
 
     def room_for(self, lengths: Sequence[int]) -> int:

@@ -20,8 +20,8 @@ from headrace.scheduler.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE: Final = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
-_GPU_RATIO: Final = 2.0
-_BUFFER_BYTES: Final = 256 << 20  # for pages on their way to the file backend
+_GPU_RATIO: Final = 2.0  # the host cache's default size on a GPU, as a multiple of the KV pools' size
+_BUFFER_BYTES: Final = 256 << 20  # the size of the write buffer when only files keep KV
 
 
 def open_file_backend(args: ModelArgs) -> FileBackend | None:
@@ -47,7 +47,7 @@ def build_hicache(
         return None
     chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
     if capacity := _host_bytes(args, model):
-        # Every page passes through it.
+        # Every page reaches the files through the host cache, which must then hold at least two prefill chunks.
         host_cache = HostCache(max(capacity, 2 * chunk) if file_backend else capacity, file_backend)
         logger.info("KV in host memory: up to %s", format_bytes(host_cache.capacity))
     elif file_backend:

@@ -19,7 +19,11 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class HiSparse(KvConnector, StepObserver, Lifecycle):
-    """Every request in the decoding list has been staged, and has only its buffer on the device."""
+    """Copies each prefilled request's KV to the host pool before the request starts decoding.
+
+    The request waits in `HISPARSE_STAGING` while another thread makes the copy. Its device pages then shrink to a small
+    buffer, so every request in the decoding list has only that buffer on the device.
+    """
 
     def __init__(self, pools: KvStores, host_group: int, start: Start, scheduler: Scheduler) -> None:
         (self._device,) = (group for group in scheduler.kv_cache.groups if isinstance(group, HostOffloadManager))

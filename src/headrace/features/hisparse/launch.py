@@ -29,7 +29,7 @@ class HiSparseConfig(Struct, frozen=True, forbid_unknown_fields=True):
     top_k: int | None = None
     device_buffer_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     host_to_device_ratio: Annotated[float, Meta(ge=1, le=1024)] = 8
-    swap_in_block_size: int | None = None  # tunes a kernel of SGLang's, and has no effect
+    swap_in_block_size: int | None = None  # a setting for one of SGLang's kernels, which is accepted and ignored
 
 
 def check_hisparse(args: ModelArgs) -> None:
@@ -52,14 +52,14 @@ def build_hisparse(model: LoadedModel, start: Start, scheduler: Scheduler) -> Hi
     return HiSparse(lambda: model.pools, host_group, start, scheduler)
 
 
-def load_with_host_pool(args: ModelArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
+def load_with_host_pool(args: ModelArgs, backend: Backend | None, reserved: Footprint) -> LoadedModel:
     """Loads the model with its sparse layers' KV in a host pool, and a host-offloaded group for the device."""
     settings, kv = _settings(args), open_checkpoint(args).config.architecture.kv
     assert kv.sparse_group is not None, "open_checkpoint refuses HiSparse without an indexer"
     group = kv.groups[kv.sparse_group]
     assert group.indexer
     offload = HostOffload(settings.host_to_device_ratio, _buffer(settings, group.indexer.top_k))
-    model = load_model(args, backend, beside, offload=offload)
+    model = load_model(args, backend, reserved, offload=offload)
     pools = model.info.limits.pools
     (device,) = (pool for pool in pools if pool.kind is CacheKind.HOST_OFFLOADED)
     _log(group, pools[kv.sparse_group].tokens, device.tokens, offload.buffer)
@@ -73,13 +73,13 @@ def _settings(args: ModelArgs) -> HiSparseConfig:
         raise LaunchError(f"--hisparse-config: {error}") from None
 
 
-def _buffer(settings: HiSparseConfig, chosen: int) -> int:
-    if settings.top_k not in (None, chosen):
-        raise LaunchError(f"--hisparse-config: top_k is {settings.top_k}, but the model's index_topk is {chosen}")
-    buffer = settings.device_buffer_size or _BUFFER_PER_TOP_K * chosen
-    if buffer < chosen:
+def _buffer(settings: HiSparseConfig, index_top_k: int) -> int:
+    if settings.top_k not in (None, index_top_k):
+        raise LaunchError(f"--hisparse-config: top_k is {settings.top_k}, but the model's index_topk is {index_top_k}")
+    buffer = settings.device_buffer_size or _BUFFER_PER_TOP_K * index_top_k
+    if buffer < index_top_k:
         raise LaunchError(
-            f"--hisparse-config: device_buffer_size {buffer} is less than the model's index_topk {chosen}"
+            f"--hisparse-config: device_buffer_size {buffer} is less than the model's index_topk {index_top_k}"
         )
     return buffer
 

@@ -10,7 +10,8 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES: Final = 8 << 20  # `revoke` waits for one batch
+# Pages are copied in batches of this size, because `revoke` has to wait for the current batch.
+_BATCH_BYTES: Final = 8 << 20
 
 
 class Offload:
@@ -21,7 +22,7 @@ class Offload:
         self.error: Exception | None = None
         self._host_pages, self._device_pages = host_pages[: pages_for(tokens)], device_pages[: pages_for(tokens)]
         self._tokens = tokens
-        self._copied = 0  # pages
+        self._copied = 0  # the number of pages copied so far
         self._revoked = False
         self._lock = threading.Lock()
 
@@ -39,13 +40,15 @@ class Offload:
         wake()
 
     def revoke(self) -> None:
-        self._revoked = True  # set before taking the lock, which the copy could otherwise keep retaking
+        # Set the flag first, or the copying thread could keep retaking the lock. Then wait for the current batch.
+        self._revoked = True
         with self._lock:
             pass
 
     def _copy_batch(self, pools: KvStores) -> None:
         host, device = pools()
         first = self._copied
-        end = self._copied = min(first + max(_BATCH_BYTES // host.layout.page_bytes, 1), len(self._host_pages))
+        batch_pages = max(_BATCH_BYTES // host.layout.page_bytes, 1)
+        end = self._copied = min(first + batch_pages, len(self._host_pages))
         tokens = min(self._tokens, end * PAGE_TOKENS) - first * PAGE_TOKENS
         host.write(self._host_pages[first:end], device.read(self._device_pages[first:end], tokens))

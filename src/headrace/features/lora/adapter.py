@@ -14,10 +14,11 @@ from headrace.features.lora.files import open_adapter
 from headrace.models.architecture import Architecture
 from headrace.models.weights.parameters import MatrixParameter, Parameter
 
-_WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
-# What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
+_WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's name
+# A model's own `state_dict()` also puts torch.compile's wrapper and the adapter's name into a tensor's name.
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
-# Prefixes of module names in a model with a head. An adapter also fits the model without one, or nested differently.
+# The prefixes that module names have in a model with a head. They are ignored when names are matched, so that an
+# adapter also fits the same model without a head, or nested differently.
 _ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "bert.")
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
@@ -40,7 +41,12 @@ def linear_modules(params: Mapping[str, Parameter]) -> dict[str, MatrixParameter
 
 
 class Adapter:
-    """A LoRA adapter on disk. The constructor checks names, ranks and shapes, and `read` checks the values."""
+    """A LoRA adapter on disk. The constructor checks names, ranks and shapes, and `read` checks the values.
+
+    The constructor works out which `lora_A` and `lora_B` tensors the config calls for on this model, and requires the
+    file to hold exactly those. Transformers may fuse modules that we keep apart. Such modules share one `lora_A`, and
+    each takes its own rows of `lora_B`.
+    """
 
     def __init__(self, path: str, params: Mapping[str, Parameter], architecture: Architecture, max_rank: int) -> None:
         self._path = path
@@ -52,17 +58,19 @@ class Adapter:
         saved = {
             name: shape for name, shape in saved.items() if architecture.map_weights(name.removeprefix(_WRAPPER), shape)
         }
-        if not any(name.endswith("pooler.dense.weight") for name in params):  # embeddings do not use the pooler
+        # An embedding model does not load the pooler, so the pooler's tensors are ignored too.
+        if not any(name.endswith("pooler.dense.weight") for name in params):
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
         self._hf_modules = {module: _hf_module(module, architecture) for module in linear_modules(params)}
-        for module, (outputs, inputs) in self._base_shapes(params).items():
+        for module, (out_features, in_features) in self._base_shapes(params).items():
             if self._config.targets(self._root + module):
                 rank = self._config.rank(self._root + module)
                 if rank > max_rank:
                     raise AdapterError(f"{path}: {module} has rank {rank}, which is above --max-lora-rank {max_rank}")
-                self._shapes |= zip(self._names(module), ((rank, inputs), (outputs, rank)), strict=True)
+                # `lora_A` is [rank, in_features], and `lora_B` is [out_features, rank].
+                self._shapes |= zip(self._names(module), ((rank, in_features), (out_features, rank)), strict=True)
         self._check(saved)
 
     @property
@@ -73,16 +81,16 @@ class Adapter:
     def read(self, our_module: str) -> LoraWeights | None:
         """Returns the LoRA weights for one of our linear modules, or None if the adapter does not target it."""
         module, rows = self._hf_modules[our_module]
-        down, up = self._names(module)
-        if down not in self._shapes:
+        lora_a_name, lora_b_name = self._names(module)
+        if lora_a_name not in self._shapes:
             return None
         scale = self._config.scale(self._root + module)
         if not abs(scale) <= _FLOAT32_MAX:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
-        return LoraWeights(self._values(down), self._values(up)[rows], scale)
+        return LoraWeights(self._values(lora_a_name), self._values(lora_b_name)[rows], scale)
 
     def _base_shapes(self, params: Mapping[str, Parameter]) -> dict[str, tuple[int, int]]:
-        """Returns (outputs, inputs) for each module as Transformers names and fuses it."""
+        """Returns (out_features, in_features) for each module, as Transformers names and fuses it."""
         shapes: dict[str, tuple[int, int]] = {}
         for our_module, matrix in linear_modules(params).items():
             module, _ = self._hf_modules[our_module]
@@ -93,7 +101,9 @@ class Adapter:
         return f"{_WRAPPER}{self._root}{module}.lora_A.weight", f"{_WRAPPER}{self._root}{module}.lora_B.weight"
 
     def _check(self, saved: Mapping[str, tuple[int, ...]]) -> None:
-        for name in sorted(self._saved_names[extra] for extra in saved.keys() - self._shapes.keys()):
+        """Raises `AdapterError` for the first saved tensor that is unexpected, missing or of the wrong shape."""
+        if unexpected := saved.keys() - self._shapes.keys():
+            name = min(self._saved_names[each] for each in unexpected)
             if name.endswith(tuple(f"{module}.weight" for module in _VOCABULARY)):
                 raise AdapterError(
                     f"{self._path} holds a whole copy of {name}, which an adapter cannot replace; "
@@ -123,7 +133,7 @@ class Adapter:
 
 
 def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
-    """Maps the name that `PeftModel` gives each tensor to its saved name, which some trainers write otherwise."""
+    """Maps the name that `PeftModel` gives each tensor to its saved name, which differs with some trainers."""
     found: dict[str, str] = {}
     for saved_name in saved_names:
         other = found.setdefault(_WRAPPER + _INFIX.sub("", saved_name).removeprefix(_WRAPPER), saved_name)

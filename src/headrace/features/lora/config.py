@@ -17,7 +17,7 @@ from headrace.formats.checkpoint_json import convert, read_object, without_nulls
 
 T = TypeVar("T")
 
-# These describe the adapter or its training, or act only together with an option that is refused.
+# These options only describe the adapter or its training, or matter only with an option that is refused.
 _IGNORED: Final = frozenset(
     """
     astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config fan_in_fan_out
@@ -25,7 +25,8 @@ _IGNORED: Final = frozenset(
     qalora_group_size revision runtime_config task_type
     """.split()  # noqa: SIM905
 )
-# Any other option must be switched off. The initialisations that are missing here change the base weights.
+# The values that are accepted for these options. The other values of `init_lora_weights` change the base weights. An
+# option that is not listed here, in `_IGNORED` or in `AdapterConfig` must be switched off.
 _SUPPORTED_VALUES: Final = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -41,6 +42,8 @@ class AdapterError(HeadraceError):
 
 
 class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
+    """The supported options, under peft's names. The methods take a module's full name in the Transformers model."""
+
     r: Positive = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -130,6 +133,7 @@ def _advice(option: str) -> str:
 
 
 def _component_starts(module: str) -> list[int]:
+    """Returns the offset at which each dot-separated component of the name starts."""
     return [0, *(at + 1 for at, letter in enumerate(module) if letter == ".")]
 
 

@@ -15,9 +15,11 @@ from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, Final
 
 MAX_CHARS: Final = 20_000
-MAX_STEPS: Final = 200_000  # for one name; real configs take a few thousand
+# The limit on the steps for matching one name. Real configs take a few thousand.
+MAX_STEPS: Final = 200_000
 
-_PLAIN: Final = frozenset(("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE"))  # these never backtrack
+# These nodes never backtrack, so `re` itself can match a run of them.
+_PLAIN: Final = frozenset(("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE"))
 _REFUSED: Final = {
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional group",
@@ -60,7 +62,10 @@ class _Subject:
 
 
 class _Part:
+    """A node of the parsed regex."""
+
     def ends(self, subject: _Subject, start: int) -> set[int]:
+        """Returns every position at which a match of this node from `start` can end."""
         raise NotImplementedError
 
 
@@ -100,7 +105,8 @@ class _Repeat(_Part):
         self._part, self._min_count, self._max_count = part, min_count, max_count
 
     def ends(self, subject: _Subject, start: int) -> set[int]:
-        rounds = len(subject.text) + 1  # further repetitions could match only the empty string
+        # Any repetitions beyond this many could match only the empty string.
+        rounds = len(subject.text) + 1
         newest = {start}
         for _ in range(min(self._min_count, rounds)):
             newest = subject.advance(self._part, newest)

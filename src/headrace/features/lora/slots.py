@@ -17,9 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterSlots:
-    """Control tasks that load and unload adapters.
+    """Creates the control tasks that load and unload adapters.
 
-    Each sets its slot in every matrix, so nothing of an earlier adapter remains.
+    Loading or unloading overwrites the slot in every matrix, so nothing of an earlier adapter remains. The new weights
+    are prepared on another thread while steps run, and then applied between two steps. The tasks return an empty
+    string, because their replies carry no message.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -36,7 +38,8 @@ class AdapterSlots:
     def _load(self, slot: int, path: str) -> ControlTask:
         params, max_rank = self._model.weights.parameters, self._model.info.limits.max_adapter_rank
         adapter = yield from offload(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
-        yield Until.EXCLUSIVE  # after the download, so that the download delays no weight update
+        # The task takes its turn only after the download, so that the download delays no weight update.
+        yield Until.EXCLUSIVE
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):
                 raise MemoryError
@@ -62,12 +65,18 @@ class AdapterSlots:
 
     def _prepare(self, slot: int, read: Callable[[str], LoraWeights | None]) -> list[WeightChange]:
         weights = self._model.weights
-        modules: dict[int, tuple[MatrixParameter, list[str]]] = {}  # by identity, since a handle need not be hashable
+        # A fused matrix holds several modules, and is updated as a whole. Matrices are keyed by identity, because a
+        # handle need not be hashable.
+        modules: dict[int, tuple[MatrixParameter, list[str]]] = {}
         for name, param in linear_modules(weights.parameters).items():
-            modules.setdefault(id(param.matrix), (param, [""] * param.parts))[1][param.part] = name
+            if id(param.matrix) not in modules:
+                modules[id(param.matrix)] = (param, [""] * param.parts)  # "" marks a part that has no module.
+            _, names = modules[id(param.matrix)]
+            names[param.part] = name
         changes = []
         for param, names in modules.values():
             parts = list(map(read, names))
             changes.append(param.prepare_lora_update(self._model.ops, slot, parts))
+            # Record the adapter's hashes too, by which HiCache and disaggregation tell adapters apart.
             changes.append(self._model.provenance.prepare_lora(slot, names, parts))
         return changes

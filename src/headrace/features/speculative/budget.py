@@ -6,25 +6,27 @@ from typing import Final, NamedTuple
 from headrace.core.step import StepPlan
 from headrace.features.speculative.costs import StepCosts
 
-# In a batch, requests that finish early leave the rest to smaller, less efficient steps, which cancels a small gain.
+# In a batch, drafting must win by this factor. Requests that finish early leave the others to smaller and less
+# efficient steps, which cancels a small gain.
 _BATCH_MARGIN: Final = 1.15
 
 
 class DraftPlan(NamedTuple):
-    rate: float  # expected tokens for a unit of cost
+    rate: float  # the expected output tokens per unit of cost
     draft_tokens: int
 
 
 class DraftBudget:
-    """Maximizes a step's expected tokens per unit of cost.
+    """Maximizes a step's expected output tokens per unit of cost.
 
-    A draft token's `accept_prob` is the probability that it and all before it are accepted, and so its expected yield.
+    A draft token's `accept_prob` is the probability that it and all draft tokens before it are accepted. That is also
+    the number of output tokens that verifying it is expected to add.
     """
 
     def __init__(self, plan: StepPlan, costs: StepCosts) -> None:
         self.costs: Final = costs
         self.tokens: Final = sum(len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs)
-        self.spent = 0.0  # on drafting, in the units of `costs`
+        self.spent = 0.0  # the cost of this step's drafting so far, in the units of `costs`
         self.min_accept_prob: Final = costs.min_accept_prob(self.tokens)
         self._spare = plan.draft_token_budget
         self._margin = _BATCH_MARGIN if len(plan.scheduled_reqs) > 1 else 1.0

@@ -6,15 +6,19 @@ from itertools import pairwise
 from operator import mul, sub
 from typing import Final, NamedTuple
 
-# Between two knots, the cost is a power of the token count.
+# The cost curve is piecewise linear on log-log axes: between two knots, the cost is a power of the token count.
 _KNOTS: Final = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, math.inf)
-_SPANS: Final = [(math.log(low), math.log(high)) for low, high in pairwise(_KNOTS)]
-_MIN_TERM: Final = 0.01  # keeps the curve rising, so that no draft token is free
+_LOG_INTERVALS: Final = [(math.log(low), math.log(high)) for low, high in pairwise(_KNOTS)]
+# A lower bound on each term keeps the curve rising, so that no draft token is free.
+_MIN_TERM: Final = 0.01
 _MAX_TERM: Final = 2.0
 _LEARNING_RATE: Final = 0.15
-_MAX_ERROR: Final = 0.3  # in log seconds; a larger error more likely means a busy machine
-_FORGETTING: Final = 0.002  # for each step, so that a size that once timed badly is tried again
-_FORGETS_EVERY: Final = 32  # steps; in between, steps of one size leave the curve and its cache valid
+# Errors in the logarithm of a time are clamped to this, because a larger one more likely means a busy machine.
+_MAX_ERROR: Final = 0.3
+# Each step moves the terms this far back to their priors, so that a size that once timed badly is tried again.
+_FORGETTING: Final = 0.002
+# The forgetting is applied once in this many steps, so that the cached costs usually stay valid.
+_FORGETS_EVERY: Final = 32
 
 
 class _Timed(NamedTuple):
@@ -24,9 +28,12 @@ class _Timed(NamedTuple):
 
 
 class StepCosts:
-    """Step costs, in units of a one-token step. The prior is flat up to about `knee` tokens, and linear beyond.
+    """Predicts the cost of a step, in units of a one-token step.
 
-    Only consecutive steps are compared, so longer contexts and a slower machine do not distort the curve.
+    The logarithm of the cost is a dot product of learnt terms with `_features`. The prior curve is flat up to about
+    `knee` tokens, and linear beyond. The terms are learnt from the ratio of the times of two consecutive decode steps
+    that differ only in their number of draft tokens. Longer contexts or a slower machine therefore do not distort the
+    curve.
     """
 
     def __init__(self, knee: float) -> None:
@@ -34,12 +41,13 @@ class StepCosts:
         self._priors = [_MIN_TERM, *(max(low**2 / (low**2 + knee**2), _MIN_TERM) for low in _KNOTS[1:-1]), 1.0]
         self._terms = self._priors
         self._latest: _Timed | None = None
-        self._unit_seconds: float | None = None  # as of the latest decode-only step
+        self._unit_seconds: float | None = None  # the time of one unit of cost, as of the latest decode-only step
         self._steps = 0
         self.of = lru_cache(4096)(self._of)
         self.min_accept_prob = lru_cache(4096)(self._min_accept_prob)
 
     def seconds(self, tokens: int) -> float | None:
+        """Returns the predicted time of a step, or None if no step has been timed yet."""
         return self._unit_seconds and self._unit_seconds * self.of(tokens)
 
     def record(self, requests: int, tokens: int, draft_tokens: int, seconds: float) -> None:
@@ -98,13 +106,15 @@ class DraftCostRatio:
             self.value *= math.exp(max(_LEARNING_RATE, 3 / self._timings) * error)
 
     def age(self) -> None:
+        """Moves the estimate slightly back towards its initial value, so that a bad timing does not last."""
         self.value += _FORGETTING * (self._expected - self.value)
 
 
 @lru_cache(4096)
 def _features(tokens: int, draft_tokens: int) -> list[float]:
+    """Returns whether the step has draft tokens, then how far its log size reaches into each knot interval."""
     size = math.log(tokens + draft_tokens)
-    return [float(draft_tokens > 0), *(_clamp(size, low, high) - low for low, high in _SPANS)]
+    return [float(draft_tokens > 0), *(_clamp(size, low, high) - low for low, high in _LOG_INTERVALS)]
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -9,55 +9,70 @@ from headrace.scheduler.scheduled_requests import edits_after
 
 
 class Draft:
-    """Advances the request's grammar along the draft tokens. `close` rolls it back."""
+    """Collects the tokens that a drafter proposes for one request.
 
-    def __init__(self, slots: DraftSlots) -> None:
-        self.slots: Final = slots
-        self.tokens: list[int] = []
+    Each token comes with the logit edits for the position after it, so `add` advances the request's grammar. `commit`
+    puts the tokens that are worth verifying into the step, and rolls the grammar back.
+    """
+
+    def __init__(self, request: DraftSlots) -> None:
+        self.request: Final = request
+        self.token_ids: list[int] = []
         self.accept_probs: list[float] = []  # the probability that each token and all before it are accepted
-        self.room = slots.max_draft_tokens  # how many more tokens may be added
-        # For the position after the last draft token.
-        self.edits: LogitEdits | None = slots.scheduled_req.edits
-        self._draft_tokens: list[DraftToken] = []
+        self.remaining = request.max_draft_tokens  # how many more tokens may be added
+        # The grammar mask, banned tokens and penalty history for the position after the last draft token.
+        self.edits: LogitEdits | None = request.scheduled_req.edits
+        self._tokens_with_edits: list[DraftToken] = []
         self._allowed = self.edits.allowed if self.edits else None
-        self._advanced = 0
+        self._advanced = 0  # the number of tokens by which the grammar has been advanced
 
     @property
     def accept_prob(self) -> float:
         return self.accept_probs[-1] if self.accept_probs else 1.0
 
     @property
-    def needs_close(self) -> bool:
-        """Whether the draft has tokens or has advanced the grammar, and so needs `close`."""
-        return bool(self.tokens or self._advanced)
+    def needs_commit(self) -> bool:
+        """Whether the draft has tokens or has advanced the grammar, and so needs `commit`."""
+        return bool(self.token_ids or self._advanced)
 
-    def add(self, token: int, chance: float) -> None:
-        """Appends a token. One that nothing can follow ends the draft instead, as the step samples it anyway."""
-        if token in self.slots.spec.stop.token_ids or token >= FIRST_PSEUDO_TOKEN or not self._grammar_goes_on(token):
-            self.room = 0
+    def add(self, token: int, conditional_prob: float) -> None:
+        """Appends a token. `conditional_prob` is the probability that it is accepted if all earlier ones are.
+
+        A stop token, an image token, or a token that ends or breaks the grammar is not added, and ends the draft.
+        Little is lost, because the step samples that position anyway.
+        """
+        if token in self.request.spec.stop.token_ids or token >= FIRST_PSEUDO_TOKEN or not self._grammar_goes_on(token):
+            self.remaining = 0
             return
-        self.room -= 1
-        self.accept_probs.append(self.accept_prob * chance)
-        self.tokens.append(token)
+        self.remaining -= 1
+        self.accept_probs.append(self.accept_prob * conditional_prob)
+        self.token_ids.append(token)
         if self.edits:
-            self.edits = edits_after(self.slots.spec, self.slots.tokens, self.tokens, self._allowed)
-        self._draft_tokens.append(DraftToken(token, self.edits))
+            self.edits = edits_after(self.request.spec, self.request.tokens, self.token_ids, self._allowed)
+        self._tokens_with_edits.append(DraftToken(token, self.edits))
 
-    def close(self, length: int) -> None:
+    def commit(self, length: int) -> None:
         """Puts the first `length` draft tokens into the step, and rolls the grammar back."""
-        self.slots.scheduled_req.draft_tokens = self._draft_tokens[:length]
-        if self.slots.constraint and self._advanced:
-            self.slots.constraint.roll_back(self._advanced)
+        self.request.scheduled_req.draft_tokens = self._tokens_with_edits[:length]
+        if self.request.constraint and self._advanced:
+            self.request.constraint.roll_back(self._advanced)
 
     def _grammar_goes_on(self, token: int) -> bool:
-        if (constraint := self.slots.constraint) is None:
+        """Advances the grammar by `token`, and returns whether another token can follow."""
+        if (constraint := self.request.constraint) is None:
             return True
-        if self._allowed is not None and not self._allowed[token // 8] >> token % 8 & 1:
+        if self._allowed is not None and not _is_allowed(self._allowed, token):
             return False
-        with suppress(Exception):  # if the output really takes this path, its commit reports the error
+        # A grammar error only ends the draft. If the output really takes this path, the scheduler reports the error.
+        with suppress(Exception):
             ended = constraint.advance(token)
             self._advanced += 1
             if not ended:
                 self._allowed = constraint.mask()
                 return True
         return False
+
+
+def _is_allowed(mask: bytes, token: int) -> int:
+    """Returns the token's bit in a grammar mask."""
+    return (mask[token // 8] >> (token % 8)) & 1

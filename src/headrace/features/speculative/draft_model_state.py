@@ -14,50 +14,52 @@ _NOT_SAMPLED: Final = len(PRIORS) - 1
 
 
 class DraftModelState:
-    """The draft model's KV pool uses the target model's page numbers, so it needs no allocator.
+    """Tracks how much of one request the draft model has computed, and how often its draft tokens are accepted.
 
-    `prefixes` maps each full page of that pool to a hash of the prefix that it holds, so a prefix hit can serve both
-    models.
+    The draft model's KV pool uses the target model's page numbers, so it needs no allocator. However, the draft model
+    may never have computed a page that is a prefix hit for the target model. All requests therefore share `prefixes`,
+    which maps each full page of the draft model's pool to a hash of the prefix that the page holds.
     """
 
-    def __init__(self, slots: DraftSlots, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
-        self.gave_up = False
-        self.computed = 0
+    def __init__(self, request: DraftSlots, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
+        self.gave_up = False  # whether drafting has stopped for this request
+        self.computed = 0  # the number of tokens whose KV the draft model has
         self._prefixes = prefixes
         self._rates = rates
-        self._known = len(slots.tokens)
+        self._known = len(request.tokens)  # the request's length at the previous step
         self._sampled: list[tuple[int, int]] = []  # this step's tokens, each with its bucket
-        self._prefix: Hashable = slots.scope  # a hash of the pages recorded so far
+        self._prefix: Hashable = request.scope  # a hash of the pages recorded so far
         self._recorded_pages = 0
-        for page in slots.scheduled_req.page_tables[0][: slots.scheduled_req.start // PAGE_TOKENS]:
-            if prefixes.get(page) != self._with_next_page(slots):
+        for page in request.scheduled_req.page_tables[0][: request.scheduled_req.start // PAGE_TOKENS]:
+            if prefixes.get(page) != self._with_next_page(request):
                 break
             self.computed += PAGE_TOKENS
-            self._record_pages(slots)
+            self._record_pages(request)
 
     @property
-    def next_chance(self) -> float:
+    def next_accept_prob(self) -> float:
+        """The acceptance rate that is expected of a draft token that has not been sampled yet."""
         return self._rates[_NOT_SAMPLED]
 
-    def follow(self, slots: DraftSlots) -> None:
+    def follow(self, request: DraftSlots) -> None:
         """Records which of the last step's draft tokens were accepted, and discards the KV of the rest."""
-        right = 0
-        for (draft_token, bucket), token in zip(self._sampled, slots.tokens[self._known :], strict=False):
+        num_accepted = 0
+        for (draft_token, bucket), token in zip(self._sampled, request.tokens[self._known :], strict=False):
             self._rates.record(bucket, draft_token == token)
             self._rates.record(_NOT_SAMPLED, draft_token == token)
             if draft_token != token:
                 break
-            right += 1
+            num_accepted += 1
         if not self._sampled:
             self._rates.record(_NOT_SAMPLED, None)
-        self.computed = min(self.computed, self._known + right, len(slots.tokens) - 1)
-        self._sampled, self._known = [], len(slots.tokens)
-        self._record_pages(slots)
+        self.computed = min(self.computed, self._known + num_accepted, len(request.tokens) - 1)
+        self._sampled, self._known = [], len(request.tokens)
+        self._record_pages(request)
 
-    def read(self, slots: DraftSlots, count: int) -> None:
+    def mark_computed(self, request: DraftSlots, count: int) -> None:
         """Accounts for `count` tokens that the draft model is about to compute, overwriting their pages."""
         start, self.computed = self.computed, self.computed + count
-        for page in slots.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
+        for page in request.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
             self._prefixes.pop(page, None)
 
     def record_sample(self, token: int, probability: float) -> float:
@@ -66,13 +68,13 @@ class DraftModelState:
         self._sampled.append((token, bucket))
         return self._rates[bucket]
 
-    def _record_pages(self, slots: DraftSlots) -> None:
+    def _record_pages(self, request: DraftSlots) -> None:
         while self._recorded_pages < self.computed // PAGE_TOKENS and not self.gave_up:
-            self._prefix = self._prefixes[slots.scheduled_req.page_tables[0][self._recorded_pages]] = (
-                self._with_next_page(slots)
-            )
+            page = request.scheduled_req.page_tables[0][self._recorded_pages]
+            self._prefix = self._prefixes[page] = self._with_next_page(request)
             self._recorded_pages += 1
 
-    def _with_next_page(self, slots: DraftSlots) -> int:
+    def _with_next_page(self, request: DraftSlots) -> int:
+        """Returns the hash of the prefix that ends with the first page that is not yet recorded."""
         start = self._recorded_pages * PAGE_TOKENS
-        return hash((self._prefix, *slots.tokens[start : start + PAGE_TOKENS]))
+        return hash((self._prefix, *request.tokens[start : start + PAGE_TOKENS]))

@@ -9,9 +9,10 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class SpeculativeDecoding(DecodeStrategy):
-    """Draft tokens use only what a finished plan leaves, and return it before the next, so they displace no request.
+    """Allocates KV slots for draft tokens once a step is planned, and frees the unused ones when it commits.
 
-    This relies on the runner keeping only one step in flight.
+    Draft tokens get only the memory and token budget that the plan leaves, so they never displace a request. This
+    relies on the runner keeping only one step in flight.
     """
 
     uses_draft_tokens = True
@@ -48,8 +49,12 @@ class SpeculativeDecoding(DecodeStrategy):
         self, req: Request, scheduled_req: ScheduledRequest, limit: int, mask_budget: MaskBudget
     ) -> DraftSlots:
         allocation = allocation_of(req)
-        end = min(req.scheduled + limit, req.max_length - 1)  # the last output token needs no KV slot
-        room = self._kv_cache.allocate_lookahead(allocation, end) - req.scheduled
+        # The last output token needs no KV slot.
+        end = min(req.scheduled + limit, req.max_length - 1)
+        num_draft_slots = self._kv_cache.allocate_lookahead(allocation, end) - req.scheduled
+        # The draft model shares cached prefixes only between requests for which the target model would.
         scope = allocation.serial if allocation.namespace is None else (allocation.epoch, allocation.namespace)
         constraint = BudgetedConstraint(req.constraint, mask_budget) if req.constraint else None
-        return DraftSlots(scheduled_req, 0 if req.has_slow_masks else room, req.spec, req.tokens, constraint, scope)
+        return DraftSlots(
+            scheduled_req, 0 if req.has_slow_masks else num_draft_slots, req.spec, req.tokens, constraint, scope
+        )

@@ -24,11 +24,13 @@ from headrace.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_VERIFIED_TOKENS: Final = 16
-_MAX_VERIFIED_TOKENS: Final = 64  # more would gain nothing, and their pages would evict cached ones
-# The token count at which a step becomes compute-bound. Only an initial estimate.
+# More verified tokens would gain nothing, and their pages would evict cached ones.
+_MAX_VERIFIED_TOKENS: Final = 64
+# An initial estimate of the token count at which a step becomes compute-bound.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
-_GPU_GRAPH_BYTES: Final = 1 << 30  # for a second model's graphs and buffers
-_COMPARED_EVERY: Final = 16  # tokens; two vocabularies that differ do so all over
+_GPU_GRAPH_BYTES: Final = 1 << 30  # the memory for the draft model's CUDA graphs and buffers
+# Only one token in this many is compared, because two vocabularies that differ do so throughout.
+_COMPARED_EVERY: Final = 16
 
 
 def max_draft_tokens(args: ModelArgs) -> int:

@@ -5,7 +5,8 @@ from typing import Final
 
 from headrace.core.constraint import Constraint
 
-STEP_SECONDS: Final = 0.025  # of processor time; committing the accepted tokens may take as much again
+# The CPU time that one step may spend on masks. Committing the accepted tokens may take as much again.
+STEP_SECONDS: Final = 0.025
 
 
 class MaskBudgetError(Exception):
@@ -13,7 +14,7 @@ class MaskBudgetError(Exception):
 
 
 class MaskBudget:
-    """Shared by the requests of one step."""
+    """The CPU time that is left for masks, which the requests of one step share."""
 
     def __init__(self) -> None:
         self.seconds = STEP_SECONDS

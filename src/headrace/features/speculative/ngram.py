@@ -8,25 +8,30 @@ from headrace.features.speculative.budget import DraftBudget
 from headrace.features.speculative.draft import Draft
 
 _ORDERS: Final = (1, 2, 4)  # the lengths of the n-grams that are looked for
-_CHARACTERS: Final = 0x110000  # only an image's pseudo-tokens go beyond
-_MAX_CHECKED_LENGTH: Final = 16  # of a new match
+# The number of Unicode code points. Only an image's pseudo-tokens have larger ids.
+_CHARACTERS: Final = 0x110000
+_MAX_CHECKED_LENGTH: Final = 16  # how far back a new match is compared to find its length
 # Draft tokens are bucketed by the length of the match that precedes them.
 _LENGTHS: Final = (2, 3, 4, 6, 9, 16)
 _PRIORS: Final = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.93)
 
 
 class _NgramMatch:
-    """The earlier position that a request's text is repeating. Its predictions are scored even if never verified."""
+    """Tracks the earlier position that a request's text is repeating.
+
+    Each new token is compared with what the match predicted, so the rates are learnt even when nothing is drafted.
+    """
 
     def __init__(self, rates: AcceptanceRates) -> None:
         self.rates = rates
-        self.source = 0  # the position after the match
+        self.source = 0  # the position after the match, whose token is the next prediction
         self.matched = 0
-        # One character for each token. Searching this is faster than maintaining an index, and far faster than
-        # attention.
+        # The text has one character for each token. Searching it is faster than maintaining an index, and takes far
+        # less time than attention does.
         self._text = ""
 
     def follow(self, tokens: list[int]) -> None:
+        """Takes in the request's new tokens, and extends the match or looks for another."""
         new = tokens[len(self._text) :]
         if self.matched:
             self._score(tokens, new)
@@ -44,7 +49,9 @@ class _NgramMatch:
             self.matched += 1
 
     def _search(self, tokens: list[int]) -> None:
-        text, end = self._text, len(tokens) - 1  # the n-grams that end the text must not find themselves
+        """Looks for a longer match, by finding the latest earlier occurrence of each longer n-gram in turn."""
+        # The search stops before the last token, or the text's final n-gram would match itself.
+        text, end = self._text, len(tokens) - 1
         for order in _ORDERS:
             if order > self.matched:
                 if (found := text.rfind(text[-order:], 0, end)) < 0:
@@ -56,19 +63,21 @@ class _NgramMatch:
 
 
 class NgramDrafter:
+    """A `Drafter` that copies the tokens after each request's match for as long as they are likely to pay off."""
+
     def __init__(self) -> None:
         self._rates = AcceptanceRates(_PRIORS)
-        self._matches: dict[int, _NgramMatch] = {}  # by KV allocation
+        self._matches: dict[int, _NgramMatch] = {}  # each request's match, by its KV allocation
 
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
         known, self._matches = self._matches, {}
         for draft in drafts:
-            allocation, tokens = draft.slots.scheduled_req.allocation, draft.slots.tokens
+            allocation, tokens = draft.request.scheduled_req.allocation, draft.request.tokens
             ngram = self._matches[allocation] = known.get(allocation) or _NgramMatch(AcceptanceRates(self._rates))
             ngram.follow(tokens)
-            while ngram.matched and draft.room:
-                probability = ngram.rates[bisect_right(_LENGTHS, ngram.matched + len(draft.tokens))]
+            while ngram.matched and draft.remaining:
+                probability = ngram.rates[bisect_right(_LENGTHS, ngram.matched + len(draft.token_ids))]
                 if draft.accept_prob * probability < budget.min_accept_prob:
                     break
                 # A match that runs into the draft tokens is a repeating loop, so wrap around.
-                draft.add(tokens[ngram.source + len(draft.tokens) % (len(tokens) - ngram.source)], probability)
+                draft.add(tokens[ngram.source + len(draft.token_ids) % (len(tokens) - ngram.source)], probability)

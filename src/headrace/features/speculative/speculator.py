@@ -12,13 +12,17 @@ from headrace.scheduler.outbox import Clock
 
 class Drafter(Protocol):
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
-        """Adds tokens to the drafts. Called with every decoding request in every step; the budget may drop some."""
+        """Adds tokens to the drafts, of which the step may verify only some.
+
+        This is called in every step, with a draft for every decoding request.
+        """
 
 
 class Speculator:
     """Wraps a `StepRunner`. Measured step times decide how much is drafted, which never changes the output."""
 
-    max_in_flight: Final = 1  # the next draft depends on this step's tokens
+    # The next draft depends on this step's tokens, so steps cannot overlap.
+    max_in_flight: Final = 1
 
     def __init__(self, runner: StepRunner, drafter: Drafter, costs: StepCosts, clock: Clock) -> None:
         self._runner = runner
@@ -31,10 +35,11 @@ class Speculator:
             return self._runner.launch(plan)
         budget, drafts = DraftBudget(plan, self._costs), list(map(Draft, plan.draft_slots))
         self._drafter.fill(drafts, budget)
-        draft_tokens = _keep_best([draft for draft in drafts if draft.needs_close], budget)
+        draft_tokens = _keep_best([draft for draft in drafts if draft.needs_commit], budget)
         started = self._clock()
         result = self._runner.launch(plan).result()
-        if not plan.encoder_inputs:  # the vision encoder's time would distort the step's cost
+        # A step that runs the vision encoder is not recorded, because that time would distort the costs.
+        if not plan.encoder_inputs:
             self._costs.record(len(plan.scheduled_reqs), budget.tokens, draft_tokens, self._clock() - started)
         return FinishedStep(result)
 
@@ -48,5 +53,5 @@ def _keep_best(drafts: list[Draft], budget: DraftBudget) -> int:
     draft_tokens = budget.best(-accept_prob for accept_prob, _ in ranked).draft_tokens
     lengths = Counter(index for _, index in ranked[:draft_tokens])
     for index, draft in enumerate(drafts):
-        draft.close(lengths[index])
+        draft.commit(lengths[index])
     return draft_tokens

@@ -16,16 +16,21 @@ from headrace.scheduler.outbox import Clock
 
 logger = logging.getLogger(__name__)
 
-_LOOKAHEAD: Final = 4  # rounds, because a single draft token may not repay the fixed cost of verifying
-_MIN_HORIZON: Final = 32  # an output is expected to double in length, and to grow by at least this
-_REPAYMENT: Final = 2.0  # the expected saving must be this many times the cost of catching up
+# Drafting is judged this many rounds ahead, because a single draft token may not repay the fixed cost of verifying.
+_LOOKAHEAD: Final = 4
+# An output is expected to double in length, and to grow by at least this many tokens.
+_MIN_HORIZON: Final = 32
+# The expected saving must be this many times the cost of prefilling the request in the draft model.
+_REPAYMENT: Final = 2.0
 _WITH_LOGPROB: Final = LogprobOptions()
 
 
 class ModelDrafter:
-    """Samples with the request's own sampler, seed and logit edits, so two models that agree pick the same token.
+    """A `Drafter` that runs a draft model in rounds, each of which adds one token to every active draft.
 
-    Token ids below `vocabulary` exist in both models.
+    The rounds go on while they are expected to raise the step's tokens per unit of cost. The draft model prefills a
+    request only once drafting for it looks worthwhile. It samples with the request's own sampler, seed and logit edits,
+    so two models that agree pick the same token. Token ids below `vocabulary` exist in both models.
     """
 
     def __init__(
@@ -38,16 +43,16 @@ class ModelDrafter:
         self._clock = clock
         self._rates = AcceptanceRates(PRIORS)
         self._prefixes: dict[int, int] = {}
-        self._states: dict[int, DraftModelState] = {}  # by KV allocation
+        self._states: dict[int, DraftModelState] = {}  # each request's state, by its KV allocation
 
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
         known, self._states = self._states, {}
-        for slots in (draft.slots for draft in drafts):
-            state = known.get(slots.scheduled_req.allocation) or DraftModelState(
-                slots, self._prefixes, AcceptanceRates(self._rates)
+        for request in (draft.request for draft in drafts):
+            state = known.get(request.scheduled_req.allocation) or DraftModelState(
+                request, self._prefixes, AcceptanceRates(self._rates)
             )
-            state.follow(slots)
-            self._states[slots.scheduled_req.allocation] = state
+            state.follow(request)
+            self._states[request.scheduled_req.allocation] = state
         self._cost_ratio.age()
         active, saving = self._worth_extending(drafts, drafts, budget)
         active = [
@@ -67,32 +72,39 @@ class ModelDrafter:
         self, drafts: list[Draft], active: list[Draft], budget: DraftBudget
     ) -> tuple[list[Draft], float]:
         """Returns the drafts that are worth extending, and the expected saving in cost per token."""
-        chances = {draft: self._state(draft).next_chance for draft in active if not self._state(draft).gave_up}
+        next_probs = {draft: self._state(draft).next_accept_prob for draft in active if not self._state(draft).gave_up}
         active = [
-            draft for draft in chances if draft.room and draft.accept_prob * chances[draft] > budget.min_accept_prob
+            draft
+            for draft in next_probs
+            if draft.remaining and draft.accept_prob * next_probs[draft] > budget.min_accept_prob
         ]
         if not active:
             return [], 0.0
         accept_probs = [accept_prob for draft in drafts for accept_prob in draft.accept_probs]
         best = without = budget.best(accept_probs).rate
         for depth in range(1, _LOOKAHEAD + 1):
-            accept_probs += [draft.accept_prob * chances[draft] ** depth for draft in active if depth <= draft.room]
+            accept_probs += [
+                draft.accept_prob * next_probs[draft] ** depth for draft in active if depth <= draft.remaining
+            ]
             best = max(best, budget.best(accept_probs, depth * self._cost(len(active), budget)).rate)
         return (active if best > without else []), 1 / without - 1 / best
 
     def _repays_catching_up(self, draft: Draft, saving: float, budget: DraftBudget) -> bool:
         """Whether drafting is expected to save more than it costs to prefill the request in the draft model."""
-        spec, length = draft.slots.spec, len(draft.slots.tokens)
+        spec, length = draft.request.spec, len(draft.request.tokens)
         output = length - len(spec.prompt)
         horizon = min(max(output, _MIN_HORIZON), spec.stop.max_new_tokens - output)
         cost = self._cost(length - self._state(draft).computed, budget) - self._cost(1, budget)
         return cost * _REPAYMENT <= saving * horizon
 
     def _can_draft(self, draft: Draft) -> bool:
-        slots, state = draft.slots, self._state(draft)
-        biased = (token for token, _ in slots.spec.sampler.logit_bias)
-        highest = max([*slots.tokens[state.computed :], *slots.spec.stop.token_ids, *biased])
-        state.gave_up = highest >= self._vocabulary or len(slots.tokens) + draft.room > self._limits.context_length
+        """Gives up on a request that exceeds the draft model's vocabulary or context, and returns False for it."""
+        request, state = draft.request, self._state(draft)
+        biased = (token for token, _ in request.spec.sampler.logit_bias)
+        highest = max([*request.tokens[state.computed :], *request.spec.stop.token_ids, *biased])
+        state.gave_up = (
+            highest >= self._vocabulary or len(request.tokens) + draft.remaining > self._limits.context_length
+        )
         return not state.gave_up
 
     def _round(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
@@ -103,6 +115,7 @@ class ModelDrafter:
             spare -= len(scheduled_reqs[-1].tokens) - 1
         tokens, started = sum(len(scheduled_req.tokens) for scheduled_req in scheduled_reqs), self._clock()
         result = self._runner.launch(StepPlan(scheduled_reqs, "")).result()
+        # Only a step that is mostly decoding says what a round costs.
         if tokens <= 2 * len(scheduled_reqs):
             self._cost_ratio.record(self._clock() - started, budget.costs.seconds(tokens))
         budget.spent += self._cost(len(scheduled_reqs), budget)
@@ -110,28 +123,29 @@ class ModelDrafter:
             self._state(drafts[index]).gave_up = True
         sampled = [(drafts[index], sample) for index, (sample,) in result.logprobs.items()]
         for draft, sample in sampled:
-            chance = self._state(draft).record_sample(sample.token, math.exp(sample.logprob))
+            conditional_prob = self._state(draft).record_sample(sample.token, math.exp(sample.logprob))
             if sample.token < self._vocabulary:
-                draft.add(sample.token, chance)
+                draft.add(sample.token, conditional_prob)
             else:
-                draft.room = 0
+                draft.remaining = 0
         return [draft for draft, _ in sampled]
 
     def _schedule(self, draft: Draft, limit: int) -> ScheduledRequest:
-        own, known, state = draft.slots.scheduled_req, draft.slots.tokens, self._state(draft)
-        unread = draft.tokens[-1:] or known[state.computed :]
+        """Schedules up to `limit` of the tokens that the draft model lacks, and samples if that is all of them."""
+        own, known, state = draft.request.scheduled_req, draft.request.tokens, self._state(draft)
+        uncomputed = draft.token_ids[-1:] or known[state.computed :]
         # The draft model may prefill long after the target model, so its sliding-window layers keep the whole text.
         tables = own.page_tables[:1] * len(self._limits.pools)
         scheduled_req = ScheduledRequest(
-            own.batch_slot, own.allocation, state.computed, unread[:limit], tables, None, long_rope=own.long_rope
+            own.batch_slot, own.allocation, state.computed, uncomputed[:limit], tables, None, long_rope=own.long_rope
         )
-        if len(unread) <= limit:
+        if len(uncomputed) <= limit:
             scheduled_req.sampler, scheduled_req.logprobs, scheduled_req.edits = own.sampler, _WITH_LOGPROB, draft.edits
-        state.read(draft.slots, len(scheduled_req.tokens))
+        state.mark_computed(draft.request, len(scheduled_req.tokens))
         return scheduled_req
 
     def _cost(self, tokens: int, budget: DraftBudget) -> float:
         return self._cost_ratio.value * budget.costs.of(tokens)
 
     def _state(self, draft: Draft) -> DraftModelState:
-        return self._states[draft.slots.scheduled_req.allocation]
+        return self._states[draft.request.scheduled_req.allocation]

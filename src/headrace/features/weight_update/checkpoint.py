@@ -47,7 +47,10 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: Loa
 
 
 def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
-    """Yields the settings that affect the computation, under their `config.json` names."""
+    """Yields the settings that affect the computation, under their `config.json` names.
+
+    A value that is too long to show in an error message is given as bytes.
+    """
     layers, groups = range(architecture.num_hidden_layers), architecture.cache_groups()
     yield "model_type", architecture.model_type
     for field, value in structs.asdict(architecture).items():

@@ -8,7 +8,8 @@ from typing import Final
 
 from headrace.features.weight_update.incoming_tensors import UpdateError
 
-TIMEOUT_SECONDS: Final = 30.0  # a thread in the sender answers at once, unless its process is frozen
+# A thread in the sender answers at once, unless the sender's process is frozen.
+TIMEOUT_SECONDS: Final = 30.0
 
 
 def fetch_descriptor(address: str, key: int) -> int:
@@ -33,7 +34,7 @@ def fetch_descriptor(address: str, key: int) -> int:
 
 def _connect(address: str) -> connection.Connection:
     """Connects with kernel-level timeouts, because a `Connection` needs a blocking socket."""
-    limit = struct.pack("ll", *divmod(round(TIMEOUT_SECONDS * 1e6), 10**6))
+    limit = struct.pack("ll", *divmod(round(TIMEOUT_SECONDS * 1e6), 10**6))  # a `struct timeval`
     with socket.socket(socket.AF_UNIX) as stream:
         stream.setblocking(True)
         for direction in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):

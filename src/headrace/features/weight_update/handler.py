@@ -31,11 +31,19 @@ TIMEOUT_SECONDS: Final = 600.0  # how long a trainer may be silent in a transact
 MAX_VALUES_READ: Final = 1 << 24
 
 TensorCall = calls.UpdateFromFileReq | calls.UpdateFromPickleReq | calls.UpdateFromGroupReq
-TensorSource = AbstractContextManager[Iterable[IncomingTensor]]  # does nothing until it is entered
+# A source opens or receives no tensors until its context is entered.
+TensorSource = AbstractContextManager[Iterable[IncomingTensor]]
 
 
 class WeightUpdates:
-    """Creates the control task for each weight call. Only `model` is updated; `drafts` release memory with it."""
+    """Creates the control task for each call that concerns the weights.
+
+    Tensors may come from a checkpoint, a file, a pickle or a trainer's broadcast. They are all collected in a
+    `PendingUpdate`, which `swap` applies between two steps. Usually each call is an update of its own, but in a
+    transaction the tensor calls add to one update, which is applied when the transaction ends.
+
+    Only `model` is updated. The draft models in `drafts` release and resume their memory along with it.
+    """
 
     def __init__(
         self, args: ModelArgs, model: LoadedModel, scheduler: Scheduler, drafts: Sequence[LoadedModel] = ()
@@ -135,7 +143,8 @@ class WeightUpdates:
         return "The weights are updated."
 
     def _relabel(self, version: str) -> ControlTask:
-        yield Until.EXCLUSIVE  # or the version could label weights that an earlier call is about to replace
+        # Wait for earlier calls, or the version could label weights that one of them is about to replace.
+        yield Until.EXCLUSIVE
         self._scheduler.relabel(version)
         return "Weight version updated."
 
@@ -164,7 +173,7 @@ def _on_entry(open_tensors: Callable[[], list[IncomingTensor]]) -> Iterator[list
 def _receive(call: TensorCall, source: TensorSource, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
     """Adds a call's tensors to the update.
 
-    They are opened first, because the sender blocks until then even if the call is refused.
+    The source is opened before `find_update` can refuse the call, because the sender is blocked until then.
     """
     with source as tensors:
         update = find_update()

@@ -18,7 +18,8 @@ from headrace.models.weights.tensors import Safetensors
 Bytes = NDArray[np.uint8]
 Load = Callable[[], HostMatrix]
 
-# Keyed by torch's names. A trainer may send the other dtypes for tensors that the model ignores.
+# Both tables are keyed by torch's dtype names. Weights must have one of the first table's dtypes, but a trainer may
+# send the others for tensors that the model ignores.
 _WEIGHT_DTYPES: Final = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
 ITEM_SIZES: Final = {name: dtype.itemsize for name, dtype in _WEIGHT_DTYPES.items()} | {
     "float64": 8, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
@@ -31,7 +32,10 @@ class UpdateError(HeadraceError):
 
 
 class IncomingTensor(Struct, frozen=True):
-    """A lazily read tensor. `load` runs only after the name and shape are checked, and is valid until the reply."""
+    """A tensor that is read lazily.
+
+    `load` is called only after the name and shape have been checked, and works until the call has been answered.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -13,16 +13,17 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class MemoryOccupation:
-    """Tracks the released memory tags. The engine sleeps while any tag is released.
+    """Releases and resumes memory by tag. The engine sleeps while any tag is released.
 
-    KV, buffers and graphs all belong to the compiled model, so releasing any tag drops it.
+    KV pools, buffers and CUDA graphs all belong to the compiled model, so releasing any tag drops the compiled model.
+    Releasing the tag "weights" also offloads the weights.
     """
 
     def __init__(self, models: Sequence[LoadedModel], scheduler: Scheduler) -> None:
         self._models = models
         self._scheduler = scheduler
         self._released: Set[MemoryTag] = frozenset()
-        self._restorations: dict[LoadedModel, WeightChange] = {}
+        self._restorations: dict[LoadedModel, WeightChange] = {}  # the call that restores each offloaded model
 
     def require_weights(self) -> None:
         if "weights" in self._released:
@@ -62,20 +63,23 @@ class MemoryOccupation:
         try:
             self._transition(released)
         except Exception:
-            with suppress(Exception):  # the tags of both states then stay released
+            # If the undo fails too, the tags of both the old and the new state count as released.
+            with suppress(Exception):
                 self._transition(before)
             raise
 
     def _transition(self, released: Set[MemoryTag]) -> None:
-        for model in self._models if released else ():
-            model.drop_compiled_model()
+        if released:
+            for model in self._models:
+                model.drop_compiled_model()
         for model in self._models:
             if "weights" in released and model not in self._restorations:
-                self._restorations[model] = model.offload()
+                self._restorations[model] = model.offload_weights()
             elif "weights" not in released and model in self._restorations:
                 self._restorations[model]()
                 del self._restorations[model]
-        for model in () if released else self._models:
-            model.restore_compiled_model()
+        if not released:
+            for model in self._models:
+                model.restore_compiled_model()
         self._models[0].return_freed_memory()
         self._released = released

@@ -20,15 +20,23 @@ from headrace.runner.model import LoadedModel
 
 
 class PendingUpdate:
+    """Collects an update's tensors, as one loading function for each parameter that it changes.
+
+    `add` maps the sender's names to the model's parameters, and checks the shapes. `read` later loads the tensors one
+    at a time, and checks their values.
+    """
+
     def __init__(self, model: LoadedModel) -> None:
         weights = model.weights
         self.weight_version: str | None = None
         self.abort_all = False
         self._params = weights.parameters
         self._map_weights = model.config.architecture.map_weights
-        self._latest = lru_cache(maxsize=1)(operator.call)  # caches a fused tensor while its parts are read
-        self._loads: defaultdict[Parameter, dict[str, Load]] = defaultdict(dict)  # tied weights have two names
-        # Reserves room for the staged copy.
+        # Calls a loading function and caches the latest result, so that a fused tensor is read once for all its parts.
+        self._load_cached = lru_cache(maxsize=1)(operator.call)
+        # Each parameter's loading functions, by tensor name. A tied parameter may be sent under two names.
+        self._loads: defaultdict[Parameter, dict[str, Load]] = defaultdict(dict)
+        # The spool leaves enough memory free for `swap` to stage a second copy of the weights.
         self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)
 
     def __len__(self) -> int:
@@ -50,11 +58,12 @@ class PendingUpdate:
                 (mapped, param) for mapped in mapped_tensors if (param := _target(self._params, mapped, tensor.name))
             ]
             load = self._spool.keep(dequantize(tensor.load())) if keep and targets else tensor.load
-            load_fused = partial(self._latest, load) if len(mapped_tensors) > 1 else load
+            load_fused = partial(self._load_cached, load) if len(mapped_tensors) > 1 else load
             for mapped, param in targets:
                 self._loads[param][mapped.name] = partial(_take, mapped, load_fused)
 
     def end_with(self, weight_version: str | None, abort_all: bool) -> None:
+        """Records the weight version to set, and whether to abort all requests, when the update is applied."""
         self.weight_version = self.weight_version if weight_version is None else weight_version
         self.abort_all |= abort_all
 
@@ -72,7 +81,7 @@ class PendingUpdate:
             yield name, param, values
 
     def clear(self) -> None:
-        self._latest.cache_clear()
+        self._load_cached.cache_clear()
         self._loads.clear()
         self._spool.clear()
 
@@ -85,6 +94,7 @@ def find_parameter(params: Mapping[str, Parameter], name: str) -> Parameter:
 
 
 def _target(params: Mapping[str, Parameter], mapped: MappedTensor, sent: str) -> Parameter | None:
+    """Returns the parameter that a tensor updates, or None if the tensor can be ignored."""
     if mapped.name not in params and is_often_unused(mapped.name):
         return None
     target = find_parameter(params, mapped.name)
@@ -99,7 +109,11 @@ def _take(mapped: MappedTensor, load_fused: Load) -> HostMatrix:
 
 
 def _is_finite(values: HostArray) -> bool:
-    """Checks for NaN and infinity without a copy. As integers, these sort last among the floats of one sign."""
+    """Checks for NaN and infinity without copying the array.
+
+    When floats are read as integers, NaN and infinity are the largest values of each sign. The signed maximum finds a
+    positive one and the unsigned maximum a negative one, so only those two values need checking.
+    """
     extremes = (values.view(f"{kind}{values.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(widen(bits.view(values.dtype))).all() for bits in extremes)
 

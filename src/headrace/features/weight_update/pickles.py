@@ -47,7 +47,7 @@ class _Layout(Struct, array_like=True):
 
 class _View(Struct):
     layout: _Layout
-    data: Bytes  # the layout's span
+    data: Bytes  # the bytes of the storage that the tensor covers
 
     def incoming(self, name: str) -> IncomingTensor:
         return IncomingTensor(name, self.layout.shape, lambda: self._values(name))
@@ -80,7 +80,8 @@ def tensors_in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
         return tensors
     except HeadraceError:
         raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
+    # A damaged pickle can raise nearly any exception.
+    except Exception as error:
         expected = "a flattened bucket" if flattened else "a list of (name, tensor) pairs"
         raise UpdateError(f"the pickle is not {expected} ({type(error).__name__}: {str(error)[:200]})") from error
 
@@ -100,8 +101,14 @@ def _unflatten(bucket: _View, metadata: Any) -> list[IncomingTensor]:
 
 
 class _Reader:
+    """Turns the records of torch's rebuild functions into views of the tensors' bytes.
+
+    A tensor's storage may be inside the pickle, in shared memory or on a GPU.
+    """
+
     def __init__(self) -> None:
-        self._storages: dict[Record, tuple[str, Bytes]] = {}  # tied tensors share one, and a handle opens only once
+        # The dtype and bytes of each opened storage. Tied tensors share a storage, and a handle opens only once.
+        self._storages: dict[Record, tuple[str, Bytes]] = {}
         self._opened: set[bytes] = set()  # the inner pickles of `LocalSerializedTensor`s
         self._spares: list[bytes] = []  # inner pickles for other ranks
         self._reads_values = True
@@ -112,7 +119,8 @@ class _Reader:
         Errors are ignored, since the update needs none of these tensors.
         """
         self._reads_values = False
-        with suppress(Exception):  # the file's end raises too
+        # The loop ends with the exception that the end of the file raises.
+        with suppress(Exception):
             while True:
                 content = load_records(file)
                 for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
@@ -129,7 +137,8 @@ class _Reader:
     def view(self, tensor: Any) -> _View:
         match tensor:
             case Record("LocalSerializedTensor"):
-                first, *others = msgspec.convert(tensor.state["values"], list[bytes])  # one for each rank
+                # The record holds one inner pickle for each rank.
+                first, *others = msgspec.convert(tensor.state["values"], list[bytes])
                 self._spares += others
                 return self._view_inner(first)
             case Record("_rebuild_parameter", (data, *_)):
@@ -172,7 +181,8 @@ def _layout(dtype: str, offset: Any, shape: Any, strides: Any) -> _Layout:
 def _saved_storage(saved: bytes) -> tuple[str, Bytes]:
     """Parses torch's legacy format: five pickles (the fourth describes the storage), a count, and the data."""
     file = io.BytesIO(saved)
-    _, _, _, (_, kind, *_), _ = (load_records(file) for _ in range(5))
+    pickles = [load_records(file) for _ in range(5)]
+    _, kind, *_ = pickles[3]
     return STORAGE_DTYPES[kind.__name__], np.frombuffer(saved, np.uint8, offset=file.tell() + 8)
 
 
@@ -196,6 +206,7 @@ def _shared_segment(manager: bytes, handle: bytes, size: int) -> Bytes:
 def _cuda_view(
     reads_values: bool, _: Any, shape: Any, strides: Any, offset: Any, __: Any, dtype: Any, device: Any, *handles: Any
 ) -> _View:
+    """Copies a GPU tensor to the host. After `reads_values`, the arguments are those of `rebuild_cuda_tensor`."""
     require_torch("a tensor in a GPU's memory")
     from headrace.features.weight_update.trainer.shared import cuda_span
 

@@ -54,7 +54,7 @@ class _Member:
     def join(self, rendezvous: dict[str, object], rank: int, gpu: int) -> None:
         """Joins with every server rank, as trainers expect.
 
-        Broadcasts are unsharded, so only the first returns data.
+        Every rank receives the same whole tensors, so only the first rank passes them on to the engine.
         """
         ranks = range(len(self._ranks))
         self._request(
@@ -114,6 +114,8 @@ def _stop(ranks: list[_RankProcess]) -> None:
 
 
 class UpdateGroups:
+    """Joins and leaves trainers' groups by name, and receives their broadcasts."""
+
     def __init__(self, args: ModelArgs, device: str, timeout: float) -> None:
         self._args = args
         self._backend = "nccl" if device == "cuda" else "gloo"
@@ -179,6 +181,7 @@ def _broadcasts(member: _Member | None, call: UpdateFromGroupReq) -> Iterator[It
     try:
         yield tensors
     finally:
+        # This receives and discards the remaining tensors.
         deque(tensors, maxlen=0)
 
 

@@ -47,11 +47,16 @@ class Record:
 
 
 class _Unpickler(pickle._Unpickler):
-    """The pure-Python unpickler releases the GIL, and no memo index in a pickle makes it allocate gigabytes."""
+    """Resolves only the allowed names.
+
+    It extends the pure-Python unpickler, which lets other threads take the GIL. The C unpickler would also allocate
+    gigabytes for a large memo index.
+    """
 
     def find_class(self, module: str, name: str) -> type:
         if name in _RECORDED.get(module, ()):
-            return type(name, (Record,), {})  # a new class each time, so a pickle can alter nothing that lasts
+            # Each lookup makes a new class, so that a pickle cannot alter anything that outlives it.
+            return type(name, (Record,), {})
         if container := _CONTAINERS.get((module, name)):
             return container
         raise UpdateError(f"the pickle names {f'{module}.{name}'[:200]!r}, which is not on the allowlist")

@@ -17,7 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replicas: int = 1) -> TaskSteps[None]:
-    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.EXCLUSIVE`."""
+    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.EXCLUSIVE`.
+
+    The new weights are staged while steps still run. Steps then stop only while the staged weights are swapped in, and
+    the old weights are freed after the steps have resumed.
+    """
     staged = yield from offload(partial(_stage, model, update, replicas))
     yield Until.REPLICAS_READY
     yield Until.DRAINED
@@ -28,7 +32,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
         scheduler.weights_changed(update.weight_version)
     elif update.weight_version is not None:
         scheduler.relabel(update.weight_version)
-    yield Until.EXCLUSIVE
+    yield Until.EXCLUSIVE  # Yielding this again lets the steps resume.
     for observer in model.after_update:
         yield from offload(observer)
     yield from offload(partial(_discard, model, staged or [], update))
@@ -39,10 +43,12 @@ def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[Wei
 
     In that case each tensor has still been prepared once, to validate it.
     """
-    copies = replicas if model.info.device == "cpu" else 1  # a host's replicas all stage at once
+    # On a CPU, all replicas stage their copies in the same memory at the same time.
+    copies = replicas if model.info.device == "cpu" else 1
     if copies * _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
             return list(_changes(model, update))
+    # Each change is dropped before the next is prepared, so that only one is in memory at a time.
     for change in _changes(model, update):
         del change
     logger.warning("Memory cannot hold a second copy of the weights, so steps wait while the update is written")

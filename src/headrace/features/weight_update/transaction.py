@@ -10,10 +10,14 @@ from headrace.runner.host import trim_heap
 
 
 class UpdateTransaction:
-    """A failed transaction drops its tensors but stays open, so that its remaining calls do not apply one by one."""
+    """Holds the pending update between a begin and an end. It fails if no call comes for `timeout` seconds.
+
+    A failed transaction drops its tensors but stays open. Otherwise each of its remaining calls would be applied as an
+    update of its own.
+    """
 
     def __init__(self, update: PendingUpdate, timeout: float) -> None:
-        self._contents: PendingUpdate | str = update  # or the cause of the failure
+        self._contents: PendingUpdate | str = update  # the update, or the cause once the transaction has failed
         self._timeout = timeout
         self._expiry = self._start_timer()
 
@@ -29,6 +33,7 @@ class UpdateTransaction:
 
     @contextmanager
     def call(self) -> Iterator[None]:
+        """Wraps one call of the transaction. The timeout is suspended meanwhile, and an error fails the transaction."""
         self._expiry.cancel()
         try:
             yield

@@ -19,10 +19,14 @@ from headrace.runner.distributed.failure_monitor import FailureMonitor
 
 T = TypeVar("T")
 
-_STORE_TIMEOUT: Final = timedelta(days=1)  # `RankConnection` detects a lost rank, and another rank may load for long
-_COLLECTIVE_TIMEOUT: Final = timedelta(minutes=30)  # a rank may be compiling kernels
-_POLL_SECONDS: Final = 0.02  # spin this long first: sleeping through a collective doubles its latency
-_yield_core: Final = ctypes.CDLL(None).sched_yield  # unlike Python 3.11's os.sched_yield, this releases the GIL
+# The store hardly times out, because another rank may take long to load. `RankConnection` detects a lost rank.
+_STORE_TIMEOUT: Final = timedelta(days=1)
+# A collective may wait long, because another rank may be compiling kernels.
+_COLLECTIVE_TIMEOUT: Final = timedelta(minutes=30)
+# A CPU rank spins for this long before it sleeps, because sleeping through a collective doubles its latency.
+_POLL_SECONDS: Final = 0.02
+# Unlike Python 3.11's os.sched_yield, this call releases the GIL.
+_yield_core: Final = ctypes.CDLL(None).sched_yield
 
 
 def host_store(listener: socket.socket) -> TCPStore:
@@ -62,7 +66,7 @@ class RankGroup:
         if self._uses_native_all_reduce:
             self._wait(self._group.allreduce([local]))
             return
-        parts = local.new_empty((self._size, local.numel()))
+        parts = local.new_empty((self._size, local.numel()))  # [ranks, elements]
         self._wait(self._group._allgather_base(parts.view(-1), local.view(-1)))
         total, *others = parts.float()
         for part in others:

@@ -52,7 +52,11 @@ def read_frame(file: BufferedIOBase, max_bytes: int = 1 << 40) -> tuple[bytes, b
 
 
 class RankConnection:
-    """`send` never blocks, and is safe even in a finalizer. An idle connection sends an empty frame every second."""
+    """A connection with one thread that writes and one that reads, which reports any failure to the monitor.
+
+    `send` only queues the data, so it never blocks and is safe even in a finalizer. An idle connection sends an empty
+    frame every second, and a peer that is silent for `timeout` seconds counts as frozen.
+    """
 
     def __init__(self, connection: socket.socket, peer: int, monitor: FailureMonitor, timeout: float) -> None:
         self.timed_out = False

@@ -26,7 +26,8 @@ from headrace.runner.load import load_model
 
 logger = logging.getLogger("headrace.runner.distributed.follower")
 
-_QUIET_SECONDS: Final = 2.0  # after this long without a step, rank 0 has finished draining
+# After this long without a step, rank 0 is taken to have finished its graceful shutdown.
+_QUIET_SECONDS: Final = 2.0
 
 
 def serve_node(args: ModelArgs) -> NoReturn:
@@ -35,8 +36,10 @@ def serve_node(args: ModelArgs) -> NoReturn:
     stopping = threading.Event()
     address = rendezvous_address(args)
     monitor = FailureMonitor(first, lambda cause: _exit_with_cause(cause, 0 if stopping.is_set() else 1))
+    # This raises early if the model cannot be split, before any child process starts.
     split_model(open_checkpoint(args).config.architecture, args.tp_size)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a collective to end
+    # Restore the default action, because Python's handler would wait for a collective to end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     start_children(args, others, address, monitor)
     worker = follow(args, first, address, monitor)
     logger.info("Running the steps of rank 0")
@@ -66,10 +69,8 @@ def follow(
 
         rank_args = args_for_rank(args, rank)
         checkpoint = open_checkpoint(rank_args)
-        shard, terms = (
-            split_model(checkpoint.config.architecture, args.tp_size)[rank],
-            launch_terms(rank_args, checkpoint),
-        )
+        shard = split_model(checkpoint.config.architecture, args.tp_size)[rank]
+        terms = launch_terms(rank_args, checkpoint)
         logger.info("Rank %d is looking for rank 0 at %s:%d", rank, *address)
         connections, host = join(address, rank_args, rank, terms, monitor)
         if parent:
@@ -92,8 +93,8 @@ def _serve_requests(connection: RankConnection, worker: RankWorker, monitor: Fai
             match request := connection.receive(rpc.AnyRequest):
                 case rpc.RunStep():
                     worker.run(request)
-                case rpc.Forget():
-                    worker.forget(request.change)
+                case rpc.DiscardChange():
+                    worker.discard_change(request.change_id)
                 case _:
                     connection.send(encode(worker.handle(request)))
             del request
@@ -122,7 +123,8 @@ def main() -> NoReturn:
     # On node 0, rank 0 prints the cause.
     monitor = FailureMonitor(launch.rank, lambda cause: os._exit(1) if parent else _exit_with_cause(cause, 1))
     threading.Thread(target=follow, args=[launch.args, launch.rank, launch.address, monitor, None, parent]).start()
-    os.read(sys.stdin.fileno(), 1)  # until the parent has gone
+    # This read blocks until the parent has gone.
+    os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 

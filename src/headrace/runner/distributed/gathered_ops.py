@@ -35,8 +35,9 @@ def gathered_parameters(local: Mapping[str, Parameter], shard: Shard, source: Te
 
     A vector's handle is its name, and a matrix's handle is the list of the names of its parts.
     """
-    handles: dict[int, list[str]] = {}
-    gathered: dict[Parameter, Parameter] = {}  # a tied pair stays one object
+    handles: dict[int, list[str]] = {}  # the handle of each gathered matrix, by the id of rank 0's handle
+    # Tied weights are one `Parameter` under two names, and they stay one object here.
+    gathered: dict[Parameter, Parameter] = {}
     for name, parameter in local.items():
         if parameter in gathered:
             continue
@@ -60,15 +61,19 @@ class _PreparedChange:
     def __init__(self, workers: WorkerGroup, change_id: int) -> None:
         self.change_id = change_id
         self._workers = workers
-        weakref.finalize(self, workers.forget, change_id)
+        weakref.finalize(self, workers.discard_change, change_id)
 
     def __call__(self) -> None:
         """Applies the change through the "steps" lane, so that it falls between the same two steps on every rank."""
-        self._workers.call("steps", lambda _: rpc.Apply(self.change_id))
+        self._workers.call("steps", lambda _: rpc.ApplyChange(self.change_id))
 
 
 class GatheredOps:
-    """`LiveOps` for the handles of `gathered_parameters`. Each change is sliced, and sent to the ranks that hold it."""
+    """Implements `LiveOps` for the handles that `gathered_parameters` returns.
+
+    A caller passes whole tensors. Each is cut into the ranks' slices, and every rank that holds a slice prepares its
+    own change. The returned `WeightChange` applies them on all ranks. Reading gathers the slices again.
+    """
 
     quantize = Unsupported(_BUILT_BY_RANKS)
     matrix = Unsupported(_BUILT_BY_RANKS)
@@ -107,7 +112,7 @@ class GatheredOps:
         def request_for(change: int, shard: Shard) -> rpc.RpcRequest:
             pairs = zip(map(shard.slice_of, _names(matrix)), parts, strict=True)
             local = [tensor_slice.take_lora(pair) if tensor_slice and pair else pair for tensor_slice, pair in pairs]
-            return rpc.Adapt(change, _names(matrix)[0], slot, local)
+            return rpc.PrepareLoraUpdate(change, _names(matrix)[0], slot, local)
 
         return self._prepare(request_for)
 
@@ -118,11 +123,17 @@ class GatheredOps:
 
         def request_for(shard: Shard) -> rpc.RpcRequest | None:
             tensor_slice = shard.slice_of(name)
-            local = len(gathered[tensor_slice.index]) if tensor_slice else len(gathered) * (shard.rank == 0)
-            return rpc.ReadRows(name, local) if local else None
+            if tensor_slice:
+                num_rows = len(gathered[tensor_slice.index])
+            elif shard.rank == 0:  # Only rank 0 reads a tensor that is not sharded.
+                num_rows = len(gathered)
+            else:
+                return None
+            return rpc.ReadRows(name, num_rows) if num_rows else None
 
         for shard, values in self._workers.call("weights", request_for):
-            gathered[tensor_slice.index if (tensor_slice := shard.slice_of(name)) else ...] = values
+            tensor_slice = shard.slice_of(name)
+            gathered[tensor_slice.index if tensor_slice else ...] = values
         return gathered
 
     def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
@@ -141,8 +152,8 @@ class GatheredOps:
                 return None
             local = tensor_slice.take(values) if (tensor_slice := shard.slice_of(name)) else values
             if isinstance(local, Quantized):
-                return rpc.Replace(change, name, quantized=local)
-            return rpc.Replace(change, name, local)
+                return rpc.PrepareWeightUpdate(change, name, quantized=local)
+            return rpc.PrepareWeightUpdate(change, name, local)
 
         return self._prepare(request_for)
 

@@ -15,7 +15,7 @@ from headrace.models.loading.checkpoint import Checkpoint
 from headrace.runner.device import resolve_device
 from headrace.runner.host import usable_threads
 
-LaunchTerms = dict[str, str]  # what all ranks must agree on, by its name in error messages
+LaunchTerms = dict[str, str]  # the values that all ranks must agree on, keyed by the names that errors show
 
 _SHARED_FLAGS: Final = (
     "tp_size", "nnodes", "dtype", "quantization", "kv_cache_dtype", "is_embedding", "context_length",
@@ -76,6 +76,7 @@ def launch_terms(args: ModelArgs, checkpoint: Checkpoint) -> LaunchTerms:
 
 
 def disagreement(ours: LaunchTerms, theirs: LaunchTerms, rank: int) -> str | None:
+    """Returns an error message for the first term on which `rank` differs from rank 0, or None."""
     for name, value in ours.items():
         if theirs.get(name) != value:
             return f"the launches disagree: {name} is {theirs.get(name)} on rank {rank}, but {value} on rank 0"

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def load_on_ranks(stop: Stop, args: ModelArgs, backend: Backend | None, reserved: Footprint) -> LoadedModel:
     """Loads a tensor-parallel model. With `stop` bound, this is a `ModelLoader`.
 
-    Every check that can run before another process starts does so.
+    The flags and the checkpoint are checked first, so that a bad launch fails before any other process starts.
     """
     ranks_on_node, address = local_ranks(args), rendezvous_address(args)
     rank_args, checkpoint = args_for_rank(args, 0), open_checkpoint(args)

@@ -19,8 +19,13 @@ from headrace.core.step import (
 _GREEDY: Final = Sampler()
 
 
-class RequestOutline(Struct, array_like=True, gc=False):
-    """A scheduled request whose tokens are all 0. Its page tables omit the `known_pages` that were sent before."""
+class StrippedRequest(Struct, array_like=True, gc=False):
+    """A scheduled request with only what shapes the forward pass.
+
+    Its token ids are all 0, its sampler is greedy, and it has no logit edits or logprob options. Only rank 0 embeds
+    tokens and samples, so the other ranks need none of those. Its page tables omit their first `known_pages` pages,
+    which were sent in earlier steps.
+    """
 
     scheduled_req: ScheduledRequest
     known_pages: int
@@ -30,14 +35,14 @@ class PlanEncoder:
     """Runs on rank 0. Sends only new pages, so that a step's message does not grow with the requests' lengths."""
 
     def __init__(self) -> None:
-        self._sent: dict[int, tuple[int, int]] = {}  # batch slot -> (allocation, pages sent)
+        self._sent: dict[int, tuple[int, int]] = {}  # each batch slot's allocation, and how many pages were sent
 
-    def outline(self, scheduled_req: ScheduledRequest) -> RequestOutline:
+    def strip(self, scheduled_req: ScheduledRequest) -> StrippedRequest:
         allocation, sent = self._sent.get(scheduled_req.batch_slot, (scheduled_req.allocation, 0))
         # Pages past the computed tokens may have been allocated for draft tokens and since replaced.
         known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
         self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
-        scoring, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising
+        prompt_logprobs, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising
         stripped = replace(
             scheduled_req,
             tokens=[0] * len(scheduled_req.tokens),
@@ -45,26 +50,27 @@ class PlanEncoder:
             sampler=scheduled_req.sampler and _GREEDY,
             logprobs=None,
             edits=None,
-            prompt_logprobs=scoring and PromptLogprobsRequest(scoring.first, [0] * len(scoring.targets)),
+            prompt_logprobs=prompt_logprobs
+            and PromptLogprobsRequest(prompt_logprobs.first, [0] * len(prompt_logprobs.targets)),
             draft_tokens=[DraftToken(0, None)] * len(scheduled_req.draft_tokens),
             denoising=denoising
             and DenoisingStep(_GREEDY, [MaskedPosition(each.index, None) for each in denoising.masked_positions]),
         )
-        return RequestOutline(stripped, known_pages)
+        return StrippedRequest(stripped, known_pages)
 
 
 class PlanDecoder:
     """Runs on every other rank, and rebuilds each plan with whole page tables."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tuple[list[int], ...]] = {}  # by batch slot
+        self._tables: dict[int, tuple[list[int], ...]] = {}  # the page tables of each batch slot
 
-    def plan(self, outlines: list[RequestOutline]) -> StepPlan:
-        for outline in outlines:
-            scheduled_req = outline.scheduled_req
-            if outline.known_pages:
+    def plan(self, outlines: list[StrippedRequest]) -> StepPlan:
+        for stripped in outlines:
+            scheduled_req = stripped.scheduled_req
+            if stripped.known_pages:
                 for pages, new in zip(self._tables[scheduled_req.batch_slot], scheduled_req.page_tables, strict=True):
-                    pages[outline.known_pages :] = new
+                    pages[stripped.known_pages :] = new
                 scheduled_req.page_tables = self._tables[scheduled_req.batch_slot]
             self._tables[scheduled_req.batch_slot] = scheduled_req.page_tables
-        return StepPlan([outline.scheduled_req for outline in outlines], "")
+        return StepPlan([stripped.scheduled_req for stripped in outlines], "")

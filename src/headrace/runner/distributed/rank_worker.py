@@ -19,6 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 class RankWorker:
+    """Runs one rank's steps, and keeps the weight changes that the rank has prepared.
+
+    `run` and `discard_change` send no reply. Every other request goes through `handle`, which turns an exception into a
+    reply. On a rank other than 0, each lane calls these methods from its own thread.
+    """
+
     def __init__(self, model: LoadedModel, monitor: FailureMonitor) -> None:
         self._model = model
         self._monitor = monitor
@@ -26,7 +32,7 @@ class RankWorker:
         self._idle_since = -math.inf
         self._launched: deque[LaunchedStep] = deque()
         self._prepared: dict[int, WeightChange] = {}
-        # Kept until `Forget`: they hold the old weights, which are slow to free.
+        # An applied change is kept until `DiscardChange`, because it holds the old weights, which are slow to free.
         self._applied: dict[int, WeightChange] = {}
 
     @property
@@ -40,9 +46,9 @@ class RankWorker:
             self._launched.popleft().result()
         self._idle_since = time.monotonic()
 
-    def forget(self, change: int) -> None:
-        self._prepared.pop(change, None)
-        self._applied.pop(change, None)
+    def discard_change(self, change_id: int) -> None:
+        self._prepared.pop(change_id, None)
+        self._applied.pop(change_id, None)
 
     def handle(self, request: rpc.RpcRequest) -> rpc.RpcReply:
         try:
@@ -60,24 +66,27 @@ class RankWorker:
     def _execute(self, request: rpc.RpcRequest) -> HostArray | None:
         model = self._model
         match request:
-            case rpc.DropProgram():
+            case rpc.DropCompiledModel():
                 self._launched.clear()
                 model.drop_compiled_model()
-            case rpc.RestoreProgram():
-                with self._monitor.guard():  # the GPU warm-up runs collectives with the other ranks
+            case rpc.RestoreCompiledModel():
+                # The GPU warm-up runs collectives, so a failure here must stop the other ranks too.
+                with self._monitor.guard():
                     model.restore_compiled_model()
-            case rpc.ReturnMemory():
+            case rpc.ReturnFreedMemory():
                 model.return_freed_memory()
-            case rpc.Replace(change, name, values, quantized):
+            case rpc.PrepareWeightUpdate(change_id, name, values, quantized):
                 parameter = model.weights.parameters[name]
-                self._prepared[change] = parameter.prepare_update(model.ops, name, quantized or cast(HostArray, values))
-            case rpc.Adapt(change, name, slot, parts):
-                self._prepared[change] = self._matrix(name).prepare_lora_update(model.ops, slot, parts)
-            case rpc.OffloadWeights(change):
-                self._prepared[change] = model.offload()
-            case rpc.Apply(change) if change in self._prepared:
-                self._prepared[change]()
-                self._applied[change] = self._prepared.pop(change)
+                self._prepared[change_id] = parameter.prepare_update(
+                    model.ops, name, quantized or cast(HostArray, values)
+                )
+            case rpc.PrepareLoraUpdate(change_id, name, slot, parts):
+                self._prepared[change_id] = self._matrix(name).prepare_lora_update(model.ops, slot, parts)
+            case rpc.OffloadWeights(change_id):
+                self._prepared[change_id] = model.offload_weights()
+            case rpc.ApplyChange(change_id) if change_id in self._prepared:
+                self._prepared[change_id]()
+                self._applied[change_id] = self._prepared.pop(change_id)
             case rpc.ReadRows(name, rows):
                 return self._matrix(name).read_rows(model.ops, rows)
             case rpc.ReadPages(group, pages, tokens):

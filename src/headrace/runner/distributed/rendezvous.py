@@ -24,8 +24,10 @@ LaneConnections = dict[Lane, RankConnection]
 Address = tuple[str, int]
 
 LANES: Final[tuple[Lane, ...]] = get_args(Lane)
-RENDEZVOUS_SECONDS: Final = 1800.0  # another machine may first have to download the model
-# Seconds of silence after which a rank counts as frozen. Compiling a GPU's kernels holds the GIL for long.
+# The wait is long, because another machine may first have to download the model.
+RENDEZVOUS_SECONDS: Final = 1800.0
+# The seconds of silence after which a rank counts as frozen. A GPU rank gets longer, because compiling its kernels
+# holds the GIL.
 _HEARTBEAT_TIMEOUTS: Final = {"cpu": 10.0, "cuda": 60.0}
 _MIN_HEARTBEAT_TIMEOUT: Final = 3.0
 _RETRY_SECONDS: Final = 0.2
@@ -76,6 +78,7 @@ def admit(
         rank_connection = RankConnection(connection, hello.rank, monitor, _heartbeat_timeout(args))
         if cause := disagreement(terms, hello.terms, hello.rank):
             raise monitor.fail(cause)
+        # A rank that is out of range has no entry, and is refused as if all its lanes were taken.
         if hello.lane in connections.get(hello.rank, LANES):
             raise monitor.fail(f"two launches claim rank {hello.rank}; give each machine its own --node-rank")
         connections[hello.rank][hello.lane] = rank_connection
@@ -97,7 +100,8 @@ def join(
         try:
             with connection.makefile("wb") as file:
                 write_frame(file, encode(_Hello(rank, lane, terms)))
-            connection.recv(1, socket.MSG_PEEK)  # the heartbeat timeout starts only once rank 0 has accepted
+            # Wait for rank 0's first byte, so that the heartbeat timeout starts only once rank 0 has accepted.
+            connection.recv(1, socket.MSG_PEEK)
         except OSError as error:
             connection.close()
             raise monitor.fail_after_grace(f"rank 0 did not admit rank {rank}: {error}") from error

@@ -1,4 +1,10 @@
-"""The RPC messages that rank 0 sends to every rank, itself included."""
+"""The RPC messages that rank 0 sends to every rank, itself included.
+
+Weights change in two phases. Each rank first prepares its part of a change under an id that rank 0 chooses, while steps
+go on. `ApplyChange` then applies it between the same two steps on every rank, and `DiscardChange` frees it.
+
+A message goes on the wire under its `tag`, or under its class name if it sets none.
+"""
 
 from typing import Literal
 
@@ -6,87 +12,93 @@ from msgspec import Struct
 
 from headrace.backends.ops import HostArray, LoraWeights
 from headrace.backends.quantized import Quantized
-from headrace.runner.distributed.plan_broadcast import RequestOutline
+from headrace.runner.distributed.plan_broadcast import StrippedRequest
 
 
-class RpcRequest(Struct, tag=True):
-    """Gets an `RpcReply`, unless the subclass says otherwise."""
+class RpcRequest(Struct, tag=True, rename={"change_id": "change"}):
+    """The base class of all requests. A rank answers with an `RpcReply`, unless the subclass says otherwise."""
 
 
 class RunStep(RpcRequest):
     """Runs a step. Gets no reply."""
 
-    outlines: list[RequestOutline]
+    outlines: list[StrippedRequest]
 
 
-class DropProgram(RpcRequest):
-    pass
+class DropCompiledModel(RpcRequest, tag="DropProgram"):
+    """Frees the rank's compiled model, with its KV pools."""
 
 
-class RestoreProgram(RpcRequest):
-    pass
+class RestoreCompiledModel(RpcRequest, tag="RestoreProgram"):
+    """Compiles the rank's model again, if it was dropped."""
 
 
-class ReturnMemory(RpcRequest):
-    pass
+class ReturnFreedMemory(RpcRequest, tag="ReturnMemory"):
+    """Hands the rank's freed memory back to the OS and the GPU driver."""
 
 
-class Replace(RpcRequest):
-    """Prepares new values for a parameter, and keeps that change under the id `change`."""
+class PrepareWeightUpdate(RpcRequest, tag="Replace"):
+    """Prepares new values for a parameter, and keeps that change under the id `change_id`."""
 
-    change: int
+    change_id: int
     name: str
     values: HostArray | None = None
     quantized: Quantized | None = None
 
 
-class Adapt(RpcRequest):
-    """Prepares a LoRA adapter's weights for one matrix, and keeps that change under the id `change`."""
+class PrepareLoraUpdate(RpcRequest, tag="Adapt"):
+    """Prepares a LoRA adapter's weights for one matrix, and keeps that change under the id `change_id`."""
 
-    change: int
-    name: str  # of any part of the matrix
+    change_id: int
+    name: str  # the checkpoint name of any one projection in the fused matrix
     slot: int
     parts: list[LoraWeights | None]
 
 
 class OffloadWeights(RpcRequest):
-    """Offloads the weights at once, and keeps the change that restores them under the id `change`."""
+    """Offloads the weights at once, and keeps the change that restores them under the id `change_id`."""
 
-    change: int
+    change_id: int
 
 
-class Apply(RpcRequest):
+class ApplyChange(RpcRequest, tag="Apply"):
     """Applies a prepared change. Does nothing on a rank that never prepared it or has already applied it."""
 
-    change: int
+    change_id: int
 
 
-class Forget(RpcRequest):
+class DiscardChange(RpcRequest, tag="Forget"):
     """Discards a change. Gets no reply."""
 
-    change: int
+    change_id: int
 
 
 class ReadRows(RpcRequest):
+    """Reads the first rows of the rank's slice of the named matrix."""
+
     name: str
-    rows: int
+    rows: int  # the number of rows to read
 
 
 class ReadPages(RpcRequest):
+    """Reads pages from the rank's KV pool for the cache group `group`."""
+
     group: int
     pages: list[int]
-    tokens: int
+    tokens: int  # the number of tokens that the pages hold, since the last page may be partly filled
 
 
 class WritePages(RpcRequest):
+    """Writes the rank's KV heads of some pages to its pool for the cache group `group`."""
+
     group: int
     pages: list[int]
     data: HostArray
 
 
 AnyRequest = (
-    RunStep | DropProgram | RestoreProgram | ReturnMemory | Replace | Adapt | OffloadWeights | Apply | Forget | ReadRows
-    | ReadPages | WritePages
+    RunStep | DropCompiledModel | RestoreCompiledModel | ReturnFreedMemory | PrepareWeightUpdate | PrepareLoraUpdate
+    | OffloadWeights | ApplyChange | DiscardChange | ReadRows | ReadPages | WritePages
 )  # fmt: skip
 
 

@@ -25,7 +25,7 @@ class TensorSlice(Struct, frozen=True):
 
     axis: int
     span: range
-    length: int  # of the whole axis
+    length: int  # the length of that axis in the whole tensor
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -36,12 +36,14 @@ class TensorSlice(Struct, frozen=True):
         return (*shape[: self.axis], self.length, *shape[self.axis + 1 :])
 
     def take(self, values: HostMatrix) -> HostMatrix:
+        """Returns this slice of a whole tensor. A quantized tensor that cannot be cut there is dequantized."""
         if not isinstance(values, Quantized):
             return values[self.index]
         part = values.columns(self.span) if self.axis else values.rows(self.index[0])
         return part or dequantize(values)[self.index]
 
     def take_lora(self, pair: LoraWeights) -> LoraWeights:
+        """Slices an adapter like its base weight: `lora_A` if that is row-parallel, and otherwise `lora_B`."""
         return replace(pair, down=pair.down[self.index]) if self.axis else replace(pair, up=pair.up[self.index])
 
 
@@ -55,8 +57,8 @@ class Shard(Struct, frozen=True):
     full_model: Architecture
     rank: int
     num_ranks: int
-    inner: range
-    expert: range
+    inner: range  # this rank's intermediate units in a dense MLP
+    expert: range  # this rank's intermediate units in each expert
 
     def query_heads(self, heads: HeadShape) -> range:
         """Returns this rank's query heads in a layer that has `heads` in all."""
@@ -88,7 +90,8 @@ class Shard(Struct, frozen=True):
     def slice_of(self, name: str) -> TensorSlice | None:
         """Returns this rank's slice of the named tensor, or None if the tensor is not sharded."""
         full_model, layer = self.full_model, _LAYER.search(name)
-        is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers  # a checkpoint may have unused layers
+        # A checkpoint may have extra layers that the model does not use.
+        is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers
         heads = full_model.layer_heads(int(layer[1])) if layer and is_in_model else full_model.heads
         query = value = heads.size
         inner = self.inner, full_model.intermediate_size
@@ -150,7 +153,8 @@ def _expert_intermediate_size(full_model: Architecture) -> int:
 
 
 def _split_units(units: int, ranks: int) -> list[range]:
-    alignment = INPUT_MULTIPLE if units >= ranks * INPUT_MULTIPLE else 1  # so that no quantization block is split
+    # Split at multiples of `INPUT_MULTIPLE` where possible, so that no quantization block is cut.
+    alignment = INPUT_MULTIPLE if units >= ranks * INPUT_MULTIPLE else 1
     *first, last = (_scaled(each, alignment) for each in _split_evenly(units // alignment, ranks))
     return [*first, range(last.start, units)]
 

@@ -84,7 +84,7 @@ class ShardOps:
         self._shard = shard
         self._parameters = parameters
         self._reduce_fn = reduce_fn
-        self._row_parallel: dict[int, bool] = {}  # by the id of a matrix's handle
+        self._row_parallel: dict[int, bool] = {}  # whether each matrix is row-parallel, by the id of its handle
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         """Broadcasts rank 0's embeddings. The other ranks' tables are zero, so they need not know the tokens."""
@@ -112,7 +112,7 @@ class ShardOps:
         return MoeWeights(_ShardedMoe(self.local_ops.moe_weights(experts, routing, activation), is_row_parallel))
 
     def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        """The router and its input are replicated, so every rank chooses the same experts."""
+        """Runs the rank's slice of each expert. The router is replicated, so every rank chooses the same experts."""
         local, is_row_parallel = cast(_ShardedMoe, weights)
         if not is_row_parallel:
             return self.local_ops.fused_moe(x, logits, local, residual)

@@ -31,7 +31,7 @@ class _BroadcastRunner:
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         with self._monitor.guard():
-            self._workers.broadcast("steps", rpc.RunStep(list(map(self._plan_encoder.outline, plan.scheduled_reqs))))
+            self._workers.broadcast("steps", rpc.RunStep(list(map(self._plan_encoder.strip, plan.scheduled_reqs))))
             return self._local.launch(plan)
 
 
@@ -58,7 +58,11 @@ class _GatheredKvStore:
 
 
 class TensorParallelModel(LoadedModel):
-    """`local` is rank 0's shard, and `infos` holds the `EngineInfo` of every rank."""
+    """A `LoadedModel` that forwards each step, weight change and KV copy to all ranks.
+
+    Its parameters and KV pools have the shapes of the unsharded model, so plugins need not know about ranks. `local` is
+    rank 0's shard, and `infos` holds the `EngineInfo` of every rank.
+    """
 
     def __init__(
         self,
@@ -89,16 +93,16 @@ class TensorParallelModel(LoadedModel):
         return [_GatheredKvStore(self._workers, group, pool.layout) for group, pool in enumerate(self._local.pools)]
 
     def spare_memory(self) -> int:
-        """Assumes that every rank's GPU has as much to spare. A rank with less fails when a change is prepared."""
+        """Estimates the spare memory of all ranks from rank 0's. A rank with less fails when it prepares a change."""
         return self._local.spare_memory() * (len(self._workers.shards) if self.info.device == "cuda" else 1)
 
     def return_freed_memory(self) -> None:
-        self._workers.call("weights", lambda _: rpc.ReturnMemory())
+        self._workers.call("weights", lambda _: rpc.ReturnFreedMemory())
 
     def drop_compiled_model(self) -> None:
         super().drop_compiled_model()
-        self._workers.call("steps", lambda _: rpc.DropProgram())
+        self._workers.call("steps", lambda _: rpc.DropCompiledModel())
 
     def restore_compiled_model(self) -> None:
-        self._workers.call("steps", lambda _: rpc.RestoreProgram())
+        self._workers.call("steps", lambda _: rpc.RestoreCompiledModel())
         super().restore_compiled_model()

@@ -9,13 +9,15 @@ from headrace.core.errors import HeadraceError
 from headrace.runner.distributed.connection import encode
 from headrace.runner.distributed.rank_worker import RankWorker
 from headrace.runner.distributed.rendezvous import LANES, Lane, LaneConnections
-from headrace.runner.distributed.rpc import Forget, RpcReply, RpcRequest
+from headrace.runner.distributed.rpc import DiscardChange, RpcReply, RpcRequest
 from headrace.runner.distributed.shard_layout import Shard
 
 _ERRORS: Final = {"memory": MemoryError, "system": OSError, "other": HeadraceError}
 
 
 class WorkerGroup:
+    """Rank 0's handle on all ranks. It calls its own worker directly, and the others over their connections."""
+
     def __init__(self, shards: Sequence[Shard], local: RankWorker, followers: Sequence[LaneConnections]) -> None:
         self.shards = shards
         self._local = local
@@ -28,9 +30,9 @@ class WorkerGroup:
         for connections in self._followers:
             connections[lane].send(data)
 
-    def forget(self, change: int) -> None:
-        self.broadcast("weights", Forget(change))
-        self._local.forget(change)
+    def discard_change(self, change_id: int) -> None:
+        self.broadcast("weights", DiscardChange(change_id))
+        self._local.discard_change(change_id)
 
     def call(self, lane: Lane, request_for: Callable[[Shard], RpcRequest | None]) -> list[tuple[Shard, HostArray]]:
         """Sends each rank its request, if it has one, and returns the arrays in the replies.

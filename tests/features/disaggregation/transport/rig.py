@@ -7,8 +7,9 @@ import numpy as np
 
 from headrace.core.kv_store import KvLayout
 from headrace.features.disaggregation.peer_messages import Pull
-from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
-from headrace.features.disaggregation.transport.handshake import Identity
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist
+from headrace.features.disaggregation.transport.handshake import KvCompatibility
+from headrace.features.disaggregation.transport.listener import listen
 from headrace.features.disaggregation.transport.tcp import TcpTransport
 from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.sim.sides import weights_id
@@ -50,7 +51,7 @@ class Endpoint:
         self.pool, self.window_pool = Pool(), Pool()
         listener = None if port is None else listen(HOST, port)
         self.port = listener and listener.getsockname()[1]
-        identity = identity or Identity({"architecture": "tiny"}, weights_id())
+        identity = identity or KvCompatibility({"architecture": "tiny"}, weights_id())
         self.transport = TcpTransport(
             lambda: [self.pool, self.window_pool], lambda: identity, key, PeerAllowlist(peers), listener
         )

@@ -44,22 +44,22 @@ def called(monkeypatch):
 
 @pytest.mark.parametrize("host", PRIVATE)
 async def test_loopback_and_private_networks_are_called_by_default(called, host):
-    await PeerAllowlist().call(host, 8998)
+    await PeerAllowlist().connect(host, 8998)
     assert called == [host]
 
 
 @pytest.mark.parametrize("host", PUBLIC + LINK_LOCAL_OR_METADATA)
 async def test_no_other_address_is_called(called, host):
     with pytest.raises(PeerError, match=r"no private network.*--disaggregation-peers") as caught:
-        await PeerAllowlist().call(host, 8998)
+        await PeerAllowlist().connect(host, 8998)
     assert (caught.value.status, called) == (403, [])
 
 
 async def test_each_address_of_a_name_is_judged_by_itself(called):
-    await PeerAllowlist().call("203.0.113.7+10.0.0.1", 8998)
+    await PeerAllowlist().connect("203.0.113.7+10.0.0.1", 8998)
     assert called == ["10.0.0.1"]
 
 
 async def test_a_list_replaces_the_default(called):
-    await PeerAllowlist(["203.0.113.0/24"]).call("10.0.0.1+::ffff:203.0.113.7", 8998)
+    await PeerAllowlist(["203.0.113.0/24"]).connect("10.0.0.1+::ffff:203.0.113.7", 8998)
     assert called == ["::ffff:203.0.113.7"]

@@ -8,8 +8,9 @@ import pytest
 from headrace.core.errors import LaunchError
 from headrace.features.disaggregation.peer_messages import Pull
 from headrace.features.disaggregation.transport import connection, handshake, tcp
-from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
-from headrace.features.disaggregation.transport.handshake import Identity
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist
+from headrace.features.disaggregation.transport.handshake import KvCompatibility
+from headrace.features.disaggregation.transport.listener import listen
 from headrace.features.disaggregation.transport.wire import Kind
 from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.features.disaggregation.transport.rig import HOST, Pool, Relay
@@ -36,16 +37,16 @@ def test_the_key_never_travels(end):
 
 
 def test_another_model_is_refused_by_name(end):
-    prefill = end(port=0, identity=Identity({"architecture": "vast"}, weights_id()))
+    prefill = end(port=0, identity=KvCompatibility({"architecture": "vast"}, weights_id()))
     cause = f"The prefill worker at {HOST} port {prefill.port} differs in its architecture: 'vast' there, 'tiny' here."
     assert end().refusal(prefill.port).cause == cause
 
 
 def test_weights_must_match_at_launch_or_now(end):
-    prefill = end(port=0, identity=Identity({}, weights_id("first", "third")))
+    prefill = end(port=0, identity=KvCompatibility({}, weights_id("first", "third")))
     for launched, present in ("first", "second"), ("third", "third"):
-        end(identity=Identity({}, weights_id(launched, present))).connect_to(prefill)
-    assert "holds other weights" in end(identity=Identity({}, weights_id("other"))).refusal(prefill.port).cause
+        end(identity=KvCompatibility({}, weights_id(launched, present))).connect_to(prefill)
+    assert "holds other weights" in end(identity=KvCompatibility({}, weights_id("other"))).refusal(prefill.port).cause
 
 
 def test_another_version_is_refused(end, monkeypatch):

@@ -4,8 +4,9 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.config.model_args import ModelArgs
-from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
-from headrace.features.disaggregation.transport.handshake import Identity
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist
+from headrace.features.disaggregation.transport.handshake import KvCompatibility
+from headrace.features.disaggregation.transport.listener import listen
 from headrace.features.disaggregation.transport.tcp import TcpTransport
 from headrace.features.disaggregation.transport_events import Transport
 from headrace.features.disaggregation.weights import ServedWeights
@@ -18,7 +19,7 @@ def open_transport(args: ModelArgs, model: LoadedModel, weights: ServedWeights) 
     prefills = args.disaggregation_mode == "prefill"
     listener = listen(args.server.host, args.disaggregation_bootstrap_port) if prefills else None
     key = args.server.api_key or args.server.admin_api_key
-    return TcpTransport(lambda: model.pools, lambda: Identity(traits, weights.id), key, peers, listener)
+    return TcpTransport(lambda: model.pools, lambda: KvCompatibility(traits, weights.id), key, peers, listener)
 
 
 def traits_of(model: LoadedModel) -> dict[str, str]:

@@ -1,7 +1,6 @@
-"""The prefill worker's listening socket, and the addresses that a decode worker may connect to."""
+"""Restricts the addresses that a decode worker may connect to."""
 
 import asyncio
-import logging
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,34 +10,18 @@ from typing import Any, Final
 from headrace.core.errors import LaunchError
 from headrace.features.disaggregation.transport.wire import PeerError
 
-logger = logging.getLogger(__name__)
-
 Address = IPv4Address | IPv6Address
 
 _PRIVATE_NETWORKS: Final = [
     *map(ip_network, ["127.0.0.0/8", "::1"]),
-    *map(ip_network, ["0.0.0.0", "::"]),  # these reach this machine, and gateways pass them on from a worker's URL
+    # These two reach this machine, and a gateway may send them as `bootstrap_host`.
+    *map(ip_network, ["0.0.0.0", "::"]),
     *map(ip_network, ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]),
 ]
 # Most clouds serve credentials from a link-local address. Alibaba, AWS, Google and Oracle also use these private ones.
 _METADATA_NETWORKS: Final = [
     *map(ip_network, ["100.100.100.200", "fd00:ec2::/32", "fd20:ce::254", "fd00:c1::a9fe:a9fe"])
 ]
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    both_families = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-    try:
-        listener = socket.create_server(
-            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both_families
-        )
-    except OSError as error:
-        advice = "choose another --disaggregation-bootstrap-port"
-        raise LaunchError(f"cannot serve KV transfers on {host} port {port} ({error.strerror}); {advice}") from error
-    listener.setblocking(False)
-    logger.info("Serving KV transfers on %s port %d", host, listener.getsockname()[1])
-    return listener
 
 
 class PeerAllowlist:
@@ -60,16 +43,19 @@ class PeerAllowlist:
                     raise LaunchError(f"--disaggregation-peers cannot use {entry!r}: {advice}") from None
                 self._names.append(entry)
 
-    async def call(self, host: str, port: int) -> socket.socket:
+    async def connect(self, host: str, port: int) -> socket.socket:
+        """Returns a socket to the first of the host's addresses that is allowed and answers, or raises `PeerError`."""
         if not 0 < port < 1 << 16:
             raise PeerError("cannot be reached (there is no such port)", 400)
         unlisted = "is not among --disaggregation-peers"
         failure = PeerError(unlisted if self._has_list else f"is on no private network, and {unlisted}", 403)
-        named = {_parse_address(address[0]) for name in self._names for _, address in await _resolve(name, 0)}
+        allowed_addresses = {
+            _parse_address(address[0]) for name in self._names for _, address in await _resolve(name, 0)
+        }
         if not (found := await _resolve(host.strip("[]"), port)):
             raise PeerError("cannot be found by that name")
         for family, address in found:
-            if not self._allows(_parse_address(address[0]), named):
+            if not self._allows(_parse_address(address[0]), allowed_addresses):
                 continue
             try:
                 return await _connect(family, address)
@@ -78,9 +64,9 @@ class PeerAllowlist:
                 failure = PeerError(f"cannot be reached ({reason})")
         raise failure
 
-    def _allows(self, address: Address, named: set[Address]) -> bool:
+    def _allows(self, address: Address, allowed_addresses: set[Address]) -> bool:
         if self._has_list:
-            return address in named or _is_in(address, self._networks)
+            return address in allowed_addresses or _is_in(address, self._networks)
         return _is_in(address, _PRIVATE_NETWORKS) and not _is_in(address, _METADATA_NETWORKS)
 
 

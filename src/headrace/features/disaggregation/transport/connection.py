@@ -15,7 +15,8 @@ from headrace.features.disaggregation.transport.copies import PageReceiver, Page
 from headrace.features.disaggregation.transport.wire import WRONG_PROTOCOL, Kind, PeerError, Wire
 from headrace.features.disaggregation.transport_events import PagesSent, Received, TransportEvent
 
-FRAME_BYTES: Final = 1 << 20  # a frame holds at least one page; a message waits for at most one frame
+# The size limit of a frame of pages, unless one page is larger. A message waits behind at most one frame.
+FRAME_BYTES: Final = 1 << 20
 MAX_MESSAGE_BYTES: Final = 1 << 20
 MAX_UNSENT_MESSAGES: Final = 1 << 16
 HEARTBEAT_SECONDS: Final = 2.0
@@ -25,7 +26,11 @@ _DECODER: Final = msgspec.msgpack.Decoder(PeerMessage)
 
 
 class PeerConnection:
-    """Sends each transfer's frames in order, and interleaves transfers. Other threads touch only `receivers`."""
+    """Runs three tasks on one socket: one receives, one sends, and one checks that the peer is alive.
+
+    Each transfer has its own queue, so its pages and messages leave in order. The transfers take turns, one frame at a
+    time, and a message that waits for no pages goes ahead of them all. Other threads touch only `receivers`.
+    """
 
     def __init__(
         self,
@@ -40,13 +45,14 @@ class PeerConnection:
         self._layouts = layouts
         self._groups = {Kind.PAGES + group: group for group, layout in enumerate(layouts) if layout.page_bytes}
         self._emit = emit
-        self._messages: deque[PeerMessage] = deque()  # messages that no pages precede
-        # By transfer; each queue starts with pages.
+        self._messages: deque[PeerMessage] = deque()  # the messages that can be sent at once
+        # The queue of each transfer that has pages to send. A queue always starts with a `PageSender`.
         self._transfer_queues: dict[int, deque[PageSender | PeerMessage]] = {}
         self._queued = asyncio.Event()
         self._is_closing = False
 
     def queue_message(self, message: PeerMessage) -> None:
+        # A message must not overtake the pages of its transfer, so it joins that transfer's queue if there is one.
         self._transfer_queues.get(getattr(message, "transfer", -1), self._messages).append(message)
         self._queued.set()
 
@@ -83,7 +89,8 @@ class PeerConnection:
                 await self._emit(Received(self.number, _decode((await wire.read(size)).data)))
             elif kind != Kind.HEARTBEAT or size:
                 raise PeerError(WRONG_PROTOCOL)
-            await asyncio.sleep(0)  # a socket that is always readable would starve other connections
+            # Yield to the event loop, or a socket that is always readable would starve the other connections.
+            await asyncio.sleep(0)
 
     async def _send(self, wire: Wire) -> None:
         while True:
@@ -118,14 +125,15 @@ class PeerConnection:
         while queue and not isinstance(message := queue[0], PageSender):
             self._messages.append(message)
             queue.popleft()
+        # Reinserting the queue moves it to the back, so that the next transfer gets its turn.
         del self._transfer_queues[transfer]
         if queue:
             self._transfer_queues[transfer] = queue
 
     async def _watch(self, wire: Wire) -> NoReturn:
-        """Fails a silent or stuck connection.
+        """Fails a connection that has stopped receiving or sending.
 
-        Counts heartbeats, not seconds, so that a stall of this process is not blamed on the peer.
+        This counts heartbeat intervals instead of seconds, so that a stall of this process is not blamed on the peer.
         """
         unheard = unread = 0
         while True:

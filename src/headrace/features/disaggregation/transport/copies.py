@@ -12,8 +12,8 @@ class PageSender:
 
     def __init__(self, first: int, pages: Sequence[int], tokens: int, group: int) -> None:
         self.group = group
-        self.first = first
-        self.taken = 0
+        self.first = first  # the index in the transfer of the first of these pages
+        self.taken = 0  # the number of pages that have been read from the pool
         self.seconds = 0.0
         self.revoked = False
         self._pages = list(pages)
@@ -25,6 +25,7 @@ class PageSender:
         return self.taken == len(self._pages)
 
     def take(self, pools: KvStores, max_pages: int) -> PageBytes | None:
+        """Reads the next pages from the pool. Returns None if none are left, or if the copy was revoked."""
         with self._lock:
             if self.revoked or self.done:
                 return None
@@ -49,6 +50,10 @@ class PageReceiver:
         self._lock = threading.Lock()
 
     def put(self, pools: KvStores, group: int, first: int, data: PageBytes) -> None:
+        """Writes a frame whose first page has the index `first`. Ignores pages that are not expected.
+
+        A transfer's indexes run through the pages of all cache groups, one group after another.
+        """
         with self._lock:
             start = first - sum(map(len, self._groups[:group]))
             if group >= len(self._groups) or start < 0 or first > self.received_pages:

@@ -2,6 +2,8 @@
 
 Each side works out the cause of a refusal from what the other sent. Nothing about the model is revealed until the peer
 has proved that it has the key.
+
+The transport puts the peer's name before each `PeerError` message, which is why the messages have no subject.
 """
 
 import hmac
@@ -18,7 +20,7 @@ from headrace.features.disaggregation.weights import may_connect
 T = TypeVar("T")
 
 MAGIC: Final = b"HRKV"
-VERSION: Final = 3  # covers the frames, the handshake and `peer_messages`
+VERSION: Final = 3  # the version of the frames, the handshake and `peer_messages`
 _MAX_BYTES: Final = 1 << 16
 _MAX_SHOWN: Final = 100
 _KEY_FLAGS: Final = "--api-key, or else --admin-api-key"
@@ -26,10 +28,10 @@ _HEALTHY: Final = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\
 _NOT_FOUND: Final = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
-class Identity(Struct, frozen=True):
+class KvCompatibility(Struct, frozen=True):
     """Everything that determines a prompt's KV."""
 
-    traits: dict[str, str]
+    traits: dict[str, str]  # the model's settings, keyed by the names that error messages show
     weights: WeightsId
 
 
@@ -45,7 +47,7 @@ class _Greeting(Struct, frozen=True):
     challenge: Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-async def client_handshake(wire: Wire, key: str | None, identity: Identity) -> None:
+async def client_handshake(wire: Wire, key: str | None, identity: KvCompatibility) -> None:
     """Runs the decode worker's side of the handshake."""
     await wire.write(MAGIC)
     challenges = await _greet(wire, key)
@@ -56,7 +58,7 @@ async def client_handshake(wire: Wire, key: str | None, identity: Identity) -> N
     await _compare(wire, identity)
 
 
-async def server_handshake(wire: Wire, key: str | None, identity: Identity) -> None:
+async def server_handshake(wire: Wire, key: str | None, identity: KvCompatibility) -> None:
     """Runs the prefill worker's side of the handshake, or answers an HTTP health probe.
 
     The decode worker must prove the key first, so that an unknown client gets no HMAC to attack offline.
@@ -99,9 +101,9 @@ def _check_proof(received: bytes, expected: bytes) -> None:
         raise PeerError(f"has another key ({_KEY_FLAGS})")
 
 
-async def _compare(wire: Wire, ours: Identity) -> None:
+async def _compare(wire: Wire, ours: KvCompatibility) -> None:
     await _send(wire, ours)
-    theirs = await _receive(wire, Identity)
+    theirs = await _receive(wire, KvCompatibility)
     for name, value in ours.traits.items():
         if (other := theirs.traits.get(name, "nothing")) != value:
             raise PeerError(f"differs in its {name}: {other[:_MAX_SHOWN]!r} there, {value[:_MAX_SHOWN]!r} here")
@@ -113,11 +115,11 @@ async def _send(wire: Wire, value: object) -> None:
     await wire.send(Kind.HANDSHAKE, msgspec.msgpack.encode(value))
 
 
-async def _receive(wire: Wire, kind: type[T]) -> T:
+async def _receive(wire: Wire, message_type: type[T]) -> T:
     header = await wire.read_header()
     if header.kind != Kind.HANDSHAKE or header.size > _MAX_BYTES:
         raise NotAWorkerError(WRONG_PROTOCOL)
     try:
-        return msgspec.msgpack.decode((await wire.read(header.size)).data, type=kind)
+        return msgspec.msgpack.decode((await wire.read(header.size)).data, type=message_type)
     except (ValueError, RecursionError):
         raise NotAWorkerError(WRONG_PROTOCOL) from None

@@ -21,7 +21,7 @@ from headrace.features.disaggregation.transport.addresses import PeerAllowlist
 from headrace.features.disaggregation.transport.connection import PeerConnection, peer_timeout, timeout_error
 from headrace.features.disaggregation.transport.copies import PageReceiver, PageSender
 from headrace.features.disaggregation.transport.handshake import (
-    Identity,
+    KvCompatibility,
     NotAWorkerError,
     client_handshake,
     server_handshake,
@@ -31,18 +31,28 @@ from headrace.features.disaggregation.transport_events import ConnectionLost, Tr
 
 logger = logging.getLogger(__name__)
 
-MAX_HANDSHAKES: Final = 256  # connections still in the handshake; one more closes the oldest
-MAX_ACCEPTED: Final = 4096  # connections from decode workers; any more are closed
-_MAX_EVENTS: Final = 4096  # connections stall while the scheduler has this many events to take
+# The limit on connections that are still in the handshake. One more closes the oldest.
+MAX_HANDSHAKES: Final = 256
+# The limit on connections from decode workers. Any further ones are closed.
+MAX_ACCEPTED: Final = 4096
+# Connections stall while this many events are waiting for the scheduler.
+_MAX_EVENTS: Final = 4096
 _RETRY_SECONDS: Final = 0.05
 _FLUSH_SECONDS: Final = 2.0
 
 
 class TcpTransport:
+    """Implements `Transport` with an asyncio loop on a thread of its own.
+
+    The public methods run on the caller's thread, and hand their work to the loop through `_soon`. The loop reports
+    back by appending to `_events`, which the connector collects with `take_events`. Only a prefill worker has a
+    `listener`, and only a decode worker calls `connect`.
+    """
+
     def __init__(
         self,
         pools: KvStores,
-        identity: Callable[[], Identity],
+        identity: Callable[[], KvCompatibility],
         key: str | None,
         peers: PeerAllowlist,
         listener: socket.socket | None,
@@ -57,9 +67,9 @@ class TcpTransport:
         self._listener = listener
         self._numbers = itertools.count()
         self._connections: dict[int, PeerConnection] = {}
-        self._dial_tasks: dict[int, asyncio.Task[None]] = {}  # by connection, for those that `connect` opened
+        self._dial_tasks: dict[int, asyncio.Task[None]] = {}  # the task of each connection that `connect` opened
         self._timer: asyncio.TimerHandle | None = None
-        self._handshaking: dict[socket.socket, None] = {}  # oldest first
+        self._handshaking: dict[socket.socket, None] = {}  # the sockets in the handshake, the oldest first
         self._events: deque[TransportEvent] = deque()
         self._wake_needed = threading.Event()
         self._loop = asyncio.SelectorEventLoop()
@@ -115,7 +125,8 @@ class TcpTransport:
             self._listener.close()
 
     def _soon(self, work: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # the loop is closed
+        # A closed loop raises `RuntimeError`, and the work is then dropped.
+        with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(work)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -153,7 +164,8 @@ class TcpTransport:
     async def _stay_open(self) -> None:
         """Waits for `close`, then flushes the connections: a drained worker may still have a `TransferDone` queued."""
         await self._closing.wait()
-        for connection in list(self._connections.values()):  # the scheduler's thread may add one
+        # Iterate over a copy, because the scheduler's thread may add a connection.
+        for connection in list(self._connections.values()):
             connection.end()
         deadline = self._loop.time() + _FLUSH_SECONDS
         while self._connections and self._loop.time() < deadline:
@@ -178,13 +190,14 @@ class TcpTransport:
             lost = _as_peer_error(error)
             self._connections.pop(connection.number, None)
             if not self._closing.is_set():
-                logger.warning("%r", f"{name} {lost}")  # a client chose the host's name
+                # A client chose the host's name, so it is logged with escapes.
+                logger.warning("%r", f"{name} {lost}")
             await self._emit(ConnectionLost(connection.number, f"{name} {lost}.", lost.status))
 
     async def _dial(self, connection: PeerConnection, host: str, port: int) -> None:
         with ExitStack() as stack:
             async with peer_timeout():
-                wire = Wire(stack.enter_context(await self._peers.call(host, port)))
+                wire = Wire(stack.enter_context(await self._peers.connect(host, port)))
                 await client_handshake(wire, self._key, self._identity())
             await connection.run(wire)
 
@@ -192,7 +205,8 @@ class TcpTransport:
         while True:
             try:
                 sock, address = await self._loop.sock_accept(listener)
-            except OSError:  # such as too many open files
+            # The process may have too many open files, for example.
+            except OSError:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             self._spawn(self._serve(sock, f"The decode worker at {address[0]}"))
@@ -212,7 +226,8 @@ class TcpTransport:
     async def _handshake(self, sock: socket.socket, name: str) -> Wire | None:
         """Runs the handshake on an accepted socket. Returns None if it fails."""
         if len(self._handshaking) >= MAX_HANDSHAKES:
-            del self._handshaking[oldest := next(iter(self._handshaking))]
+            oldest = next(iter(self._handshaking))
+            del self._handshaking[oldest]
             with suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
         self._handshaking[sock] = None

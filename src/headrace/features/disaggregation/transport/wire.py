@@ -27,17 +27,20 @@ class Kind(IntEnum):
     HANDSHAKE = 1
     HEARTBEAT = 2
     MESSAGE = 3
-    PAGES = 4  # plus the index of the cache group, so this must stay the last kind
+    # A page frame's kind is `PAGES` plus the index of its cache group, so this must stay the last kind.
+    PAGES = 4
 
 
 class FrameHeader(NamedTuple):
     kind: int
     size: int
-    transfer: int  # `transfer` and `first` apply only to page frames
-    first: int
+    transfer: int  # the transfer's number, in a page frame
+    first: int  # the index in the transfer of a page frame's first page
 
 
 class Wire:
+    """Reads and writes the frames of one socket. Its counters tell the connection whether the peer is alive."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.bytes_read = 0
         self.frames_sent = 0

@@ -12,8 +12,10 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
-_FOR_EVER: Final = timedelta(days=1)  # the engine enforces the timeout, by killing this process
-_UNWRITTEN: Final = 0xFF  # two of these at the end of a float make a NaN that no arithmetic produces
+# The engine enforces the real timeout, by killing this process.
+_FOR_EVER: Final = timedelta(days=1)
+# A marker byte. Two of these at the end of a float make a NaN that no arithmetic produces.
+_UNWRITTEN: Final = 0xFF
 
 
 class _Group:
@@ -30,7 +32,8 @@ class _Group:
 
     def receive(self, size: int) -> memoryview:
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
-        data[-2:] = _UNWRITTEN  # Gloo silently accepts a message that is too short
+        # Gloo silently accepts a message that is too short, so mark the end of the buffer to detect one.
+        data[-2:] = _UNWRITTEN
         self._group.broadcast(data, 0).wait()
         if data[-2:].tolist() == [_UNWRITTEN] * 2:
             raise ValueError(f"a broadcast was shorter than the {size} bytes announced for it")
