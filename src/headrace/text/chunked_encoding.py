@@ -17,12 +17,14 @@ from headrace.utils.cancellation import check_cancelled
 
 MAX_CHUNK_CHARS: Final = 1 << 17
 _CHUNK_CHARS: Final = 1 << 14
-_MARGIN_CHARS: Final = 512  # The overlap is three of these: a lead-in, the part that is compared, and a lead-out.
+# Two chunks overlap by three margins. Their tokens are compared in the middle margin. The outer two keep that
+# comparison away from the cuts.
+_MARGIN_CHARS: Final = 512
 _LOOKAHEAD_CHARS: Final = 64
-# Start offsets to try. In repetitive text a chunk must align with the previous one, despite a prefix space or digit
-# grouping.
+# The offsets to try for the start of the next chunk. In repetitive text, a prefix space or the grouping of digits can
+# put a chunk's tokens out of step with the previous chunk's, and a small shift realigns them.
 _SHIFTS: Final = (0, 1, -1, 2, -2)
-# How a run of these is split can depend on what ends it, however far away that is.
+# How a run of whitespace or capitals is tokenized can depend on the character that ends it, however far away that is.
 _RUNS: Final = (re.compile(r"\s*"), re.compile(r"[A-Z]*"))
 
 
@@ -34,6 +36,8 @@ class _Token(NamedTuple):
 
 
 class _Chunk:
+    """The tokens of `text[start:end]` and of a little lookahead. All character offsets refer to the whole text."""
+
     def __init__(self, start: int, end: int, encoding: tokenizers.Encoding) -> None:
         self.start, self.end = start, end
         self.ids: list[int] = encoding.ids
@@ -41,17 +45,18 @@ class _Chunk:
 
     def index_at(self, position: int) -> int:
         """Returns the index of the first token that ends after `position`, an offset in the whole text."""
-        return bisect_right(range(len(self.ids)), position, key=lambda index: self.span(index)[1])
+        return bisect_right(range(len(self.ids)), position, key=lambda index: self.char_range(index)[1])
 
-    def span(self, index: int) -> tuple[int, int]:
+    def char_range(self, index: int) -> tuple[int, int]:
         start, end = self._encoding.token_to_chars(index) or (0, 0)
         return self.start + start, self.start + end
 
     def tokens_between(self, low: int, high: int) -> list[_Token]:
+        """Returns the tokens that overlap the characters from `low` to `high`, clipped to that range."""
         tokens = []
         word = self._encoding.token_to_word
         for index in range(self.index_at(low), len(self.ids)):
-            start, end = self.span(index)
+            start, end = self.char_range(index)
             if start >= high:
                 break
             starts_word = start > low and index > 0 and word(index) != word(index - 1)
@@ -60,21 +65,29 @@ class _Chunk:
 
 
 class ChunkedText:
+    """Tokenizes one text chunk by chunk, to the same ids as tokenizing it whole.
+
+    `ids` picks a boundary near the end of the current chunk, and looks for a next chunk that has the same tokens in the
+    margin after that boundary. If there is one, the current chunk supplies the tokens before the boundary, and the next
+    chunk takes over. Otherwise the current chunk doubles in size, up to `MAX_CHUNK_CHARS`.
+    """
+
     def __init__(self, backend: tokenizers.Tokenizer, text: str) -> None:
         self._text = text
         self._encode = lru_cache(maxsize=2)(lambda part: backend.encode_batch([part], add_special_tokens=False)[0])
         # Unigram chooses among all splits of a whole word, so agreement inside a word proves nothing.
         self._joins_inside_words = not isinstance(backend.model, tokenizers.models.Unigram)
+        # `_lookahead` remembers the last run that it measured, because one run may cover many chunks.
         self._run_start = self._run_end = self._run_last_newline = -1
 
     def ids(self) -> Iterator[list[int]]:
         """Yields the text's token ids one chunk at a time, without adding special tokens."""
-        chunk, taken = self._encode_chunk(0, _CHUNK_CHARS), 0
+        chunk, first_unyielded = self._encode_chunk(0, _CHUNK_CHARS), 0
         while chunk.end < len(self._text):
             boundary = chunk.end - 2 * _MARGIN_CHARS
             if next_chunk := self._next_chunk(chunk, boundary):
-                yield chunk.ids[taken : chunk.index_at(boundary)]
-                chunk, taken = next_chunk, next_chunk.index_at(boundary)
+                yield chunk.ids[first_unyielded : chunk.index_at(boundary)]
+                chunk, first_unyielded = next_chunk, next_chunk.index_at(boundary)
             elif (size := 2 * (chunk.end - chunk.start)) <= MAX_CHUNK_CHARS:
                 chunk = self._encode_chunk(chunk.start, size)
             else:
@@ -82,7 +95,7 @@ class ChunkedText:
                     f"Near character {boundary}, the text has a word that this tokenizer can read only as a whole. "
                     f"The limit for one is about {MAX_CHUNK_CHARS} characters."
                 )
-        yield chunk.ids[taken:]
+        yield chunk.ids[first_unyielded:]
 
     def _next_chunk(self, chunk: _Chunk, boundary: int) -> _Chunk | None:
         """Returns a next chunk that has the same tokens as `chunk` at `boundary`, or None if there is none."""
@@ -90,8 +103,9 @@ class ChunkedText:
         if expected and not self._joins_inside_words and not any(token.starts_word for token in expected):
             return None
         start = boundary - _MARGIN_CHARS
+        # Start on a token boundary of `chunk`, if there is one within a margin.
         if index := chunk.index_at(start):
-            start = max(chunk.span(index - 1)[1], start - _MARGIN_CHARS)
+            start = max(chunk.char_range(index - 1)[1], start - _MARGIN_CHARS)
         for shift in _SHIFTS:
             next_chunk = self._encode_chunk(start + shift, _CHUNK_CHARS)
             if next_chunk.tokens_between(boundary, boundary + _MARGIN_CHARS) == expected:
@@ -104,7 +118,11 @@ class ChunkedText:
         return _Chunk(start, end, self._encode(self._text[start:end] + self._lookahead(end)))
 
     def _lookahead(self, position: int) -> str:
-        """Returns the text just after `position`, shortening a run of whitespace or capitals that continues there."""
+        """Returns the text to append to a chunk that ends at `position`, so that its last tokens see what follows.
+
+        If a run of whitespace or capitals continues there, the rest of the run is left out, and the text after the run
+        is returned instead. One newline stands in for any line breaks in the part that is left out.
+        """
         text = self._text
         run = next((run for run in _RUNS if run.fullmatch(text, position - 1, position)), None)
         if run is None or position >= len(text):

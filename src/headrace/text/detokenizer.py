@@ -5,11 +5,16 @@ from itertools import islice
 
 from headrace.text.tokenizer import Tokenizer
 
-_LONGEST_UNFINISHED_CHARACTER = 3  # in bytes, so also in tokens
+# An unfinished UTF-8 character has at most three bytes, so it is spread over at most three tokens.
+_LONGEST_UNFINISHED_CHARACTER = 3
 
 
 class Detokenizer:
-    """Streams each token's bytes through a UTF-8 decoder, so the text cannot depend on how tokens are grouped."""
+    """Streams each token's bytes through a UTF-8 decoder, so the text cannot depend on how tokens are grouped.
+
+    The output continues `prompt`, and may complete a character that the prompt left unfinished. The special tokens in
+    `shown` appear in the text even with `skip_special_tokens`.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, shown: frozenset[int] = frozenset()
@@ -18,18 +23,21 @@ class Detokenizer:
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._shown = shown
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        tail = islice(filter(None, map(self._bytes, reversed(prompt))), _LONGEST_UNFINISHED_CHARACTER)
-        self._context: bytes | None = b"".join(reversed(list(tail)))  # None once the output has begun
+        newest_first = filter(None, map(self._bytes, reversed(prompt)))
+        tail = islice(newest_first, _LONGEST_UNFINISHED_CHARACTER)
+        # The last bytes of the prompt. This becomes None once the output has begun.
+        self._prompt_tail: bytes | None = b"".join(reversed(list(tail)))
 
     def push(self, tokens: list[int]) -> str:
         """Returns the characters that these tokens complete."""
         data = bytearray()
         for token in tokens:
             piece = self._bytes(token)
-            if piece and self._context is not None:
-                self._utf8.decode(self._context)  # keeps a character that the prompt left unfinished
-                piece = piece if self._context else self._tokenizer.first_token_bytes(token)
-                self._context = None
+            if piece and self._prompt_tail is not None:
+                # The decoded text is discarded, but the decoder keeps the bytes of an unfinished character.
+                self._utf8.decode(self._prompt_tail)
+                piece = piece if self._prompt_tail else self._tokenizer.first_token_bytes(token)
+                self._prompt_tail = None
             data += piece
         return self._utf8.decode(data)
 

@@ -21,7 +21,7 @@ def read_text(path: Path) -> str:
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     """Reads `tokenizer_config.json`. If that lists no added tokens, `special_tokens_map.json` overrides it."""
-    if folder.is_file():  # a GGUF file, which takes the place of a folder
+    if folder.is_file():  # A GGUF file takes the place of a folder.
         return GgufTokenizer(read_header(folder)).config()
     main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     config = read_object(main) if main.exists() else {}

@@ -6,21 +6,32 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 JSON_TYPES: Final = ("array", "boolean", "integer", "null", "number", "object", "string")
-_NAMES: Final = {list: "array", bool: "boolean", int: "integer", float: "number", dict: "object", str: "string"}
+_JSON_TYPE_NAMES: Final = {
+    list: "array",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    dict: "object",
+    str: "string",
+}
 
 
 def resolve(schema: Any, root: Schema) -> Any:
-    """Returns the target of a local `$ref`, or None if it has none. Any other schema is returned unchanged."""
+    """Follows one `$ref` of the form `#/...` within `root`, and returns None if that pointer leads nowhere.
+
+    Any other schema is returned unchanged, including one whose `$ref` is just `#`.
+    """
     match schema:
         case {"$ref": str(pointer)} if pointer.startswith("#/"):
             schema = root
             for step in unquote(pointer).split("/")[1:]:
+                # A JSON Pointer writes "/" as "~1", and "~" as "~0".
                 schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
     return schema
 
 
 def type_of(value: object) -> str:
-    return _NAMES.get(type(value), "null")
+    return _JSON_TYPE_NAMES.get(type(value), "null")
 
 
 def possible_types(schema: object, root: Schema) -> set[str]:

@@ -35,7 +35,7 @@ def choose_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
 def collect_eos_token_ids(model: ModelInfo, tokenizer: Tokenizer) -> frozenset[int]:
     """Returns the in-vocabulary ids that end generation, from the model's configs and from the tokenizer."""
     candidates = [*model.eos_token_ids, tokenizer.eos_token_id]
-    # some gpt-oss configs omit <|call|>
+    # gpt-oss ends an answer with <|return|> and a tool call with <|call|>, but some of its configs list only the first.
     if any(token is not None and tokenizer.token_text(token) == RETURN for token in candidates):
         candidates += (token for token in tokenizer.special_ids if tokenizer.token_text(token) == CALL)
     return frozenset(token for token in candidates if token is not None and 0 <= token < model.vocab_size)

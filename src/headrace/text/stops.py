@@ -11,51 +11,60 @@ from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 
 # RE2's worst case is the text's length times the program's size, so these two bound the work for one token.
-MAX_REGEX_MATCH: Final = 1024  # characters
-MAX_REGEX_PROGRAM: Final = 2048  # instructions, over all of a request's patterns
-MAX_REGEX_LENGTH: Final = 2048  # characters of one pattern
+MAX_REGEX_MATCH: Final = 1024  # the characters of earlier output that a pattern is searched in
+MAX_REGEX_PROGRAM: Final = 2048  # the compiled instructions of all of a request's patterns
+MAX_REGEX_LENGTH: Final = 2048  # the characters of one pattern
 
 
 class TextStopMatcher:
-    """Matches one request's stops. Offsets count characters of the `Detokenizer`'s text for the same tokens."""
+    """Detokenizes one request's output, and searches it for the request's stop strings and stop regexes.
+
+    Only the tail of the text is kept, as much as the longest possible match needs. A match's offsets still count from
+    the start of the output, in characters of a `Detokenizer`'s text for the same tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rule: StopRule) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt, rule.skip_special_tokens, rule.shown_tokens)
         self._strings = tuple(filter(None, rule.strings))
         self._regexes = {pattern: _compile(pattern) for pattern in rule.regexes}
-        self._resume = dict.fromkeys(rule.regexes, 0)  # every match that starts earlier has been reported
-        self._keep = max([MAX_REGEX_MATCH if rule.regexes else 1, *map(len, self._strings)])
+        # For each pattern, every match that starts before this offset has been reported already.
+        self._search_from = dict.fromkeys(rule.regexes, 0)
+        self._max_tail_chars = max([MAX_REGEX_MATCH if rule.regexes else 1, *map(len, self._strings)])
         self._tail = ""
-        self._dropped = 0  # characters before `_tail`
+        self._dropped_chars = 0  # the length of the text before `_tail`
 
     def feed(self, token: int) -> StopMatch | None:
+        """Adds a token, and returns the earliest match that ends in its text, if there is one."""
         new = self._detokenizer.push([token])
         if not new:
             return None
-        seen = len(self._tail)
+        old_chars = len(self._tail)
         text = self._tail + new
-        matches = [match for string in self._strings if (match := self._find_string(string, text, seen))]
-        matches += [match for pattern in self._regexes if (match := self._find_regex(pattern, text, seen))]
-        self._tail = text[-self._keep :]
-        self._dropped += len(text) - len(self._tail)
+        matches = [match for string in self._strings if (match := self._find_string(string, text, old_chars))]
+        matches += [match for pattern in self._regexes if (match := self._find_regex(pattern, text, old_chars))]
+        self._tail = text[-self._max_tail_chars :]
+        self._dropped_chars += len(text) - len(self._tail)
         return min(matches, key=lambda match: (match.start, match.end)) if matches else None
 
-    def _find_string(self, string: str, text: str, seen: int) -> StopMatch | None:
-        start = text.find(string, max(0, seen - len(string) + 1))
-        return StopMatch(string, self._dropped + start, self._dropped + start + len(string)) if start >= 0 else None
+    def _find_string(self, string: str, text: str, old_chars: int) -> StopMatch | None:
+        start = text.find(string, max(0, old_chars - len(string) + 1))
+        if start < 0:
+            return None
+        return StopMatch(string, self._dropped_chars + start, self._dropped_chars + start + len(string))
 
-    def _find_regex(self, pattern: str, text: str, seen: int) -> StopMatch | None:
+    def _find_regex(self, pattern: str, text: str, old_chars: int) -> StopMatch | None:
         # Once text has been dropped, the first character is only context, so that `^` cannot match there.
-        start = max(self._resume[pattern] - self._dropped, min(self._dropped, 1))
+        start = max(self._search_from[pattern] - self._dropped_chars, min(self._dropped_chars, 1))
         while found := self._regexes[pattern].search(text, start):
-            if found.end() > seen:
-                return StopMatch(pattern, self._dropped + found.start(), self._dropped + found.end())
+            if found.end() > old_chars:
+                return StopMatch(pattern, self._dropped_chars + found.start(), self._dropped_chars + found.end())
             start = max(found.end(), found.start() + 1)
-            self._resume[pattern] = self._dropped + start
+            self._search_from[pattern] = self._dropped_chars + start
         return None
 
 
 def check_stop_regexes(patterns: Iterable[str]) -> None:
+    """Raises `InvalidRequestError` if a pattern is invalid or matches empty text, or if the patterns exceed a limit."""
     program = 0
     for pattern in patterns:
         if len(pattern) > MAX_REGEX_LENGTH:

@@ -23,14 +23,17 @@ from headrace.text.files import named_tokens, read_model_type, read_text, read_t
 from headrace.utils.cancellation import check_cancelled
 
 _MAX_UNCHUNKED_CHARS: Final = 1 << 15  # A longer text is encoded in chunks.
-_DECODE_TOKENS: Final = 1 << 13  # per call to the library, which holds the GIL
-_STARTS_NO_CHAR: Final = re.compile(rb"[\x80-\xbf]|$")  # a token that starts no character
+# Decoding holds the GIL, so each call to the library gets about this many tokens.
+_DECODE_TOKENS: Final = 1 << 13
+# Matches the bytes of a token that is empty, or that begins in the middle of a UTF-8 character.
+_STARTS_NO_CHAR: Final = re.compile(rb"[\x80-\xbf]|$")
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # For these model types, transformers takes `tokenizer.json` as it is, whatever class the checkpoint declares.
-_SPLIT_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
+_PRETOKENIZED_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
 
-# Before version 5, transformers added BOS for these classes by `add_bos_token`, so their files may add none.
+# Before version 5, transformers let `add_bos_token` decide whether these classes add BOS. Their `tokenizer.json` may
+# therefore omit a BOS that the model expects.
 _BOS_BY_CONFIG: Final = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -44,7 +47,7 @@ class EncodedInput(Struct, frozen=True):
     """The tokens of one text or a pair, with their token type ids."""
 
     ids: list[int]
-    types: list[int]
+    types: list[int]  # the token type ids, which tell a BERT model which text of a pair a token belongs to
     parts: list[int | None]  # the index of each token's text; None for a special token that the tokenizer added
 
     def __len__(self) -> int:
@@ -52,7 +55,12 @@ class EncodedInput(Struct, frozen=True):
 
 
 class Tokenizer:
-    """Wraps a `tokenizers.Tokenizer`. Thread-safe. An id outside the vocabulary decodes to nothing."""
+    """Wraps a `tokenizers.Tokenizer` for use in a server. It is thread-safe.
+
+    Long inputs are encoded and decoded in parts, which bounds the memory that they take and the time that they hold the
+    GIL, and lets the caller cancel the work. The wrapper also gives each token's raw bytes, which streaming and
+    grammars need. An id outside the vocabulary decodes to nothing.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer, eos_token: str | None) -> None:
         self._backend = backend
@@ -63,7 +71,8 @@ class Tokenizer:
         self.added_tokens: dict[int, str] = {token: entry.content for token, entry in added.items()}
         normalizes = _changes_text(backend)
         normalized = (token for token, entry in added.items() if entry.normalized and normalizes)
-        self.normalized_ids: frozenset[int] = frozenset(normalized)  # added tokens that are found in normalized text
+        # The added tokens that the tokenizer looks for after it has normalized the text, and not before.
+        self.normalized_ids: frozenset[int] = frozenset(normalized)
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
 
@@ -74,7 +83,7 @@ class Tokenizer:
         return ids
 
     def encode_compact(self, text: str, add_special_tokens: bool = True) -> Sequence[int]:
-        """Like `encode`, but as an array. Every full garbage collection would walk a list of millions of ids."""
+        """Works like `encode`, but returns an array, which the garbage collector does not have to walk."""
         ids = array("i")
         for chunk in self._encode_chunks(text, add_special_tokens):
             ids.extend(chunk)
@@ -83,36 +92,45 @@ class Tokenizer:
     def encode_parts(self, texts: list[str]) -> EncodedInput:
         """Encodes one text or a pair, with the special tokens around them."""
         encoded = EncodedInput([], [], [])
-        for marker, kind, part in self._layout(len(texts)):
+        for marker, type_id, part in self._layout(len(texts)):
             ids = [marker] if part is None else self.encode(texts[part], add_special_tokens=False)
             encoded.ids.extend(ids)
-            encoded.types.extend([kind] * len(ids))
+            encoded.types.extend([type_id] * len(ids))
             encoded.parts.extend([part] * len(ids))
         return encoded
 
     def aliased_encoder(self, aliases: dict[int, str]) -> Callable[[str], list[int]]:
-        """Returns an encoder that matches these added tokens only by alias, and treats their usual text as plain."""
+        """Returns an encoder in which each added token of `aliases` is written as its alias.
+
+        The usual text of such a token is encoded as ordinary characters. A caller can so mix real control tokens with
+        untrusted text that spells them. The encoder uses a second tokenizer, and maps its ids back to this one's.
+        """
         model, added = self._backend.model, self._backend.get_added_tokens_decoder()
-        backend = tokenizers.Tokenizer(model)  # It shares the vocabulary, and so takes little memory.
+        backend = tokenizers.Tokenizer(model)  # Sharing the vocabulary makes the copy small.
         backend.normalizer, backend.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         for token, alias in aliases.items():
             added[token] = AddedToken(alias, lstrip=added[token].lstrip, rstrip=added[token].rstrip, normalized=False)
         backend.add_tokens(list(added.values()))
-        # The model's base vocabulary may also produce such a token. It is then encoded character by character.
-        unknown = {token.id for token in model.tokenize("\U0010fffd")}  # what it gives for a character that it lacks
+        # These are the ids that the model gives for a character that is not in its vocabulary.
+        unknown = {token.id for token in model.tokenize("\U0010fffd")}
+        # The base vocabulary may also produce an aliased token. That token is replaced with its single characters.
         replacements = {
             token: [each.id for char in piece for each in model.tokenize(char)]
             for token in aliases
             if (piece := model.id_to_token(token)) and token not in unknown
         }
+        # The second tokenizer may have numbered the added tokens differently, so map them back by their text.
         originals = {entry.content: token for token, entry in added.items()}
         replacements |= {
             token: [originals[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()
         }
         renamed = Tokenizer(backend, eos_token=None)
-        return lambda text: [
-            each for token in renamed.encode(text, False) for each in replacements.get(token, (token,))
-        ]
+
+        def encode(text: str) -> list[int]:
+            ids = renamed.encode(text, add_special_tokens=False)
+            return [each for token in ids for each in replacements.get(token, (token,))]
+
+        return encode
 
     def normalize(self, text: str) -> str:
         normalizer = self._backend.normalizer
@@ -122,11 +140,13 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
         texts: list[str] = []
-        lead: list[int] = []  # Decoders treat a text's first token differently, so later batches start with a filler.
+        # Decoders treat a text's first token differently. So each batch after the first is decoded behind a filler
+        # token, whose text is then cut off.
+        filler: list[int] = []
         for batch in self._batches(token for token in ids if 0 <= token < self.vocab_size and token not in skipped):
-            text = self._backend.decode(lead + batch, skip_special_tokens=False)
-            texts.append(text[len(self._backend.decode(lead, skip_special_tokens=False)) :] if lead else text)
-            lead = self._filler
+            text = self._backend.decode(filler + batch, skip_special_tokens=False)
+            texts.append(text[len(self._backend.decode(filler, skip_special_tokens=False)) :] if filler else text)
+            filler = self._filler
         return "".join(texts)
 
     def token_text(self, token: int) -> str:
@@ -163,8 +183,14 @@ class Tokenizer:
             # The batch call is the one that releases the GIL and skips offsets.
             yield self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return
-        for marker, _, part in self._layout(1) if add_special_tokens else [(0, 0, 0)]:
-            yield from [[marker]] if part is None else ChunkedText(self._backend, text).ids()
+        if not add_special_tokens:
+            yield from ChunkedText(self._backend, text).ids()
+            return
+        for marker, _, part in self._layout(1):
+            if part is None:
+                yield [marker]
+            else:
+                yield from ChunkedText(self._backend, text).ids()
 
     def _interned(self, ids: list[int]) -> list[int]:
         """Returns the ids as shared int objects, so that a list takes 8 bytes per token instead of 40."""
@@ -172,12 +198,16 @@ class Tokenizer:
         return [interned[token] for token in ids] if max(ids, default=0) < len(interned) else ids
 
     def _layout(self, texts: int) -> list[tuple[int, int, int | None]]:
-        """Returns (id, type id, text index) for each text and special token in order. A special token has no index."""
+        """Finds where the tokenizer puts its special tokens around one text or a pair, by encoding a sample.
+
+        Returns an entry of (token id, type id, text index) for each special token and each text, in order. A special
+        token's text index is None, and a text's token id has no meaning.
+        """
         (sample,) = self._backend.encode_batch_fast(["a" if texts == 1 else ("a", "a")])
         layout: list[tuple[int, int, int | None]] = []
-        for token, kind, part in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
+        for token, type_id, part in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
             if part is None or not layout or layout[-1][2] != part:
-                layout.append((token, kind, part))
+                layout.append((token, type_id, part))
         return layout
 
     def _batches(self, ids: Iterator[int]) -> Iterator[list[int]]:
@@ -192,6 +222,7 @@ class Tokenizer:
             batch = following[cut:] or list(islice(ids, _DECODE_TOKENS))
 
     def _decode_token(self, token: int, after: list[str]) -> bytes:
+        """Returns the bytes that `token` adds after the pieces in `after`, which are one character each."""
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.vocab_size else None
         if piece is None:
             return b""
@@ -243,15 +274,16 @@ def load_tokenizer(folder: str) -> Tokenizer:
 
 @lru_cache(maxsize=2)
 def _load(folder: Path, _modified_ns: int) -> Tokenizer:
+    """Loads a folder's tokenizer. `_modified_ns` is in the cache key, so that changed files are read again."""
     config, model_type = read_tokenizer_config(folder), read_model_type(folder)
     source = read_text(folder / "tokenizer.json")
     try:
         backend = tokenizers.Tokenizer.from_str(source)
-        if model_type not in _SPLIT_AS_SAVED:
-            _split_as_declared_class(backend, config)
+        if model_type not in _PRETOKENIZED_AS_SAVED:
+            _pretokenize_as_declared_class(backend, config)
         _add_configured_tokens(backend, config)
         _add_configured_bos(backend, config)
-    except Exception as error:  # the library raises plain `Exception`
+    except Exception as error:  # The library raises a plain `Exception`.
         raise LaunchError(f"Cannot load {folder / 'tokenizer.json'}: {error}") from None
     backend.no_truncation()
     backend.no_padding()
@@ -260,12 +292,12 @@ def _load(folder: Path, _modified_ns: int) -> Tokenizer:
 
 @lru_cache(maxsize=2)
 def _load_gguf(path: Path, _modified_ns: int) -> Tokenizer:
-    documents = GgufTokenizer(read_header(path))
+    gguf = GgufTokenizer(read_header(path))
     try:
-        backend = tokenizers.Tokenizer.from_buffer(documents.json())
+        backend = tokenizers.Tokenizer.from_buffer(gguf.json())
     except ValueError as error:
         raise damaged(path, str(error)) from None
-    return Tokenizer(backend, documents.config().get("eos_token"))
+    return Tokenizer(backend, gguf.config().get("eos_token"))
 
 
 def _changes_text(backend: tokenizers.Tokenizer) -> bool:
@@ -277,8 +309,8 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     return backend.decoder is not None and bool(backend.decoder.decode(["a", "Ġb"]) == "a b")
 
 
-def _split_as_declared_class(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Copies transformers, which pre-tokenizes GPT-2 and Llama by the declared class and not by `tokenizer.json`."""
+def _pretokenize_as_declared_class(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Sets the pre-tokenizer of GPT-2 and Llama from `tokenizer_class` and not `tokenizer.json`, like transformers."""
     declared = str(config.get("tokenizer_class")).removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if declared == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
@@ -304,7 +336,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
 
 
 def _add_configured_bos(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Adds BOS as SGLang does: unless `add_bos_token` is false. `add_eos_token` has no effect."""
+    """Makes the tokenizer add BOS unless `add_bos_token` is false, as in SGLang. `add_eos_token` has no effect."""
     declared, bos = str(config.get("tokenizer_class")).removesuffix("Fast"), named_tokens(config).get("bos_token")
     if declared not in _BOS_BY_CONFIG or config.get("add_bos_token") is False or bos is None:
         return

@@ -17,10 +17,12 @@ from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
 
 _FIRST_PLACEHOLDER: Final = 0xD801  # 0xD800 is `IMAGE_MARK`.
-_BLOCK_CHARS: Final = 1 << 16  # characters per string operation, because each one holds the GIL
+# A string operation holds the GIL, so long text is processed in blocks of this many characters.
+_BLOCK_CHARS: Final = 1 << 16
 _PUNCTUATION: Final = re.compile(r"[^\w\s]")
-_EDGES: Final = re.compile(r"^\W+|\W+$")
-_MARKER: Final = re.compile(r"[^\w\s].*[^\W\d_].*", re.DOTALL)  # excludes words, and runs of spaces or dashes
+_OUTER_PUNCTUATION: Final = re.compile(r"^\W+|\W+$")
+# A marker starts with punctuation and contains a letter. This excludes plain words, and runs of spaces or dashes.
+_MARKER: Final = re.compile(r"[^\w\s].*[^\W\d_].*", re.DOTALL)
 _PIPE_DELIMITED: Final = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+>")
 # The markers that a model writes inside its own turn, around its reasoning and its tool calls.
 _INSIDE_A_TURN: Final = re.compile(
@@ -29,6 +31,7 @@ _INSIDE_A_TURN: Final = re.compile(
     r"|<\|channel>$|<channel\|>$)",
     re.IGNORECASE,
 )
+# Matches any escape in the result of `repr`. The group holds the hex digits if the escape is a placeholder.
 _ESCAPED_PLACEHOLDER: Final = re.compile(r"\\(?:u(d[89ab][0-9a-f]{2})|.)")
 
 
@@ -44,7 +47,13 @@ class _Masked(str):
 
 
 class ControlTokens:
-    """Masks, unmasks and encodes one tokenizer's control tokens. Thread-safe."""
+    """Masks, unmasks and encodes one tokenizer's control tokens. It is thread-safe.
+
+    A caller masks the request with `mask` and `mask_message`, renders the chat template, and passes the prompt to
+    `encode`. Any control token that is still readable then is one that the template wrote, or a marker that an
+    assistant message may keep. `encode` swaps each of those for a random alias, restores the masked characters, and
+    uses a tokenizer that knows the control tokens only by their aliases.
+    """
 
     def __init__(self, tokenizer: Tokenizer, marker_text: str) -> None:
         """`marker_text` contains every marker that the template or the server may write.
@@ -62,11 +71,15 @@ class ControlTokens:
             or _is_template_marker(text, marker_text)
         }
         self._pattern = re.compile(_any_of(self._ids) if self._ids else "(?!)")
-        self._longest = max(map(len, self._ids), default=0)
-        self._edges = {found[at] for text in self._ids if (found := _PUNCTUATION.findall(text)) for at in (0, -1)}
-        self._words = [text for text in self._ids if not _PUNCTUATION.search(text)]
-        self._names = {_EDGES.sub("", text) for text in self._ids} - {""}
-        masked = sorted(self._edges | {text[0] for text in (*self._words, *self._names)})
+        self._max_token_chars = max(map(len, self._ids), default=0)
+        # The first and last punctuation marks of each control token, such as "<" and ">", are masked wherever they
+        # occur.
+        self._edge_chars = {found[at] for text in self._ids if (found := _PUNCTUATION.findall(text)) for at in (0, -1)}
+        # A control token with no punctuation is masked by its first character, and only where all of it occurs.
+        self._word_tokens = [text for text in self._ids if not _PUNCTUATION.search(text)]
+        # A bare name is a control token without its brackets, such as "im_end". `_mask_name` looks for these.
+        self._bare_names = {_OUTER_PUNCTUATION.sub("", text) for text in self._ids} - {""}
+        masked = sorted(self._edge_chars | {text[0] for text in (*self._word_tokens, *self._bare_names)})
         self._placeholders = {character: chr(_FIRST_PLACEHOLDER + index) for index, character in enumerate(masked)}
         self._assistant_markers = {
             self._mask_text(text): text for text in self._ids if _INSIDE_A_TURN.search(text) and text in marker_text
@@ -124,7 +137,7 @@ class ControlTokens:
 
     @cached_property
     def _replacements(self) -> dict[str, str]:
-        return {text: self._placeholders[text[0]] + text[1:] for text in (*self._edges, *self._words)}
+        return {text: self._placeholders[text[0]] + text[1:] for text in (*self._edge_chars, *self._word_tokens)}
 
     @cached_property
     def _encode_aliased(self) -> Callable[[str], list[int]]:
@@ -134,13 +147,16 @@ class ControlTokens:
         return f"{self._alias_prefix}{token};"
 
     def _mask_text(self, text: str) -> str:
-        if self._words:  # A control token that is a plain word could straddle two blocks.
+        if self._word_tokens:  # A control token that is a plain word could straddle two blocks.
             return _replace(text, self._replacements)
         return _by_block(text, lambda block: _replace(block, self._replacements))
 
     def _mask_name(self, name: Any) -> Any:
         """Masks a role or an argument name that would form a control token inside the template's own brackets."""
-        if not isinstance(name, str) or (core := _EDGES.sub("", name[: self._longest])) not in self._names:
+        if (
+            not isinstance(name, str)
+            or (core := _OUTER_PUNCTUATION.sub("", name[: self._max_token_chars])) not in self._bare_names
+        ):
             return name
         return _Masked(name.replace(core[0], self._placeholders[core[0]], 1))
 
@@ -150,29 +166,36 @@ class ControlTokens:
         return list(map(self._mask_keys, value)) if isinstance(value, list) else value
 
     def _find(self, text: str) -> Iterator[re.Match[str]]:
+        """Yields each control token in `text`. Blocks overlap, so that a token may cross the end of one."""
         done = 0
         for start in range(0, len(text), _BLOCK_CHARS):
             check_cancelled()
             end = start + _BLOCK_CHARS
-            for found in self._pattern.finditer(text, max(start, done), end + self._longest):
+            for found in self._pattern.finditer(text, max(start, done), end + self._max_token_chars):
                 if found.start() < end:
                     done = found.end()
                     yield found
 
     def _appear_when_normalized(self, text: str) -> bool:
-        """Returns whether the normalizer changes the control tokens in `text`, as it can by folding a lookalike."""
+        """Returns whether normalizing `text` changes its control tokens.
+
+        This can happen when the normalizer turns a lookalike character, such as a full-width "<", into the real one.
+        """
         if not self._any_normalized:
             return False
         for start in range(0, len(text), _BLOCK_CHARS):
             check_cancelled()
-            block = text[start : start + _BLOCK_CHARS + 4 * self._longest]
+            block = text[start : start + _BLOCK_CHARS + 4 * self._max_token_chars]
             if self._pattern.findall(self._tokenizer.normalize(block)) != self._pattern.findall(block):
                 return True
         return False
 
 
 def _is_template_marker(token: str, marker_text: str) -> bool:
-    """Returns whether the token or its counterpart occurs, since a template may write only one tag of a pair."""
+    """Returns whether the token is a marker in `marker_text`. Either tag of a pair counts for both.
+
+    A template may write only `<think>` or only `</think>`, and leave the other to the model.
+    """
     variants = (token, token.replace("</", "<"), token.replace("<", "</"))
     return bool(_MARKER.fullmatch(token)) and any(variant in marker_text for variant in variants)
 

@@ -14,7 +14,11 @@ class TaggedItem(NamedTuple):
 
 
 class TaggedConversation:
-    """A copy of a conversation in which each text, tool call and tool is replaced with a unique tag."""
+    """A copy of a conversation in which each text, tool call and tool is replaced with a unique tag.
+
+    The caller renders `messages` and `tools` with the chat template. A tag that is missing from the result shows that
+    the template drops that item.
+    """
 
     def __init__(self, normalized: list[Message], tools: list[dict[str, Any]] | None) -> None:
         self._items: list[TaggedItem] = []

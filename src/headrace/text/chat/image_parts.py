@@ -49,7 +49,10 @@ def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """Splits text into the content parts that templates expect. Each mark stays after its image, for `find_images`."""
+    """Splits text at its image marks, into the content parts that templates expect.
+
+    Each mark is kept as text right after its image part, so that `find_images` can find the image in the prompt.
+    """
     first, *later = content.split(IMAGE_MARK)
     parts = [{"type": "text", "text": first}] if first or not later else []
     for text in later:
@@ -66,4 +69,5 @@ def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
     markers = [piece.count(marker) for piece in pieces[:-1]]
     if len(markers) != count or not all(markers):
         raise InvalidRequestError(("The chat template does not show every image of ", Field("messages"), "."))
+    # The marker of an image is the last one before its mark.
     return "".join(pieces), [total - 1 for total in accumulate(markers)]

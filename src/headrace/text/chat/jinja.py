@@ -16,7 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.utils.cancellation import check_cancelled
 
-MAX_RENDER_SECONDS: Final = 5  # CPU time per render. Some templates are quadratic in the number of messages.
+# The CPU time that one render may take. Some templates are quadratic in the number of messages.
+MAX_RENDER_SECONDS: Final = 5
 
 _CHECK_EVERY_SECONDS: Final = 0.01
 _BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
@@ -28,7 +29,8 @@ class _RenderBudget:
         self._next_check = 0.0
 
     def check(self) -> None:
-        if (now := time.monotonic()) < self._next_check:  # This clock is much cheaper to read than the thread's.
+        # The monotonic clock is much cheaper to read than the thread's CPU clock, so it decides when to check.
+        if (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + _CHECK_EVERY_SECONDS
         check_cancelled()
@@ -80,6 +82,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def compile_template(source: str) -> Template:
+    """Compiles a template. Each loop iteration and macro call first checks the time limit of `render_budget`."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.filters["check_budget"] = _check_budget

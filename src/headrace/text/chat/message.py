@@ -32,11 +32,9 @@ def with_arguments_as_text(normalized: Message) -> Message:
         arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
         return call | {"type": "function", "function": function | {"arguments": arguments}}
 
-    return (
-        normalized | {"tool_calls": list(map(as_text, normalized["tool_calls"]))}
-        if "tool_calls" in normalized
-        else normalized
-    )
+    if "tool_calls" not in normalized:
+        return normalized
+    return normalized | {"tool_calls": list(map(as_text, normalized["tool_calls"]))}
 
 
 def _normalize_message(message: Any, where: str) -> Message:
@@ -45,7 +43,8 @@ def _normalize_message(message: Any, where: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise _invalid(f"{where} must be an object with a role")
     normalized = {key: value for key, value in message.items() if value is not None}
-    if normalized["role"] == "user" and "content" not in normalized:  # a misspelt key must not ask an empty question
+    # Without this check, a misspelt `content` key would silently ask the model an empty question.
+    if normalized["role"] == "user" and "content" not in normalized:
         raise _invalid(f"{where} is a user's message with no content")
     normalized["content"] = _normalize_content(normalized.get("content", ""), f"{where}.content")
     if "audio" in normalized:
@@ -70,6 +69,7 @@ def _normalize_message(message: Any, where: str) -> Message:
         normalized["tool_calls"] = [
             _normalize_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
         ]
+    # Templates look for earlier reasoning under different keys, so it is supplied under both common ones.
     if key := next((key for key in _REASONING_KEYS if key in normalized), None):
         normalized = {"reasoning_content": normalized[key], "thinking": normalized[key]} | normalized
     return normalized
@@ -87,6 +87,7 @@ def _normalize_content(content: Any, where: str) -> str:
             raise _invalid(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
         if not isinstance(part.get("text"), str):
             raise _invalid(f"{where}[{index}].text must be a string")
+    # Adjacent text parts are joined with a newline, but nothing is put next to an image.
     runs = groupby((part["text"] for part in content), lambda text: text == IMAGE_MARK)
     return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 
@@ -99,7 +100,9 @@ def _normalize_call(call: Any, where: str) -> dict[str, Any]:
         return call
     arguments = function["arguments"]
     try:
-        while isinstance(arguments, str):  # Some clients encode twice. Text decoded after masking would escape it.
+        # Some clients encode the arguments twice. They must be fully decoded now, because text that is decoded after
+        # control tokens have been masked could contain new ones.
+        while isinstance(arguments, str):
             arguments = msgspec.json.decode(arguments.strip() or "{}")
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise _invalid(f"{where}.function.arguments is not JSON: {error}") from None

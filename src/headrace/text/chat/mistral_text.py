@@ -12,10 +12,13 @@ from typing import Final
 from headrace.text.chat.message import Message
 
 _TAG: Final = secrets.token_hex(8)
+# Group 1 is the opening of a list of calls, if the tag directly follows one. Group 2 is the message's index.
 _TAGGED_CALL: Final = re.compile(rf'(\[TOOL_CALLS\] ?(?:\[\{{"name": ")?)?{_TAG}(\d+)_')
 
 
 def render_with_text_at_calls(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
+    """Renders the messages with their first calls tagged, then removes each tag and puts the text before its call."""
+
     def restore(found: re.Match[str]) -> str:
         return messages[int(found[2])]["content"] + found[1] if found[1] else ""
 

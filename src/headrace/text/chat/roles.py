@@ -24,14 +24,18 @@ class RoleAdapter:
         self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
     def fit(self, messages: list[Message], one_system: bool = False, no_system: bool = False) -> list[Message]:
-        """Rewrites normalized messages. The options are for a template that was seen to drop a system message."""
+        """Rewrites normalized messages into a sequence of roles that the template accepts.
+
+        The options are for a template that was seen to drop a system message. `one_system` keeps a system message only
+        at the start, and `no_system` turns that one into user text too.
+        """
         if not self._knows_developer or one_system or no_system:
             messages = _replace_role(messages, "developer", "system")
         if not self._writes_late_system or one_system or no_system:
             messages = _without_late_system(messages)
         if self._refuses_system or no_system:
-            return _alternating(_replace_role(messages, "system", "user"))
-        return _alternating(messages) if self._must_alternate else messages
+            return _merge_same_roles(_replace_role(messages, "system", "user"))
+        return _merge_same_roles(messages) if self._must_alternate else messages
 
 
 def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
@@ -43,7 +47,7 @@ def _replace_role(messages: list[Message], old: str, new: str) -> list[Message]:
     return [each | {"role": new} if each["role"] == old else each for each in messages]
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
+def _merge_same_roles(messages: list[Message]) -> list[Message]:
     """Merges adjacent messages of the same role into one, which keeps the tool calls of the last."""
     turns: list[list[Message]] = []
     for message in messages:

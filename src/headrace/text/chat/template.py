@@ -16,7 +16,8 @@ from headrace.text.files import named_tokens, read_text, read_tokenizer_config
 
 log = logging.getLogger(__name__)
 
-# Appended to a message that is to be continued. If its space is gone afterwards, the template trims content.
+# This is appended to a message that is to be continued, and the prompt is cut where it appears. If its final space is
+# missing from the prompt, the template trims messages, so the text before the cut is trimmed too.
 _CONTINUE_MARK: Final = "HEADRACE_CONTINUES_HERE "
 _PROBE_TOOL: Final = {
     "name": "probe_name",
@@ -31,12 +32,21 @@ class _NamedTemplate(msgspec.Struct):
 
 
 class ChatTemplate:
+    """A checkpoint's compiled chat templates, which render messages into a prompt.
+
+    `sources` maps a name to Jinja source. The template named "tool_use" serves requests with tools, if there is one,
+    and "default" serves the others. `special_tokens` holds template variables such as `bos_token`, and `images` says
+    whether the model takes images.
+    """
+
     def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], images: bool = False) -> None:
         self._templates = _compile(sources)
-        self.source = "".join(sources[name] for name in self._templates)  # searched to detect the model's formats
+        # Other modules search this text to detect the model's tool-call and reasoning formats.
+        self.source = "".join(sources[name] for name in self._templates)
         self._special_tokens = special_tokens
         self._images = images
-        self._always_parts = False  # `_shows_strings` renders, and so reads this attribute.
+        # `_shows_strings` renders a message, which reads this attribute, so it needs a value first.
+        self._always_parts = False
         self._always_parts = images and not self._shows_strings()
 
     def render(
@@ -58,9 +68,10 @@ class ChatTemplate:
             normalized = list(map(with_arguments_as_text, normalized))
         if continue_final_message:
             normalized[-1]["content"] += _CONTINUE_MARK
-        for message in normalized if self._images else ():
-            if self._always_parts or IMAGE_MARK in message["content"]:
-                message["content"] = as_parts(message["content"])
+        if self._images:
+            for message in normalized:
+                if self._always_parts or IMAGE_MARK in message["content"]:
+                    message["content"] = as_parts(message["content"])
         request = {
             "messages": normalized,
             "tools": tools or None,
@@ -73,8 +84,8 @@ class ChatTemplate:
                 prompt = template.render({"documents": None} | self._special_tokens | (template_kwargs or {}) | request)
         except TemplateTooSlowError:
             raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            cause = str(error).encode(errors="ignore").decode()  # drops image marks and placeholders
+        except Exception as error:  # A template is a program, and can fail in any way.
+            cause = str(error).encode(errors="ignore").decode()  # This drops image marks and placeholders.
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
@@ -111,7 +122,11 @@ class ChatTemplate:
 
 
 def load_chat_template(folder: str, override: str | None, images: bool = False, bare: bool = False) -> ChatTemplate:
-    """Loads `override`, or else the checkpoint's template. If that is missing or broken, only chat is disabled."""
+    """Loads the template in the file `override`, or else the checkpoint's.
+
+    A bad `override` stops the launch. If the checkpoint's template is missing or broken, only chat is disabled. With
+    `bare`, a checkpoint that has no template gets `BARE_TEMPLATE`.
+    """
     config = read_tokenizer_config(Path(folder))
     if override is not None:
         try:
@@ -139,7 +154,7 @@ def _checkpoint_sources(folder: Path, config: dict[str, Any], images: bool) -> d
         files["default"] = main
     if files:
         return {name: read_text(path) for name, path in files.items()}
-    # This file belongs to a processor, so for a text model the tokenizer's own template comes first.
+    # `chat_template.json` belongs to an image processor, so a text model prefers the tokenizer's own template.
     if (images or not config.get("chat_template")) and (legacy := folder / "chat_template.json").exists():
         config = read_object(legacy)
     return _configured_sources(config)

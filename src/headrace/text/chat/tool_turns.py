@@ -42,20 +42,25 @@ _PROBE: Final[list[Message]] = [
 class TemplateRepair(Flag):
     """Workarounds for a template that drops part of a conversation, the least invasive first."""
 
-    ONE_SYSTEM = auto()
-    NO_SYSTEM = auto()
-    ONE_CALL_EACH = auto()
-    TEXT_AT_MISTRAL_CALLS = auto()
-    TEXT_BEFORE_CALLS = auto()
-    TOOLS_AS_TEXT = auto()
-    CALLS_AS_TEXT = auto()
+    ONE_SYSTEM = auto()  # Keep a system message only at the start.
+    NO_SYSTEM = auto()  # Turn system messages into user text.
+    ONE_CALL_EACH = auto()  # Give each tool call a turn of its own.
+    TEXT_AT_MISTRAL_CALLS = auto()  # Insert a message's text into the prompt, as `mistral_text` does.
+    TEXT_BEFORE_CALLS = auto()  # Give the text beside a tool call a message of its own.
+    TOOLS_AS_TEXT = auto()  # Describe the tools in the first message.
+    CALLS_AS_TEXT = auto()  # Write earlier calls and their results as message text.
 
 
 _NO_REPAIR: Final = TemplateRepair(0)
 
 
 class ToolMessageAdapter:
-    """Probes a template once for its tool support, and rewrites conversations to suit it."""
+    """Probes a template once for its tool support, and rewrites conversations to suit it.
+
+    If the template does not list tools, the adapter describes them in the first message. If it does not write earlier
+    tool calls, the adapter writes them as text in `tool_format`, and turns their results into user messages. The caller
+    passes `repairs` when it finds that the template still drops something.
+    """
 
     def __init__(self, template: ChatTemplate, tool_format: ToolFormat) -> None:
         self._tool_format = tool_format
@@ -82,11 +87,9 @@ class ToolMessageAdapter:
         fitted = self._roles.fit(fitted, TemplateRepair.ONE_SYSTEM in repairs, TemplateRepair.NO_SYSTEM in repairs)
         if tools and fitted and (not self.lists_tools or TemplateRepair.TOOLS_AS_TEXT in repairs):
             self._describe(tools, fitted[0], writes_calls)
-        return (
-            one_call_each(fitted)
-            if self._tool_format.name == "llama3" or TemplateRepair.ONE_CALL_EACH in repairs
-            else fitted
-        )
+        if self._tool_format.name == "llama3" or TemplateRepair.ONE_CALL_EACH in repairs:
+            return one_call_each(fitted)
+        return fitted
 
     def _calls_as_text(self, messages: list[Message]) -> list[Message]:
         fitted: list[Message] = []
@@ -118,7 +121,7 @@ class ToolMessageAdapter:
 def one_call_each(messages: list[Message]) -> list[Message]:
     """Gives each tool call its own turn, followed by its result, for templates without parallel calls."""
     split: list[Message] = []
-    waiting: dict[str, deque[Message]] = {}  # calls whose result has not come yet, by id
+    waiting: dict[str, deque[Message]] = {}  # the turns of the calls that have no result yet, by call id
     for message in messages:
         if message["role"] == "tool" and (turns := waiting.get(str(message.get("tool_call_id")))):
             split.append(turns.popleft())
@@ -147,9 +150,9 @@ def _shorten_ids(message: Message) -> None:
 
     def short(call_id: object) -> str:
         text = str(call_id)
-        return (
-            text if _MISTRAL_ID.fullmatch(text) else hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:9]
-        )
+        if _MISTRAL_ID.fullmatch(text):
+            return text
+        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:9]
 
     if "tool_call_id" in message:
         message["tool_call_id"] = short(message["tool_call_id"])

@@ -1,1 +1,7 @@
-"""Constrained decoding. Every grammar dialect is parsed into one tree, which llguidance turns into token masks."""
+"""Constrained decoding, which limits each sampled token to those that a grammar allows.
+
+`compiler` compiles grammars on background threads. Every dialect is first parsed into the nodes of `tree`, by `schema`,
+`regex`, `ebnf`, `tags` or `tools`. `lark` writes that tree in llguidance's input language, and `trial` compiles it once
+in a subprocess to check that this is safe. `matcher` then compiles it in the server, and computes each request's token
+masks.
+"""

@@ -20,30 +20,32 @@ _ANNOTATIONS: Final = frozenset(
     ("$schema", "$id", "$comment", "title", "description", "examples", "default", "deprecated")
 )
 _SUPPORTED: Final = _ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
-_OTHER_REFERENCE: Final = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_REF_OUTSIDE_DEFS: Final = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _XML_END: Final = f"\n{xml.PARAMETER_CLOSE}\n"
 
 
 class _Syntax(Struct, frozen=True):
-    call: str  # the syntax's name in error messages
-    argument: Callable[[Node, object, Schema], Node]  # takes the name, its schema and the root schema
+    description: str  # the syntax's name in error messages
+    # Builds the node for one argument from the node for its name, its schema and the root schema.
+    argument: Callable[[Node, object, Schema], Node]
     separator: str
 
 
 def keyword_arguments(schema: Schema) -> Node:
     """Returns a grammar for `name=value, ...`, with JSON values."""
-    return _arguments(schema, _Syntax("a pythonic call", _keyword, ", "))
+    return _arguments(schema, _Syntax("a pythonic call", _keyword_argument, ", "))
 
 
 def xml_arguments(schema: Schema) -> Node:
-    return _arguments(schema, _Syntax("an XML call", _parameter, ""))
+    """Returns a grammar for a series of `<parameter=name>` elements."""
+    return _arguments(schema, _Syntax("an XML call", _xml_argument, ""))
 
 
 def _arguments(schema: Schema, syntax: _Syntax) -> Node:
     if unknown := sorted(schema.keys() - _SUPPORTED):
-        raise GrammarError(f"{syntax.call} cannot enforce `{unknown[0]}` at the top of `parameters`")
-    if _OTHER_REFERENCE.search(json.dumps(schema)):
-        raise GrammarError(f"in {syntax.call}, a `$ref` must point into `$defs`")
+        raise GrammarError(f"{syntax.description} cannot enforce `{unknown[0]}` at the top of `parameters`")
+    if _REF_OUTSIDE_DEFS.search(json.dumps(schema)):
+        raise GrammarError(f"in {syntax.description}, a `$ref` must point into `$defs`")
     listed, required = schema.get("properties", {}), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or not all(isinstance(x, str) for x in required):
         raise GrammarError("`properties` must be an object, and `required` a list of names")
@@ -55,13 +57,14 @@ def _arguments(schema: Schema, syntax: _Syntax) -> Node:
 
 
 def _in_order(listed: dict[str, Any], required: set[str], root: Schema, syntax: _Syntax) -> Node:
-    # Built from the last argument backwards. `first` matches the remaining arguments when none has been written yet,
-    # and `later` matches them when a separator must come first.
+    """Returns a node for the listed arguments in their order, in which those that are not required may be absent."""
+    # The loop goes from the last argument backwards. `first` matches the remaining arguments when none has been
+    # written yet, and `later` matches them when a separator must come first.
     first: Node = Concat([])
     later: Node = Concat([])
     for name, schema in reversed(listed.items()):
         if not name or not NAME.fullmatch(name):
-            raise GrammarError(f"the parameter {name[:80]!r} cannot be a keyword of {syntax.call}")
+            raise GrammarError(f"the parameter {name[:80]!r} cannot be a keyword of {syntax.description}")
         present = Rule(Concat([syntax.argument(literal(name), schema, root), later]))
         separated = Concat([literal(syntax.separator), present])
         first = present if name in required else Rule(Alternatives([present, first]))
@@ -69,7 +72,7 @@ def _in_order(listed: dict[str, Any], required: set[str], root: Schema, syntax: 
     return first
 
 
-def _keyword(name: Node, schema: object, root: Schema) -> Node:
+def _keyword_argument(name: Node, schema: object, root: Schema) -> Node:
     return Concat([Concat([name, literal("=")]), _json_value(schema, root)])
 
 
@@ -81,7 +84,7 @@ def _json_value(schema: object, root: Schema) -> Node:
     return read_schema(schema)
 
 
-def _parameter(name: Node, schema: object, root: Schema) -> Node:
+def _xml_argument(name: Node, schema: object, root: Schema) -> Node:
     opening, types = Concat([literal(xml.PARAMETER_OPEN), name, literal(">\n")]), possible_types(schema, root)
     if "string" not in types:
         return Concat([opening, _json_value(schema, root), literal(_XML_END)])
@@ -89,6 +92,7 @@ def _parameter(name: Node, schema: object, root: Schema) -> Node:
         return Concat([opening, FreeText((), xml.PARAMETER_CLOSE, lazy=True), literal("\n")])
     values = _listed_values(schema, root)
     texts = list(map(xml.format_value, values))
+    # Each value must parse back to itself, and none may contain what could be the start of a tag.
     if not values or [xml.parse_value(text, types) for text in texts] != values or "<" in "".join(texts):
         raise GrammarError("an XML call cannot enforce this kind of string")
     return Concat([opening, choice([literal(text + _XML_END) for text in texts])])
@@ -104,8 +108,8 @@ def _listed_values(schema: object, root: Schema) -> list[object]:
     values: list[object] = []
     for branch in _branches(schema, root):
         listed = branch.get("enum", [branch.get("const")])
-        is_list = branch.keys() - {"type"} in ({"enum"}, {"const"}) or branch == {"type": "null"}
-        if not is_list or not isinstance(listed, list):
+        is_enumeration = branch.keys() - {"type"} in ({"enum"}, {"const"}) or branch == {"type": "null"}
+        if not is_enumeration or not isinstance(listed, list):
             return []
         types = possible_types({"type": branch["type"]} if "type" in branch else True, root)
         values += (value for value in listed if type_of(value) in types)

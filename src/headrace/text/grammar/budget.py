@@ -25,7 +25,7 @@ def translating() -> Iterator[None]:
 
 
 def spend(nbytes: int) -> None:
-    """Charges the current translation's budget. Raises if that is exceeded, or if the translation was cancelled."""
+    """Adds `nbytes` to the current translation's total. Raises if it exceeds the budget, or the work was cancelled."""
     check_cancelled()
     if (spent := _spent.get()) is not None:
         _spent.set(spent + nbytes)

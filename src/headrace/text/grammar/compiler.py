@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 
 MAX_CACHED: Final = 256
 MAX_CACHED_BYTES: Final = 128 << 20
-MAX_LIVE_BYTES: Final = 1 << 30  # total for the compiled grammars that requests or the cache hold
-THREADS: Final = 2  # so that one slow grammar holds up no other
-COMPILE_SECONDS: Final = 60.0  # from when a thread takes the grammar
+# The limit on all compiled grammars that requests or the cache still hold.
+MAX_LIVE_BYTES: Final = 1 << 30
+THREADS: Final = 2  # With two threads, one slow grammar does not hold up the others.
+COMPILE_SECONDS: Final = 60.0  # The time limit starts when a thread takes the grammar.
 _IDLE_SECONDS: Final = 2.0
 
 
@@ -44,11 +45,17 @@ class _Compiled(Struct, frozen=True):
         return matcher
 
 
-_Outcome: TypeAlias = _Compiled | MessageParts  # the latter is the error message of an invalid grammar
+# The result of a compilation. For an invalid grammar it is the error message, which is cached too.
+_Outcome: TypeAlias = _Compiled | MessageParts
 
 
 class GrammarCompiler:
-    """Compiles each distinct grammar once, and gives each request its own constraint. Thread-safe."""
+    """Compiles each distinct grammar once, and gives each request its own constraint. It is thread-safe.
+
+    A grammar that is not in the cache becomes a job in a `CompileQueue`, and all requests for it wait on that job. Up
+    to `THREADS` threads start on demand, and exit when the queue is empty. A job is cancelled once the futures of all
+    its requests have been cancelled.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._model = tokenizer, vocab_size, eos_token_ids
@@ -57,9 +64,11 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._cache: Lru[Grammar, _Outcome] = Lru(MAX_CACHED_BYTES, MAX_CACHED)
         self._jobs = CompileQueue()
-        self._threads = 0
+        self._num_threads = 0
         self._live_bytes = 0
-        self._freed: SimpleQueue[int] = SimpleQueue()  # finalizers run anywhere, so they must not take the lock
+        # The sizes of grammars that have been freed. A finalizer can run in a thread that holds `_lock`, so it reports
+        # here instead of updating `_live_bytes` itself.
+        self._freed: SimpleQueue[int] = SimpleQueue()
 
     def compile(self, grammar: Grammar, call: str = "") -> Future[Constraint]:
         """Returns a future without blocking. An invalid grammar fails it with an `InvalidRequestError`.
@@ -79,9 +88,10 @@ class GrammarCompiler:
     def warm_up_when_idle(self, activity: Callable[[], object]) -> Callable[[], None]:
         """Indexes the vocabulary once the server is idle. Returns a function that cancels the warm-up.
 
-        llguidance holds the GIL meanwhile, for 0.15 s with 49,000 tokens. At launch that would delay the first token,
-        and at the first grammar it would stall every stream. `activity` returns None while any request is live, and
-        otherwise a value that changes with each request.
+        Indexing holds the GIL, for 0.15 s with 49,000 tokens. Doing it at launch would delay the first token, and doing
+        it for the first grammar would stall every stream.
+
+        `activity` returns None while any request is live, and otherwise a value that changes with each request.
         """
         cancelled = threading.Event()
 
@@ -89,7 +99,7 @@ class GrammarCompiler:
             before = activity()
             while not cancelled.wait(_IDLE_SECONDS) and self._vocabulary is None:
                 if (now := activity()) is not None and now == before:
-                    with suppress(GrammarError):  # The first grammar will report it.
+                    with suppress(GrammarError):  # The first request with a grammar will get this error.
                         self._load_vocabulary()
                     return
                 before = now
@@ -98,11 +108,11 @@ class GrammarCompiler:
         return cancelled.set
 
     def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, requested: Grammar) -> None:
-        if grammar not in self._jobs and self._threads < THREADS:
+        if grammar not in self._jobs and self._num_threads < THREADS:
             try:
                 self._start_thread()
-            except RuntimeError as error:  # out of threads, which must not stop the engine
-                if not self._threads:
+            except RuntimeError as error:  # Running out of threads must not stop the engine.
+                if not self._num_threads:
                     waiter.set_exception(error)
                     return
         job = self._jobs.join(grammar, call)
@@ -111,7 +121,7 @@ class GrammarCompiler:
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="headrace-grammar", daemon=True).start()
-        self._threads += 1
+        self._num_threads += 1
 
     def _remove_if_cancelled(self, job: CompileJob, waiter: Waiter) -> None:
         if not waiter.cancelled():
@@ -129,7 +139,7 @@ class GrammarCompiler:
             try:
                 deadline.start()
                 outcome: _Outcome | Exception = run_cancellable(partial(self._compile, job.grammar), job.closed)
-            except BaseException as error:  # neither a cancellation nor a panic in Rust is an `Exception`
+            except BaseException as error:  # Neither a cancellation nor a panic in Rust is an `Exception`.
                 outcome = error if isinstance(error, Exception) else RuntimeError(str(error))
             deadline.cancel()
             self._finish(job, outcome)
@@ -138,7 +148,7 @@ class GrammarCompiler:
         with self._lock:
             job = self._jobs.start_next()
             if job is None:
-                self._threads -= 1
+                self._num_threads -= 1
             return job
 
     def _finish(self, job: CompileJob, outcome: _Outcome | Exception) -> None:
@@ -163,7 +173,10 @@ class GrammarCompiler:
             return invalid_grammar(grammar.kind, error).parts
 
     def _track_memory(self, compiled: "CompiledGrammar") -> None:
-        """Counts a grammar against the memory limit until it is freed. Each queued request can hold a large one."""
+        """Counts a grammar against `MAX_LIVE_BYTES` until it is freed.
+
+        The cache's limit is not enough, because every queued request can keep a different large grammar alive.
+        """
         with self._lock:
             while not self._freed.empty():
                 self._live_bytes -= self._freed.get()

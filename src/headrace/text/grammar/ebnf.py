@@ -32,6 +32,7 @@ _SYNTAX_ERRORS: Final = {
 
 
 def read_ebnf(text: str) -> Node:
+    """Returns the tree of the `root` rule. A rule stays a `Rule` node only if it leads to a cycle."""
     parser = _EbnfParser(text)
     bodies = parser.read()
     if "root" not in bodies:
@@ -52,6 +53,8 @@ def read_ebnf(text: str) -> Node:
 
 
 class _EbnfParser:
+    """A recursive-descent parser. `rules` gets an empty `Rule` for each name when it is first mentioned."""
+
     def __init__(self, text: str) -> None:
         self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Concat([])))
         self._tokens = (token for token in _TOKEN.finditer(text) if token.lastgroup != "space")
@@ -88,10 +91,10 @@ class _EbnfParser:
             case "name", name:
                 return self.rules[name]
             case "string", _:
-                codes = map(self._code, re.findall(_CHAR, token["string"]))
-                return concat([chars([(code, code)]) for code in codes])
+                code_points = map(self._code_point, re.findall(_CHAR, token["string"]))
+                return concat([chars([(code, code)]) for code in code_points])
             case "class", _:
-                return self._class(token["class"])
+                return self._char_class(token["class"])
             case _, ".":
                 return chars([], negated=True)
             case _, "(":
@@ -102,16 +105,17 @@ class _EbnfParser:
                 return group
         raise self._unexpected()
 
-    def _class(self, members: str) -> Chars:
+    def _char_class(self, members: str) -> Chars:
         ranges = []
         for first, last in re.findall(f"({_CHAR})(?:-({_CHAR}))?", members.removeprefix("^")):
-            low, high = self._code(first), self._code(last or first)
+            low, high = self._code_point(first), self._code_point(last or first)
             if low > high:
                 raise self._error(f"the range `{first}-{last}` runs backwards")
             ranges.append((low, high))
         return chars(ranges, negated=members.startswith("^"))
 
-    def _code(self, char: str) -> int:
+    def _code_point(self, char: str) -> int:
+        # Only the hexadecimal escapes, such as `\x41`, are longer than two characters.
         if len(char) > 2 and (code := int(char[2:], 16)) <= sys.maxunicode:
             return code
         if len(char) == 1 or not char[1].isalnum():
@@ -137,7 +141,11 @@ def _repeat(item: Node, token: str) -> Repeat:
 
 
 def _fixed_point(rules: list[Rule], holds: Callable[[Node, dict[Rule, None]], bool]) -> dict[Rule, None]:
-    """Returns the rules for which `holds(body, rules found so far)` eventually becomes true, in the order found."""
+    """Returns the rules for which `holds(body, rules found so far)` eventually becomes true, in the order found.
+
+    The result is a dict used as an ordered set. After the first round, a rule is tested again only if it uses a rule
+    that has just been found.
+    """
     users = defaultdict(list)
     for rule in rules:
         for used in dict.fromkeys(_rules_in(rule.body)):

@@ -16,29 +16,27 @@ class CompileJob:
         self.grammar = grammar
         self.waiters: dict[Waiter, Grammar] = {}  # each waiter's grammar as requested, with its reasoning settings
         self.calls: set[str] = set()  # the API calls in whose queues the job waits
-        self.started_by: str | None = None  # the API call in whose turn it started
-        self.closed = threading.Event()
+        self.started_by: str | None = None  # the API call whose queue it was taken from; None until it starts
+        self.closed = threading.Event()  # Setting this cancels the compilation, if it is still running.
 
 
 class CompileQueue:
     """Serves API calls round-robin, so a call with many grammars delays another by at most one compilation.
 
-    Not thread-safe.
+    Each API call has its own queue of jobs. A grammar that several calls need is one job in all of their queues, and
+    runs when the first of them reaches it. The class is not thread-safe.
     """
 
     def __init__(self) -> None:
         self._open: dict[Grammar, CompileJob] = {}
         self._queues: OrderedDict[str, OrderedDict[CompileJob, None]] = OrderedDict()
-        self._running: Counter[str] = Counter()
+        self._running: Counter[str] = Counter()  # the number of running jobs of each API call
 
     def __contains__(self, grammar: Grammar) -> bool:
         return grammar in self._open
 
     def join(self, grammar: Grammar, call: str) -> CompileJob:
-        """Returns the grammar's job, and queues it for `call`.
-
-        A job that several calls need runs in the earliest turn.
-        """
+        """Returns the grammar's job, which is created if necessary. Queues it for `call` unless it has started."""
         if grammar not in self._open:
             self._open[grammar] = CompileJob(grammar)
         job = self._open[grammar]
@@ -48,6 +46,7 @@ class CompileQueue:
         return job
 
     def start_next(self) -> CompileJob | None:
+        """Takes the next job, from a call that has no compilation running if there is such a call."""
         if not self._queues:
             return None
         idle = (call for call in self._queues if not self._running[call])
@@ -66,7 +65,7 @@ class CompileQueue:
             del self._open[job.grammar]
             self._dequeue(job)
             if job.started_by is not None:
-                self._running -= Counter([job.started_by])
+                self._running -= Counter([job.started_by])  # This form also removes a count that reaches zero.
         waiters, job.waiters = job.waiters, {}
         return waiters
 

@@ -18,7 +18,8 @@ from headrace.text.grammar.tree import (
     SpecialToken,
 )
 
-# Forcing would tokenize all the text that a grammar dictates, of any length, inside one mask.
+# By default llguidance tokenizes ahead through any text that the grammar leaves no choice about. That text can be of
+# any length, and all the work would fall on one mask.
 _OPTIONS: Final = '%llguidance {"no_forcing": true}'
 _ANYTHING: Final = "(?s:.*)"
 
@@ -28,7 +29,10 @@ def to_lark(root: Node) -> str:
 
 
 class _Writer:
-    """Writes one definition per node, so shared nodes are not repeated and deep trees need no recursion."""
+    """Writes one definition per node, so shared nodes are not repeated and deep trees need no recursion.
+
+    `lexical` says that a node is written as a lexeme or part of one. A shared node may need a definition of each kind.
+    """
 
     def __init__(self, is_lexeme: Callable[[Node], bool]) -> None:
         self._is_lexeme = is_lexeme
@@ -41,7 +45,7 @@ class _Writer:
             node, lexical = key = self._unwritten.pop()
             lazy = "[lazy]" if isinstance(node, FreeText) and node.lazy and not lexical else ""
             lines.append(f"{self._names[key]}{lazy}: {self._body(node, lexical)}")
-            spend(OBJECT_BYTES + 3 * len(lines[-1]))  # the text is joined, and then encoded
+            spend(OBJECT_BYTES + 3 * len(lines[-1]))  # Joining and encoding make two more copies.
         return "\n".join(lines)
 
     def _name(self, node: Node, lexical: bool) -> str:
@@ -89,6 +93,7 @@ def _fixed_text(node: Concat) -> str | None:
 def _free_text(node: FreeText) -> str:
     if not node.excludes:
         return f"/{_ANYTHING}{_escape(node.terminator)}/"
+    # `A & ~B` matches the text that matches A and does not match B.
     text = f"(/{_ANYTHING}/ & ~/{_ANYTHING}({'|'.join(map(_escape, node.excludes))}){_ANYTHING}/)"
     return f"{text} /{_escape(node.terminator)}/" if node.terminator else text
 

@@ -1,9 +1,11 @@
-"""Chooses the parts of a tree that llguidance may match as one lexeme.
+"""Chooses the parts of a tree that llguidance may match as one lexeme, with a regex instead of its parser.
 
 A mask inside a long lexeme is far cheaper than one that calls the parser at every character. But the lexer is greedy
-and never goes back: while any lexeme can take the next byte, none ends. With the lexemes `[0-9]+` and `[0-9]x` in a
-row, it would never accept `12x`. So each regular subtree starts as one lexeme, and is split wherever it could take a
-byte that might also begin a new lexeme. Lexemes of one character never do that, so splitting ends.
+and never backtracks: it does not end a lexeme while any lexeme can take the next byte. With the lexemes `[0-9]+` and
+`[0-9]x` in a row, it would never accept `12x`.
+
+So each regular subtree starts as one lexeme. If it could take a byte that might also begin a new lexeme, it is split
+into its children, and the check is repeated. A lexeme of one character is never split, so the process ends.
 """
 
 from collections import defaultdict
@@ -25,9 +27,10 @@ from headrace.text.grammar.tree import (
     is_regular,
 )
 
-_BUDGET: Final = 400_000  # states built or visited: a few tenths of a second
+_BUDGET: Final = 400_000  # the NFA states that may be built or visited, which takes a few tenths of a second
 
-# Sets of bytes, one bit each.
+# A set of bytes is an integer in which bit `b` stands for the byte `b`. UTF-8 uses only the bytes below 0xF5, and
+# llguidance marks a special token with 0xFF.
 _ANY_TEXT: Final = (1 << 0xF5) - 1
 _JSON_START: Final = sum(1 << byte for byte in b'{["-0123456789tfn')
 _SPECIAL_TOKEN: Final = 1 << 0xFF
@@ -47,6 +50,7 @@ def choose_lexemes(root: Node) -> Callable[[Node], bool]:
         while greedy := _Automaton(is_lexeme, budget).greedy_lexemes(root):
             split |= greedy
         return is_lexeme
+    # The analysis was too costly. Making each character its own lexeme is slow to match, but always correct.
     return lambda node: isinstance(node, Chars)
 
 
@@ -67,13 +71,17 @@ class _StepBudget:
 @dataclass(eq=False, slots=True)
 class _NfaState:
     next: list["_NfaState"] = field(default_factory=list)
-    consumes: int = 0  # the possible first bytes of the character that it consumes, if any
-    lexeme: Node | None = None
+    # The possible first bytes of the character that this state consumes. It is 0 if the state consumes nothing.
+    consumes: int = 0
+    lexeme: Node | None = None  # the lexeme that the character belongs to
     ends_lexeme: bool = False
 
 
 class _Automaton:
-    """An NFA that over-approximates the tree: it ignores repeat counts, and a rule may return to any caller."""
+    """An NFA that accepts all that the tree does, and possibly more.
+
+    It ignores repeat counts, and lets a rule return to any of its callers. That can only cause a needless split.
+    """
 
     def __init__(self, is_lexeme: Callable[[Node], bool], budget: _StepBudget) -> None:
         self._is_lexeme = is_lexeme
@@ -82,7 +90,10 @@ class _Automaton:
         self._unbuilt: list[Rule] = []
 
     def greedy_lexemes(self, root: Node) -> set[Node]:
-        """Returns the lexemes that could consume a byte which might also begin a new lexeme."""
+        """Returns the lexemes that could consume a byte which might also begin a new lexeme.
+
+        The search visits every set of states that some text can lead to, as in the subset construction of a DFA.
+        """
         start = _NfaState([self._build(root, _NfaState(), None)], ends_lexeme=True)
         while self._unbuilt:
             entry, leave = self._rules[rule := self._unbuilt.pop()]
@@ -102,6 +113,7 @@ class _Automaton:
         return greedy
 
     def _build(self, node: Node, after: _NfaState, lexeme: Node | None) -> _NfaState:
+        """Builds the states that match `node` and then go on to `after`. Returns the first of them."""
         self._budget.spend(1)
         if lexeme is None and self._is_lexeme(node):
             lexeme, after = node, _NfaState([after], ends_lexeme=True)
@@ -135,28 +147,33 @@ class _Automaton:
         return entry
 
     def _consumers(self, states: frozenset[_NfaState]) -> tuple[list[_NfaState], list[_NfaState]]:
-        """Returns the states that can consume the next character: those inside the lexeme, and those starting a new
-        one.
+        """Returns the states that can consume the next character, in two lists.
+
+        The states in the first list continue the current lexeme, and those in the second begin a new one.
         """
-        consumers: tuple[list[_NfaState], list[_NfaState]] = [], []
+        continuing: list[_NfaState] = []
+        beginning: list[_NfaState] = []
         pending = [(state, False) for state in states]
         seen = set(pending)
         while pending:
             state, ended = pending.pop()
             if state.consumes:
-                consumers[ended].append(state)
+                consumers = beginning if ended else continuing
+                consumers.append(state)
                 continue
             fresh = {(each, ended or state.ends_lexeme) for each in state.next} - seen
             seen |= fresh
             pending += fresh
         self._budget.spend(len(seen))
-        return consumers
+        return continuing, beginning
 
     def _successors(self, consumers: list[_NfaState]) -> set[frozenset[_NfaState]]:
+        """Returns each distinct set of states that one more byte can lead to."""
         by_bytes: defaultdict[int, list[_NfaState]] = defaultdict(list)
         for state in consumers:
             by_bytes[state.consumes] += state.next
-        byte_classes = [_ANY_TEXT | _SPECIAL_TOKEN]  # classes of bytes that no state distinguishes
+        # Split all bytes into classes, such that every state treats the bytes of one class alike.
+        byte_classes = [_ANY_TEXT | _SPECIAL_TOKEN]
         for consumes in by_bytes:
             byte_classes = [part for group in byte_classes for part in (group & consumes, group & ~consumes) if part]
         self._budget.spend(len(byte_classes) * len(consumers) // 16)
@@ -167,7 +184,9 @@ class _Automaton:
 
 
 def _first_bytes(node: Chars) -> int:
+    """Returns the set of bytes with which the UTF-8 form of one of the node's characters may begin."""
     found = 0
     for low, high in node.ranges:
-        found |= (2 << chr(high).encode()[0]) - (1 << chr(low).encode()[0])
+        first, last = chr(low).encode()[0], chr(high).encode()[0]
+        found |= (2 << last) - (1 << first)  # This sets the bits from `first` to `last`.
     return found

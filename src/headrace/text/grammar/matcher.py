@@ -14,7 +14,7 @@ from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, invalid_grammar, parse_grammar_json
-from headrace.text.grammar.reasoning import ReasoningMasks
+from headrace.text.grammar.reasoning import ReasoningMasks, mask_allows
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema
@@ -35,8 +35,9 @@ _LIMITS: Final = {
     "step_max_items": 200_000,
 }
 
-# The limits above miss most of the work in a very ambiguous grammar. So each request also has an allowance of CPU time,
-# which each mask refills a little. A typical mask takes a hundredth of its refill.
+# The limits above miss most of the work in a very ambiguous grammar, so each request also has an allowance of CPU time.
+# It starts at `ALLOWANCE_SECONDS`. Each mask adds `SECONDS_PER_MASK` up to that maximum, and subtracts the time that it
+# took. A typical mask takes a hundredth of what it adds.
 ALLOWANCE_SECONDS: Final = 0.25
 SECONDS_PER_MASK: Final = 0.025
 
@@ -51,7 +52,10 @@ _MAX_CAUSE_CHARS: Final = 240
 
 
 class GrammarVocabulary:
-    """llguidance's index of the model's vocabulary, which may be larger or smaller than the tokenizer's."""
+    """llguidance's index of the model's vocabulary, against which grammars are compiled.
+
+    `size` is the number of the model's logits, which may be larger or smaller than the tokenizer's vocabulary.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int]) -> None:
         self.eos_ids = frozenset(token for token in eos_token_ids if 0 <= token < size)
@@ -72,7 +76,11 @@ class GrammarVocabulary:
         return self._marker_masks[key]
 
     def compile(self, grammar: Grammar) -> "CompiledGrammar | None":
-        """Returns None for a grammar that leaves the output unconstrained, such as a bare reasoning budget."""
+        """Compiles a grammar. Returns None if there is nothing to compile, as for a bare reasoning budget.
+
+        If a grammar for tools fails, it is tried again without the keywords of non-strict tools that cannot be
+        enforced.
+        """
         try:
             return self._compile(grammar)
         except GrammarError as error:
@@ -93,7 +101,8 @@ class GrammarVocabulary:
             raise GrammarError("compiling it takes too much time or memory")
         limits = LLParserLimits(**_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
         matcher = LLMatcher(self._tokens, source, log_level=0, limits=limits)
-        if warnings := matcher.get_grammar_warnings():  # each is a part of the grammar that would not be enforced
+        # Each warning names a part of the grammar that would not be enforced.
+        if warnings := matcher.get_grammar_warnings():
             raise GrammarError(_cause(warnings[0]))
         return CompiledGrammar(grammar.kind, self, matcher, size)
 
@@ -124,7 +133,8 @@ class _TokenizerAdapter:
     """Adapts a tokenizer to the interface that llguidance's `TokenizerWrapper` expects."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, special: set[int], eos: int) -> None:
-        # llguidance marks special tokens with the byte 0xFF, which is never part of a text.
+        # llguidance marks special tokens with the byte 0xFF. UTF-8 text never has that byte, so an ordinary token that
+        # contains it is left out.
         self.tokens = [b"" if b"\xff" in piece else piece for piece in tokenizer.all_token_bytes(size)]
         self.special_token_ids = sorted(special)
         self.eos_token_id = eos
@@ -143,14 +153,19 @@ class CompiledGrammar:
         self.vocabulary = vocabulary
         self.matcher = matcher
         self.first_mask = _mask(matcher, vocabulary)
-        self.size = size + len(self.first_mask)  # in bytes
+        self.size = size + len(self.first_mask)  # the grammar's memory use, in bytes
 
     def start(self) -> "GrammarMatcher":
         return GrammarMatcher(self)
 
 
 class GrammarMatcher:
-    """One request's `Constraint`. The llguidance matcher is copied lazily, so creation and the first mask are free."""
+    """One request's `Constraint`.
+
+    All the costly work happens in `mask`, which may run on another thread. `advance` only checks and records the token,
+    and the next `mask` passes it to llguidance. The first mask comes with the compiled grammar, so the llguidance
+    matcher is not copied until the second is needed.
+    """
 
     def __init__(self, grammar: CompiledGrammar) -> None:
         self._grammar = grammar
@@ -158,10 +173,10 @@ class GrammarMatcher:
         self._mask: bytes | None = grammar.first_mask
         self._allowance = ALLOWANCE_SECONDS
         self._history: list[tuple[int, float]] = []  # each token, with the allowance before it
-        self._pending_token: int | None = (
-            None  # the last token, until the thread that computes the next mask consumes it
-        )
-        self._ended = False  # llguidance never sees the EOS, so rolling it back always works the same way
+        self._pending_token: int | None = None  # the last token, if llguidance has not consumed it yet
+        # Whether an EOS token has ended the text. llguidance never sees that token, so rolling it back only clears this
+        # flag.
+        self._ended = False
 
     def mask(self) -> bytes:
         if self._mask is None:
@@ -172,7 +187,7 @@ class GrammarMatcher:
         return self._mask
 
     def advance(self, token: int) -> bool:
-        if self._ended or not self.mask()[token // 8] >> token % 8 & 1:
+        if self._ended or not mask_allows(self.mask(), token):
             raise invalid_grammar(self._grammar.field, f"it does not allow token {token} here")
         if token in self._grammar.vocabulary.eos_ids:
             self._ended = True
@@ -189,11 +204,13 @@ class GrammarMatcher:
             tokens -= 1
         if not tokens:
             return
-        self._mask, (_, self._allowance) = None, self._history[-tokens]
+        self._mask = None
+        _, self._allowance = self._history[-tokens]
         del self._history[-tokens:]
         if self._pending_token is not None:
             self._pending_token = None
             tokens -= 1
+        # A matcher that has failed cannot roll back, so a fresh copy replays the remaining tokens.
         if self._matcher().is_error():
             self._copy = None
             self._matcher().consume_tokens([token for token, _ in self._history])
@@ -202,7 +219,8 @@ class GrammarMatcher:
 
     def _next_mask(self) -> bytes:
         if self._pending_token is not None:
-            self._matcher().consume_token(self._pending_token)  # a failure sticks, and the mask reports it
+            # If this fails, the matcher stays in its error state, and `_mask` raises below.
+            self._matcher().consume_token(self._pending_token)
             self._pending_token = None
         started = time.thread_time()
         mask = _mask(self._matcher(), self._grammar.vocabulary)

@@ -10,12 +10,18 @@ from headrace.text.tokenizer import Tokenizer
 
 
 class ReasoningMasks:
-    """Token masks for one pair of reasoning markers. Each list is indexed by the marker bytes matched so far."""
+    """Token masks for one pair of reasoning markers.
+
+    `opening` allows the tokens that continue the start marker. `reasoning` allows the tokens that may appear during
+    reasoning. `closing` allows only the token that continues the end marker, for when the budget is spent. Each is a
+    list of masks, indexed by how many bytes of the marker the output already ends with.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int], thinking: Thinking) -> None:
         self.tokenizer = tokenizer
         self._size = size
         start, end = thinking.start.encode(), thinking.end.encode()
+        # Keep only the tokens that can be part of a marker, or can complete one.
         pieces = {
             token: piece
             for token, piece in enumerate(tokenizer.all_token_bytes(size))
@@ -23,7 +29,7 @@ class ReasoningMasks:
             if token not in tokenizer.special_ids or piece in start or piece in end
         }
         self.opening = [self._mask(_continuing_marker(start[at:], pieces)) for at in range(len(start))]
-        self.closing = [self._mask(_longest(end[at:], pieces)) for at in range(len(end))]
+        self.closing = [self._mask(_longest_prefix_token(end[at:], pieces)) for at in range(len(end))]
         # While reasoning, forbid EOS and any token that runs past the end marker into text the grammar never saw.
         self.reasoning = [
             self._mask([*eos_ids, *_overshooting(end[:at], end, pieces)], inverted=True) for at in range(len(end))
@@ -38,8 +44,11 @@ def _continuing_marker(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
     return [token for token, piece in pieces.items() if rest.startswith(piece) or piece.rstrip(b"\n") == rest]
 
 
-def _longest(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
-    """Returns the longest token that begins `rest`. Ties go to the higher id: the added token that the model knows."""
+def _longest_prefix_token(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
+    """Returns a list with the longest token that is a prefix of `rest`, or an empty list if there is none.
+
+    Of two tokens with the same bytes, the higher id wins, because that is the added token that the model knows.
+    """
     fitting = [(len(piece), token) for token, piece in pieces.items() if rest.startswith(piece)]
     return [token for _, token in sorted(fitting)[-1:]]
 
@@ -52,12 +61,17 @@ def _overshooting(matched: bytes, end: bytes, pieces: dict[int, bytes]) -> list[
 class _HistoryEntry(Struct, frozen=True, gc=False):
     reasoning_state: ReasoningState
     token: int = -1  # the token that led to this state
-    fed: int = 0  # how many tokens the grammar has consumed
-    viable: bool = True  # False once the output can only be the start marker, and no longer the grammar's text
+    grammar_tokens: int = 0  # how many tokens the grammar has consumed
+    fits_grammar: bool = True  # False once the output can only be the beginning of the start marker
 
 
 class ReasoningConstraint:
-    """A `Constraint` that applies `grammar` only outside the reasoning. Without one, it only enforces the budget."""
+    """A `Constraint` that applies `grammar` only outside the reasoning. With no grammar, it only enforces the budget.
+
+    The first tokens may begin either the start marker or the answer. While that is undecided, the mask allows both, and
+    the grammar consumes the tokens that fit it. If they turn out to be the marker, the grammar is rolled back.
+    `_states` has the initial state and one entry for each token, so that `roll_back` can return to any of them.
+    """
 
     def __init__(self, masks: ReasoningMasks, thinking: Thinking, grammar: Constraint | None) -> None:
         self._masks = masks
@@ -82,38 +96,39 @@ class ReasoningConstraint:
         if reasoning_state.phase is ReasoningPhase.ANSWERING:
             return self._grammar.mask()
         opening = self._masks.opening[matched]
-        return _union(opening, self._grammar.mask()) if state.viable else opening
+        return _union(opening, self._grammar.mask()) if state.fits_grammar else opening
 
     def advance(self, token: int) -> bool:
         state = self._states[-1]
         reasoning_state = self._tracker.step(state.reasoning_state, token)
         if self._grammar is None or ReasoningPhase.THINKING in (state.reasoning_state.phase, reasoning_state.phase):
             if self._grammar:
-                self._grammar.roll_back(state.fed)  # those tokens were the start marker after all
+                self._grammar.roll_back(state.grammar_tokens)  # Those tokens were the start marker.
             self._states.append(_HistoryEntry(reasoning_state, token))
             return False
-        if reasoning_state.phase is ReasoningPhase.UNDECIDED and not (
-            state.viable and _allows(self._grammar.mask(), token)
-        ):
-            self._states.append(_HistoryEntry(reasoning_state, token, state.fed, viable=False))
+        undecided = reasoning_state.phase is ReasoningPhase.UNDECIDED
+        if undecided and not (state.fits_grammar and mask_allows(self._grammar.mask(), token)):
+            self._states.append(_HistoryEntry(reasoning_state, token, state.grammar_tokens, fits_grammar=False))
             return False
         ended = self._grammar.advance(token)
-        self._states.append(_HistoryEntry(reasoning_state, token, state.fed + 1))
+        self._states.append(_HistoryEntry(reasoning_state, token, state.grammar_tokens + 1))
         return ended
 
     def roll_back(self, tokens: int) -> None:
         kept = len(self._states) - tokens
-        # Before the start marker the grammar was fed tokens that it may since have dropped, so those are fed again.
+        # In an undecided state the grammar had consumed tokens, which it has dropped if the start marker followed. To
+        # return to such a state, go back to the beginning and replay its tokens.
         restart = 1 if self._states[kept - 1].reasoning_state.phase is ReasoningPhase.UNDECIDED else kept
         replayed = [state.token for state in self._states[restart:kept]]
         if self._grammar:
-            self._grammar.roll_back(self._states[-1].fed - self._states[restart - 1].fed)
+            self._grammar.roll_back(self._states[-1].grammar_tokens - self._states[restart - 1].grammar_tokens)
         del self._states[restart:]
         for token in replayed:
             self.advance(token)
 
 
-def _allows(mask: bytes | None, token: int) -> bool:
+def mask_allows(mask: bytes | None, token: int) -> bool:
+    """Returns whether the token's bit is set. Each byte holds eight tokens, lowest bit first. None allows all."""
     return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 

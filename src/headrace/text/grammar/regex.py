@@ -22,7 +22,7 @@ _UNSUPPORTED: Final = {
     "AT": "a word boundary, or an anchor in the middle of the pattern,",
 }
 _CATEGORIES: Final = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
-_LAST_CASED: Final = 0x1E943
+_LAST_CASED: Final = 0x1E943  # the highest code point that has an upper and a lower case
 
 
 def read_regex(pattern: str) -> Node:
@@ -34,7 +34,11 @@ def read_regex(pattern: str) -> Node:
 
 
 def _sequence(parsed: RegexItems, flags: int, first: bool, last: bool) -> Node:
-    """`first` and `last` say that no text comes before or after, so an anchor there always holds."""
+    """Translates a sequence of regex items.
+
+    `first` and `last` say that no text can come before or after the sequence. An anchor at such an end always holds, so
+    it is dropped. Any other anchor is rejected.
+    """
     items = list(parsed)
     while first and items and items[0][0] == "AT" and items[0][1].startswith("AT_BEGINNING"):
         del items[0]
@@ -49,9 +53,9 @@ def _item(op: str, value: Any, flags: int, first: bool, last: bool) -> Node:
         case "LITERAL" | "NOT_LITERAL":
             return _chars(((value, value),), op == "NOT_LITERAL", flags)
         case "ANY":
-            return chars([] if flags & re.DOTALL else [(10, 10)], negated=True)
+            return chars([] if flags & re.DOTALL else [(ord("\n"), ord("\n"))], negated=True)
         case "IN":
-            return _class(value, flags)
+            return _char_class(value, flags)
         case "BRANCH":
             return choice([_sequence(branch, flags, first, last) for branch in value])
         case "SUBPATTERN":
@@ -65,11 +69,11 @@ def _item(op: str, value: Any, flags: int, first: bool, last: bool) -> Node:
 
 
 @lru_cache(maxsize=64)
-def _class(members: RegexItems, flags: int) -> Chars:
+def _char_class(members: RegexItems, flags: int) -> Chars:
     negated = members[0][0] == "NEGATE"
     ranges: list[tuple[int, int]] = []
     categories: list[tuple[int, int]] = []
-    for op, value in members[negated:]:
+    for op, value in members[1:] if negated else members:
         if op == "CATEGORY":
             categories += _category(value, negated, bool(flags & re.ASCII))
         else:
@@ -82,13 +86,15 @@ def _chars(ranges: Ranges, negated: bool, flags: int) -> Chars:
 
 
 def _category(name: str, negated: bool, ascii_only: bool) -> Ranges:
-    """Returns a category's code points. Where `\\d` or `\\s` is allowed it is ASCII; where excluded, all of Unicode.
+    """Returns the code points of a category such as `\\d` or `\\S`, in a character class that may be `negated`.
 
-    A user who asks for digits or spaces does not want Tamil digits or an em space.
+    A pattern that allows digits or spaces gets only the ASCII ones, because its author does not want Tamil digits or an
+    em space. A pattern that excludes them excludes all of Unicode's, so that the output still satisfies `re.fullmatch`.
     """
     inverted = "_NOT_" in name
     escape = _CATEGORIES[name.rpartition("_")[2]]
-    ranges = _matching(escape, ascii_only or (escape != r"\w" and inverted == negated))
+    is_allowed = inverted == negated  # as in `[\d]` and `[^\D]`
+    ranges = _matching(escape, ascii_only or (escape != r"\w" and is_allowed))
     return complement(ranges) if inverted else ranges
 
 
@@ -112,4 +118,5 @@ def _cased_letters() -> str:
 
 
 def _alphabet(last: int) -> str:
+    """Returns a string of every code point up to `last`, so that a character's index is its code point."""
     return np.arange(last + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")

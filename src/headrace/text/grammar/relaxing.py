@@ -19,28 +19,44 @@ T = TypeVar("T")
 MAX_ATTEMPTS: Final = 100
 _MAX_LOGGED: Final = 10
 
-# These tables only save attempts. The search finds whatever else llguidance refuses.
+# What llguidance is known to refuse is dropped at once, which saves compilations. `_KeywordSearch` finds the rest.
 _UNSUPPORTED: Final = frozenset(
     """
     contains dependencies dependentRequired dependentSchemas else if maxContains minContains not propertyNames then
     unevaluatedItems unevaluatedProperties uniqueItems
     """.split()  # noqa: SIM905
 )
-_FORMATS: Final = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+_SUPPORTED_FORMATS: Final = (
+    "date",
+    "time",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+)
 _ANNOTATIONS: Final = frozenset(("title", "description", "default", "examples", "$comment"))
+# Finds word boundaries and lookaround in a pattern. Other escapes and character classes are matched only to skip them.
 _REGEX_TOKEN: Final = re.compile(r"(?P<assertion>\\[bB]|\(\?<?[=!])|\\.|\[(?:\\.|[^\]\\])*+")
 
-# When a key here is dropped, its value must be dropped too, or it would also constrain what the key described.
+# Each value here applies to whatever its key does not cover. If the key is dropped, the value must be dropped too, or
+# it would start to constrain the properties or items that the key described.
 _COMPLEMENTS: Final = {"patternProperties": "additionalProperties", "prefixItems": "items"}
 
 
 class _Keyword(NamedTuple):
+    """One keyword of a tool's schema, which can be removed from its `parent` schema and put back."""
+
     tool: Function
     path: str
     parent: Schema
     key: str
     value: Any
-    is_entry: bool = False  # an entry of `properties` or the like, whose name must stay
+    # True for an entry of `properties` or a similar map. Its name must stay, so removing it makes it accept any value.
+    is_entry: bool = False
 
     def remove(self) -> None:
         if self.is_entry:
@@ -53,13 +69,17 @@ class _Keyword(NamedTuple):
 
 
 def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: GrammarError) -> T:
-    """Compiles the serialized `ToolRules` in `text`, which failed with `failure`, without the offending keywords."""
+    """Compiles the serialized `ToolRules` in `text` without the keywords that cannot be enforced, and logs those.
+
+    `failure` is the error from compiling the rules unchanged. It is raised again if there is no keyword to drop.
+    """
     rules = msgspec.json.decode(text, type=ToolRules)
     relaxed: list[_Keyword] = []
     candidates: list[_Keyword] = []
     for tool in rules.functions:
         if not tool.strict:
-            if OPEN_ENDED & tool.parameters.keys():  # the object must stay open if that keyword is dropped
+            # Without these keywords an object takes only its listed keys, so keep it open in case they are dropped.
+            if OPEN_ENDED & tool.parameters.keys():
                 tool.parameters.setdefault("additionalProperties", True)
             normalize(tool.parameters)
             relaxed += _drop_unsupported(tool)
@@ -88,7 +108,8 @@ class _KeywordSearch(Generic[T]):
     def run(self) -> T:
         for keyword in self._keywords:
             keyword.remove()
-        self._best = self._compile()  # if even this fails, a strict tool or the response schema is at fault
+        # If this fails too, the fault is in a strict tool or in the response schema, and the error goes to the client.
+        self._best = self._compile()
         self._restore(self._keywords)
         return self._best
 
@@ -118,7 +139,8 @@ def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
     for path, schema in subschemas(tool.parameters):
         for key in [key for key in schema if _is_unsupported(key, schema, tool.parameters)]:
             yield _Keyword(tool, path, schema, key, schema.pop(key))
-        if "oneOf" in schema and "anyOf" not in schema:  # its branches may overlap, but one of them must still hold
+        # A `oneOf` that is still here may have overlapping branches. `anyOf` at least requires one of them to hold.
+        if "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
             yield _Keyword(tool, path, schema, "oneOf", schema["anyOf"])
 
@@ -126,7 +148,7 @@ def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
 def _is_unsupported(key: str, schema: Schema, root: Schema) -> bool:
     match key, schema[key]:
         case "format", name:
-            return name not in _FORMATS and "string" in possible_types(schema, root)
+            return name not in _SUPPORTED_FORMATS and "string" in possible_types(schema, root)
         case "pattern", str(pattern):
             return any(token["assertion"] for token in _REGEX_TOKEN.finditer(pattern))
     return key in _UNSUPPORTED
@@ -135,16 +157,18 @@ def _is_unsupported(key: str, schema: Schema, root: Schema) -> bool:
 def _keywords(tool: Function) -> Iterator[_Keyword]:
     for path, schema in subschemas(tool.parameters):
         for key, value in schema.items():
-            names_schemas = key in SCHEMA_MAP_KEYWORDS and isinstance(value, dict)
-            if key not in _ANNOTATIONS and (not names_schemas or key in _COMPLEMENTS):
+            is_schema_map = key in SCHEMA_MAP_KEYWORDS and isinstance(value, dict)
+            if key not in _ANNOTATIONS and (not is_schema_map or key in _COMPLEMENTS):
                 yield _Keyword(tool, path, schema, key, value)
-            for name, entry in value.items() if names_schemas else ():
+            if not is_schema_map:
+                continue
+            for name, entry in value.items():
                 if not isinstance(entry, dict):
                     yield _Keyword(tool, f"{path}/{key}", value, name, entry, is_entry=True)
 
 
 def _outermost_first(keyword: _Keyword) -> tuple[bool, ...]:
-    """Sort key that restores enclosing keywords first, so that none is blamed for a keyword nested in it."""
+    """Returns a sort key that restores enclosing keywords first, so that none is blamed for a keyword nested in it."""
     return keyword.key not in _COMPLEMENTS, keyword.key not in SUBSCHEMA_KEYWORDS, keyword.key != "$ref"
 
 

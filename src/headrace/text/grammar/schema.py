@@ -10,10 +10,10 @@ from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.tree import JsonValue
 from headrace.text.schemas import Schema, resolve
 
-# These replace any options that the schema brings, one of which would skip unsupported keywords.
+# These replace any llguidance options in the client's schema, since one such option would skip unsupported keywords.
 _OPTIONS: Final = {
-    "whitespace_pattern": r" |\n[ \t]{0,40}",  # allows usual layouts, but no endless whitespace
-    "json_allowed_escapes": 'bfnrt"\\',  # a key spelled with `\u` would dodge its entry in `properties`
+    "whitespace_pattern": r" |\n[ \t]{0,40}",  # This allows the usual layouts, but no endless whitespace.
+    "json_allowed_escapes": 'bfnrt"\\',  # With `\u`, a key could avoid matching its entry in `properties`.
 }
 
 SUBSCHEMA_KEYWORDS: Final = (
@@ -30,7 +30,7 @@ SCHEMA_MAP_KEYWORDS: Final = ("properties", "patternProperties", "$defs", "defin
 # An old `$schema` would switch newer keywords off. The others constrain nothing, but hinder a recursive `$ref`.
 _DROPPED: Final = ("$schema", "discriminator", "deprecated")
 
-# Keywords with values that rule nothing out.
+# With one of these values, a keyword rules nothing out, so it can be deleted.
 _VACUOUS: Final[dict[str, tuple[object, ...]]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
@@ -64,7 +64,10 @@ def normalize(document: Schema) -> None:
 
 
 def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
-    """Yields each subschema with the tail of its path, outermost first. The caller may edit one before its children."""
+    """Yields the path and the contents of each subschema, outermost first. A long path keeps only its end.
+
+    The caller may edit a subschema, because its children are looked up only after it has been yielded.
+    """
     pending: deque[tuple[str, object]] = deque([("", root)])
     while pending:
         path, item = pending.popleft()
@@ -94,6 +97,7 @@ def _simplify(schema: Schema) -> None:
         if keyword in schema and schema[keyword] in values:
             del schema[keyword]
     if schema.get("format") in _UUID_VERSIONS and "pattern" not in schema:
+        # A UUID's 15th character is its version, and its 20th gives the variant.
         schema |= {"format": "uuid", "pattern": f"^.{{14}}{schema['format'][-1]}.{{4}}[89abAB]"}
 
 
@@ -118,10 +122,10 @@ def _types_differ(branches: list[Any]) -> bool:
 
 
 def _require_discriminator(discriminator: str, branch: Schema, target: Schema, root: Schema) -> Schema:
-    """Returns `branch` with the discriminator required.
+    """Returns `branch` with the discriminator required. `target` is `branch` with any `$ref` resolved.
 
-    A `$ref` is pointed at a stricter copy, since `target` may have other uses and `allOf` cannot narrow a recursive
-    schema.
+    A `$ref` is redirected to a stricter copy of `target`. Editing `target` would affect its other uses, and adding the
+    requirement with `allOf` does not work for a recursive schema.
     """
     required = target.get("required", [])
     if discriminator in required:
@@ -138,6 +142,7 @@ def _require_discriminator(discriminator: str, branch: Schema, target: Schema, r
 
 
 def _discriminator(branches: list[Any]) -> str | None:
+    """Returns a property whose `const` or `enum` values differ between all the branches, or None if there is none."""
     for branch in branches:
         match branch:
             case {"type": "object", "properties": dict()} if isinstance(branch.get("required", []), list):

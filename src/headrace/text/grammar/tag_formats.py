@@ -99,6 +99,8 @@ Format = (
 
 
 class StructuralTag(_Format, tag="structural_tag"):
+    """xgrammar's form, a tree of formats."""
+
     format: Format
 
 
@@ -109,6 +111,8 @@ class Structure(_Format):
 
 
 class LegacyStructuralTag(_Format, tag="structural_tag"):
+    """SGLang's older form, a flat list of structures. `format` converts it to xgrammar's form."""
+
     structures: Annotated[list[Structure], Meta(min_length=1)]
     triggers: list[_Text]
     at_least_one: bool = False

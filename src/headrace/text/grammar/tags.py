@@ -1,4 +1,4 @@
-"""Parses a structural tag: free text, with constrained spans between markers."""
+"""Parses a structural tag: free text, with constrained sections between markers."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,8 @@ from headrace.text.grammar.tree import (
 )
 from headrace.utils.cancellation import check_cancelled
 
-# The strings of which one closes a format. "" is the end of the output, and None means that something else follows.
+# The strings that may come right after a format and close it. "" stands for the end of the output. None means that what
+# follows is not a known string, so the format cannot end in free text.
 _Ends = tuple[str, ...] | None
 
 
@@ -47,19 +48,24 @@ class MarkerBuilder:
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def marker(self, text: str) -> Node:
-        """Returns a node for `text`, in which each special token may be its own id or ordinary tokens."""
+        """Returns a node for `text`. A special token in it may be its own id, or be spelled in ordinary tokens."""
         items: list[Node] = []
         for piece in filter(None, self._special.split(text)):
             token = self._special_ids.get(piece)
             items.append(literal(piece) if token is None else Alternatives([SpecialToken(token), literal(piece)]))
         return concat(items)
 
-    def text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
-        """Returns a node for free text and then `marker`, whose first `trigger` characters force the rest."""
-        as_text = Concat([FreeText(excludes, marker[:trigger], lazy=True), self.marker(marker[trigger:])])
+    def text_until(self, excludes: tuple[str, ...], marker: str, trigger_length: int) -> Node:
+        """Returns a node for free text without `excludes`, followed by `marker`.
+
+        The free text ends as soon as the first `trigger_length` characters of the marker appear, and the rest of the
+        marker must then follow.
+        """
+        as_text = Concat([FreeText(excludes, marker[:trigger_length], lazy=True), self.marker(marker[trigger_length:])])
         special = self._special.search(marker)
-        if not special or special.start() >= trigger:
+        if not special or special.start() >= trigger_length:
             return as_text
+        # The trigger contains a special token. Free text cannot match that token's id, so it needs a branch of its own.
         text = FreeText(excludes, marker[: special.start()])
         return Alternatives(
             [as_text, Concat([text, SpecialToken(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
@@ -67,43 +73,45 @@ class MarkerBuilder:
 
 
 class _TagTranslator:
+    """Translates the formats of one structural tag into grammar nodes."""
+
     def __init__(self, markers: MarkerBuilder) -> None:
         self._marker = markers.marker
         self._text_until = markers.text_until
-        self._tags = 0
+        self._num_tags = 0
 
-    def read(self, spec: formats.Format, ends: _Ends) -> Node:
-        """Returns a node for `spec` and then one of `ends`.
+    def read(self, fmt: formats.Format, ends: _Ends) -> Node:
+        """Returns a node for `fmt` followed by one of `ends`.
 
-        They are built together, since free text needs its terminator.
+        The two are built together, because a node for free text must know the string that ends it.
         """
-        match spec:
+        match fmt:
             case formats.AnyText():
-                return self._text_until_end(spec.excludes, ends)
+                return self._text_until_end(fmt.excludes, ends)
             case formats.TriggeredTags():
-                return self._triggered(spec, ends)
+                return self._triggered(fmt, ends)
             case formats.Sequence():
-                return self._sequence(spec.elements, ends)
+                return self._sequence(fmt.elements, ends)
             case formats.Or():
-                return choice([self.read(element, ends) for element in spec.elements])
+                return choice([self.read(element, ends) for element in fmt.elements])
             case formats.Maybe():
-                return Alternatives([self.read(spec.content, ends), self._end(ends)])
+                return Alternatives([self.read(fmt.content, ends), self._end(ends)])
             case formats.Tag():
-                return Concat([self._marker(spec.begin), self._after_begin(spec, ends)])
+                return Concat([self._marker(fmt.begin), self._after_begin(fmt, ends)])
             case formats.ConstString():
-                node = self._marker(spec.value)
+                node = self._marker(fmt.value)
             case formats.JsonSchema(json_schema=schema):
                 node = read_schema(parse_grammar_json(schema) if isinstance(schema, str) else schema)
             case formats.Regex():
-                node = read_regex(spec.pattern)
+                node = read_regex(fmt.pattern)
             case formats.Ebnf():
-                node = read_ebnf(spec.grammar)
+                node = read_ebnf(fmt.grammar)
             case formats.Star() | formats.Plus():
-                node = Repeat(self.read(spec.content, None), int(isinstance(spec, formats.Plus)), None)
+                node = Repeat(self.read(fmt.content, None), 1 if isinstance(fmt, formats.Plus) else 0, None)
             case formats.Times():
-                node = Repeat(self.read(spec.content, None), spec.min, None if spec.max < 0 else spec.max)
+                node = Repeat(self.read(fmt.content, None), fmt.min, None if fmt.max < 0 else fmt.max)
             case formats.SeparatedTags():
-                node = self._separated(spec)
+                node = self._separated(fmt)
         return Concat([node, self._end(ends)])
 
     def _sequence(self, elements: list[formats.Format], ends: _Ends) -> Node:
@@ -121,8 +129,9 @@ class _TagTranslator:
         return Concat([*items, self._end(ends)])
 
     def _after_begin(self, tag: formats.Tag, ends: _Ends) -> Node:
-        self._tags += 1
-        if self._tags > MAX_TAGS:
+        """Returns a node for the tag's content and its end, followed by one of `ends`."""
+        self._num_tags += 1
+        if self._num_tags > MAX_TAGS:
             raise GrammarError(f"it has more than the limit of {MAX_TAGS} tags")
         own = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
         if not any(own):
@@ -131,28 +140,28 @@ class _TagTranslator:
             return Concat([self.read(tag.content, own), self._end(ends)])
         return Concat([self.read(tag.content, None), self._end(own), self._end(ends)])
 
-    def _separated(self, spec: formats.SeparatedTags) -> Node:
-        tags = tag = choice([self.read(each, None) for each in spec.tags])
-        if not spec.stop_after_first:
-            tags = Concat([tag, Repeat(Concat([self._marker(spec.separator), tag]), 0, None)])
-        return tags if spec.at_least_one else Repeat(tags, 0, 1)
+    def _separated(self, fmt: formats.SeparatedTags) -> Node:
+        tags = tag = choice([self.read(each, None) for each in fmt.tags])
+        if not fmt.stop_after_first:
+            tags = Concat([tag, Repeat(Concat([self._marker(fmt.separator), tag]), 0, None)])
+        return tags if fmt.at_least_one else Repeat(tags, 0, 1)
 
-    def _triggered(self, spec: formats.TriggeredTags, ends: _Ends) -> Node:
-        triggers = [_trigger_of(tag, spec.triggers) for tag in spec.tags]
+    def _triggered(self, fmt: formats.TriggeredTags, ends: _Ends) -> Node:
+        triggers = [_trigger_of(tag, fmt.triggers) for tag in fmt.tags]
         # Exclude each trigger that begins no tag, since it would be a dead end.
-        excludes = (*spec.excludes, *(each for each in spec.triggers if not each.startswith(tuple(triggers))))
-        at_once: list[Node] = []
+        excludes = (*fmt.excludes, *(each for each in fmt.triggers if not each.startswith(tuple(triggers))))
+        without_text: list[Node] = []
         after_text: list[Node] = []
-        for tag, trigger in zip(spec.tags, triggers, strict=True):
+        for tag, trigger in zip(fmt.tags, triggers, strict=True):
             rest = self._after_begin(tag, None)
-            at_once.append(Concat([self._marker(tag.begin), rest]))
+            without_text.append(Concat([self._marker(tag.begin), rest]))
             after_text.append(Concat([self._text_until(excludes, tag.begin, len(trigger)), rest]))
-        first = choice(at_once if spec.at_least_one else after_text)
-        if spec.stop_after_first:
+        first = choice(without_text if fmt.at_least_one else after_text)
+        if fmt.stop_after_first:
             tagged = Concat([first, self._end(ends)])
-            return tagged if spec.at_least_one else Alternatives([tagged, self._text_until_end(excludes, ends)])
+            return tagged if fmt.at_least_one else Alternatives([tagged, self._text_until_end(excludes, ends)])
         more = Concat([Repeat(choice(after_text), 0, None), self._text_until_end(excludes, ends)])
-        return Concat([first, more]) if spec.at_least_one else more
+        return Concat([first, more]) if fmt.at_least_one else more
 
     def _text_until_end(self, excludes: tuple[str, ...], ends: _Ends) -> Node:
         if ends is None:

@@ -19,50 +19,60 @@ from headrace.text.grammar.tags import MarkerBuilder
 from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node, Repeat, Rule, choice, literal
 from headrace.text.schemas import Schema
 
+# With any of these keywords, an object may have keys that its `properties` does not list.
 OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
 
 
 class Function(Struct, frozen=True):
     name: str
     parameters: Schema
-    strict: bool  # the schema must hold; otherwise it is followed as far as it can be
+    strict: bool  # If False, keywords that cannot be enforced are dropped instead of failing the request.
 
 
 class ToolRules(Struct, frozen=True):
+    """What a request allows as tool calls. Its JSON is the text of a `Grammar` of the kind "tools"."""
+
     format: formats.FormatName
     functions: list[Function]
-    required: bool  # the output must be tool calls and nothing else
-    parallel: bool
-    answer_schema: str | None = None  # unless calls are required, the answer is either calls or JSON of this schema
+    required: bool  # whether the output must be tool calls and nothing else
+    parallel: bool  # whether the output may have more than one call
+    # The JSON Schema that an answer without calls must follow. It is ignored if calls are required.
+    answer_schema: str | None = None
 
     def grammar(self) -> Grammar:
         return Grammar("tools", msgspec.json.encode(self).decode())
 
 
 class _CallGrammar(Struct, frozen=True):
-    """A format's grammar: for each marker that opens a call, the rest of that call."""
+    """The grammar of one tool-call format."""
 
-    rests: dict[str, Node]
-    separator: str | None  # between calls; None if one opener covers them all
+    after_opener: dict[str, Node]  # for each marker that opens a call, the node for the rest of that call
+    separator: str | None  # the text between two calls, or None if all calls follow a single opener
 
 
 _Schemas = dict[str, Schema]
 
 
 def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
+    """Returns the tree for the serialized `ToolRules` in `text`.
+
+    If calls are optional and there is no answer schema, the output is free text that is constrained only from a marker
+    that opens a call. Otherwise the whole output is calls, or JSON that follows the answer schema.
+    """
     rules = msgspec.json.decode(text, type=ToolRules)
     markers = MarkerBuilder(special_tokens)
-    schemas = {function.name: _arguments(function.parameters) for function in rules.functions}
+    schemas = {function.name: _arguments_schema(function.parameters) for function in rules.functions}
     if rules.format == "harmony":
         return _harmony(rules, _as_json(schemas), markers)
     call_grammar = _CALL_GRAMMARS[rules.format](schemas, rules.parallel, markers)
-    rests = {opener: Rule(rest) for opener, rest in call_grammar.rests.items()}
+    after_opener = {opener: Rule(rest) for opener, rest in call_grammar.after_opener.items()}
     if not rules.required and rules.answer_schema is None:
-        call = choice([Concat([markers.text_until((), each, len(each)), rest]) for each, rest in rests.items()])
+        call = choice([Concat([markers.text_until((), each, len(each)), rest]) for each, rest in after_opener.items()])
         return Concat([Repeat(call, 0, None), FreeText(())]) if rules.parallel else Alternatives([call, FreeText(())])
-    if not rules.required:  # the lexer could not tell a bare JSON call from the answer
-        rests = {opener: rest for opener, rest in rests.items() if not opener.startswith("{")}
-    calls = choice([Concat([markers.marker(opener), rest]) for opener, rest in rests.items()])
+    # The lexer could not tell a call that starts with "{" from a JSON answer, so such calls are not allowed.
+    if not rules.required:
+        after_opener = {opener: rest for opener, rest in after_opener.items() if not opener.startswith("{")}
+    calls = choice([Concat([markers.marker(opener), rest]) for opener, rest in after_opener.items()])
     if call_grammar.separator is not None:
         calls = _repeated(calls, call_grammar.separator, rules.parallel)
     if rules.required or rules.answer_schema is None:
@@ -70,13 +80,15 @@ def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
     return Alternatives([calls, read_schema(parse_grammar_json(rules.answer_schema))])
 
 
-def _arguments(schema: Schema) -> Schema:
+def _arguments_schema(schema: Schema) -> Schema:
     """Returns the schema as an object that takes only its listed keys, unless it explicitly allows others."""
     if "$ref" not in schema:
         schema = schema | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     if isinstance(listed, dict) and isinstance(required, list) and not OPEN_ENDED & schema.keys():
-        return schema | {"additionalProperties": not all(isinstance(name, str) and name in listed for name in required)}
+        # An object that requires a key which it does not list must stay open, or nothing could match it.
+        lists_required = all(isinstance(name, str) and name in listed for name in required)
+        return schema | {"additionalProperties": not lists_required}
     return schema
 
 
@@ -128,9 +140,9 @@ def _pythonic(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _Cal
     call = choice([Concat([literal(f"{name}("), rest]) for name, rest in arguments.items()])
     more = Repeat(Concat([literal(", "), call]), 0, None if parallel else 0)
     close = Rule(Concat([more, literal("]")]))
-    rests: dict[str, Node] = {f"[{name}(": Concat([rest, close]) for name, rest in arguments.items()}
+    after_opener: dict[str, Node] = {f"[{name}(": Concat([rest, close]) for name, rest in arguments.items()}
     tagged = Concat([literal("["), call, close, _optional(markers.marker(formats.PYTHON_CLOSE))])
-    return _CallGrammar(rests | {formats.PYTHON_OPEN: tagged}, None)
+    return _CallGrammar(after_opener | {formats.PYTHON_OPEN: tagged}, None)
 
 
 def _qwen3_coder(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:

@@ -1,4 +1,8 @@
-"""The tree into which every grammar dialect is parsed. Nodes may be shared; those with children compare by identity."""
+"""The tree into which every grammar dialect is parsed.
+
+A node may have several parents, and nodes with children compare by identity. Their `regular` field caches `is_regular`.
+Creating nodes counts against the memory budget in `budget`.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -9,7 +13,7 @@ from typing import Any, Final
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.limits import GrammarError
 
-Ranges = tuple[tuple[int, int], ...]  # code points, both ends included
+Ranges = tuple[tuple[int, int], ...]  # ranges of code points, each with both ends included
 
 _SURROGATES: Final = (0xD800, 0xDFFF)
 _POINTER_BYTES: Final = 8
@@ -62,14 +66,14 @@ class Repeat:
 
 @dataclass(eq=False, slots=True)
 class Rule:
-    """The only way to form a cycle: `body` is filled in after the nodes that refer to the rule."""
+    """A nonterminal. It is the only node that can form a cycle, because `body` can be set later."""
 
     body: "Node"
 
 
 @dataclass(eq=False, slots=True)
 class JsonValue:
-    schema: dict[str, Any]  # with llguidance's options
+    schema: dict[str, Any]  # the JSON Schema, including llguidance's options
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +85,15 @@ class SpecialToken:
 
 @dataclass(frozen=True, slots=True)
 class FreeText:
-    """Any text without `excludes`, then `terminator`. Unless lazy, only a `SpecialToken` or the end may follow it."""
+    """Any text that contains none of `excludes`, followed by `terminator`.
+
+    Unless the node is lazy, it can always consume more text, so only a `SpecialToken` or the end of the output may
+    follow it.
+    """
 
     excludes: tuple[str, ...]
     terminator: str = ""
-    lazy: bool = False  # stops at the first `terminator`
+    lazy: bool = False  # whether the text ends at the first `terminator`
 
 
 Node = Chars | Concat | Alternatives | Repeat | Rule | JsonValue | SpecialToken | FreeText
@@ -115,7 +123,8 @@ def _char(char: str) -> Node:
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
     """Returns a character set with sorted, merged ranges. Surrogates are removed, since UTF-8 cannot encode them."""
-    kept = complement([*(ranges if negated else complement(ranges)), _SURROGATES])
+    excluded = ranges if negated else complement(ranges)
+    kept = complement([*excluded, _SURROGATES])
     if not kept:
         raise GrammarError("a character class matches nothing")
     spend(OBJECT_BYTES * len(kept))

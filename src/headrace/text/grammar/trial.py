@@ -1,7 +1,8 @@
 """Compiles a grammar once in a disposable subprocess, to learn whether it is safe to compile in the server.
 
-A short grammar can make llguidance run for hours, take all memory or overflow its stack, and a thread survives none of
-these. This file is also the child's script, so it imports only the standard library, and starts in milliseconds.
+A short grammar can make llguidance run for hours, take all memory or overflow its stack. In a thread, none of these
+could be stopped without ending the server. This file is also the child's script. It imports only the standard library,
+so that the child starts in milliseconds.
 """
 
 import importlib
@@ -16,17 +17,20 @@ from contextlib import suppress
 CPU_SECONDS = 10
 
 _MEMORY_BYTES = 2**30
-_STACK_BYTES = 6 * 2**20  # less than a thread of the server has
+# This is less than a thread of the server has, so a grammar that fits in the child also fits there.
+_STACK_BYTES = 6 * 2**20
 _POLL_SECONDS = 0.05
-_BYTES_PER_CHAR = 128  # memory per source character; an estimate for systems without /proc
+_BYTES_PER_CHAR = 128  # the estimated memory per character of source, for systems without /proc
 
 
 def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, poll: Callable[[], None]) -> int | None:
-    """Returns the bytes that compiling took, or None if it hit a resource limit. Neither says if the grammar is valid.
+    """Returns the bytes of memory that compiling took, or None if the child hit a resource limit.
 
-    `poll` is called while the child runs, and can raise to kill it.
+    The result does not say whether the grammar is valid. `poll` is called repeatedly while the child runs. If it
+    raises, the child is killed.
     """
-    import signal  # the child has no use for these
+    # These are imported here because the child does not need them.
+    import signal
     import subprocess
 
     command = [sys.executable, "-I", "-S", __file__, llguidance_folder, json.dumps(limits), str(CPU_SECONDS)]
@@ -35,7 +39,7 @@ def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, p
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as child:
         try:
             assert child.stdin
-            with suppress(BrokenPipeError):  # its status says why it has ended
+            with suppress(BrokenPipeError):  # If the child has ended, its exit status says why.
                 child.stdin.write(source.encode())
             while True:
                 poll()
@@ -48,22 +52,29 @@ def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, p
     if child.returncode > 0 or -child.returncode in (signal.SIGKILL, signal.SIGTERM):
         cause = errors.decode(errors="replace")[-300:]
         raise RuntimeError(f"the trial compilation ended with status {child.returncode}: {cause}")
-    return None if child.returncode else int(output or 0) or _BYTES_PER_CHAR * len(source)
+    if child.returncode:
+        return None
+    measured_bytes = int(output or 0)
+    return measured_bytes or _BYTES_PER_CHAR * len(source)
 
 
 def _main(llguidance_folder: str, limits: str, cpu_seconds: str) -> None:
     caps = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: int(cpu_seconds), resource.RLIMIT_AS: _MEMORY_BYTES}
     for kind, cap in caps.items():
-        with suppress(ValueError, OSError):  # the cap is lower already, or the system has no such cap
-            resource.setrlimit(kind, (cap, cap + (kind == resource.RLIMIT_CPU)))  # SIGXCPU comes before SIGKILL
+        # The hard limit on CPU time is a second higher, so that the child dies of SIGXCPU and not of SIGKILL.
+        hard_cap = cap + 1 if kind == resource.RLIMIT_CPU else cap
+        with suppress(ValueError, OSError):  # The limit may be lower already, or the system may not have it.
+            resource.setrlimit(kind, (cap, hard_cap))
     sys.path.append(llguidance_folder)
-    native = importlib.import_module("_lib")  # the package around it takes several times as long to import
+    # Import only llguidance's native module, because the package around it takes several times as long.
+    native = importlib.import_module("_lib")
     # The child's vocabulary is single bytes, so any one id stands for the model's special tokens.
     source = re.sub(r"(?m): <\[\d+\]>$", ": <[0]>", sys.stdin.buffer.read().decode())
     tokens, parser_limits = native.LLTokenizer("byte", slices=[]), native.LLParserLimits(**json.loads(limits))
 
     def compile_and_measure() -> None:
-        native.LLMatcher(tokens, "start: %json {}", log_level=0).compute_bitmask()  # first uses take memory too
+        # Compile a trivial grammar first, so that llguidance's one-time allocations are not measured.
+        native.LLMatcher(tokens, "start: %json {}", log_level=0).compute_bitmask()
         before = _private_bytes()
         matcher = native.LLMatcher(tokens, source, log_level=0, limits=parser_limits)
         matcher.compute_bitmask()

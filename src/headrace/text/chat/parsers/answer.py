@@ -18,6 +18,10 @@ _NEWLINES: Final = re.compile(r"\n*")
 class AnswerParser(IncrementalParser):
     """Parses every chat format except harmony.
 
+    The output may open with a reasoning block. After that, the parser emits text until it meets a marker that opens a
+    tool call, and then tries to read a call. If that fails, what it consumed is emitted as text. Trailing whitespace is
+    held back until more text follows, so that the padding around markers and calls can be dropped.
+
     Without `separate_reasoning`, the reasoning and its markers stay in the text. In either mode, a tool call inside a
     closed reasoning block is not a call.
     """
@@ -31,7 +35,8 @@ class AnswerParser(IncrementalParser):
     ) -> None:
         super().__init__(self._read(thinking, tool_format, functions or {}))
         self._separate = separate_reasoning
-        self._whitespace: list[str] = []  # held back, since it may be only the padding around a marker
+        # This is the trailing whitespace that has not been emitted yet.
+        self._whitespace: list[str] = []
         self._has_text = False
         self._after_call = False
 
@@ -76,6 +81,7 @@ class AnswerParser(IncrementalParser):
             trailing.flush_as_text()
 
     def _pass_marker(self) -> None:
+        """Drops the reasoning marker that was just consumed, or emits it as text if reasoning is not separated."""
         marker = self._cursor.release()
         if self._separate:
             self._whitespace.clear()
@@ -95,12 +101,13 @@ class AnswerParser(IncrementalParser):
             self._add(Text, "".join(self._whitespace))
 
     def _read_later_reasoning(self, end: str, tool_format: ToolFormat, functions: Functions) -> Read[None]:
-        """Reads a reasoning block that starts in mid-answer. The marker may be only a quotation, so it all stays text.
+        """Reads a reasoning block that starts in the middle of the answer.
 
-        Tool calls inside the block are held back, and count only if the model stops by itself before any end marker.
+        The model may only be quoting the start marker, so the block is emitted as text. Tool calls inside it are held
+        back, and count only if the model stops by itself without writing the end marker.
         """
         cursor, markers = self._cursor, Markers(end, *tool_format.openers.all)
-        held: list[tuple[list[ToolCall], str]] = []
+        held: list[tuple[list[ToolCall], str]] = []  # the calls and text of everything from the first call on
 
         def add_text(text: str) -> None:
             if held:
@@ -171,7 +178,11 @@ class AnswerParser(IncrementalParser):
 
 
 class _TrailingCalls:
-    """Holds back the end of the reasoning for as long as it consists only of tool calls."""
+    """Holds back the end of the reasoning for as long as it consists only of tool calls.
+
+    `begin` starts a nested parser at a marker that may open a call. As soon as that parser finds anything but calls,
+    the held text goes to `release` as ordinary reasoning.
+    """
 
     def __init__(self, tool_format: ToolFormat, functions: Functions, release: Callable[[str], None]) -> None:
         self._tool_format, self._functions, self._release = tool_format, functions, release

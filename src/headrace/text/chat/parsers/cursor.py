@@ -10,13 +10,14 @@ from typing import Final, TypeVar
 
 T = TypeVar("T")
 
+# The type of a read. `result = yield from read` suspends the parser until the result is known.
 Read = Generator[None, None, T]
 
 SPACE: Final = re.compile(r"\s*")
 
 
 class Markers:
-    """A set of literal strings to scan for."""
+    """A set of literal strings to scan for. `other_text` matches a run of text in which none of them can begin."""
 
     def __init__(self, *markers: str) -> None:
         self.all = markers
@@ -25,10 +26,14 @@ class Markers:
 
 
 class Cursor:
-    """A read position in streamed text. Consumed text accumulates until `release` is called."""
+    """A read position in streamed text.
+
+    Consumed text accumulates until `release` is called. A parser that fails halfway through a tool call can therefore
+    still emit what it consumed as plain text.
+    """
 
     def __init__(self) -> None:
-        self.cut_short = False  # the output ended at a length limit or an abort
+        self.cut_short = False  # whether the output ended at a length limit or an abort
         self._ended = False
         self._text = ""
         self._position = 0
@@ -60,6 +65,7 @@ class Cursor:
         return True
 
     def take(self) -> Read[str]:
+        """Consumes and returns the next character, or "" at the end of the output."""
         return self._take(len((yield from self.peek())))
 
     def accept(self, literal: str) -> Read[bool]:

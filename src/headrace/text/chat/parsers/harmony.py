@@ -9,7 +9,7 @@ from headrace.text.chat.parsers.incremental import IncrementalParser
 from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
 from headrace.text.chat.parsers.values import NotACallError, dump_arguments, read_json
 
-PARSER: Final = "gpt-oss"  # its name for `--tool-call-parser` and `--reasoning-parser`
+PARSER: Final = "gpt-oss"  # the format's name in `--tool-call-parser` and `--reasoning-parser`
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
@@ -24,7 +24,7 @@ _HEADER_ENDS: Final = Markers(MESSAGE, END, CALL, RETURN)
 _BODY_ENDS: Final = Markers(END, CALL, RETURN)
 _CHANNEL: Final = re.compile(r"<\|channel\|>\s*(\w*)")
 _RECIPIENT: Final = re.compile(r" to=([^\s<]*)")
-_FIELD: Final = re.compile(r"<\|(start|channel|constrain)\|>\w*| to=[^\s<]*")
+_HEADER_FIELD: Final = re.compile(r"<\|(start|channel|constrain)\|>\w*| to=[^\s<]*")
 
 
 def is_harmony(template: str) -> bool:
@@ -32,16 +32,21 @@ def is_harmony(template: str) -> bool:
 
 
 class HarmonyParser(IncrementalParser):
-    """Parses harmony output. `header` is the header of a message that the prompt left open, if any."""
+    """Parses harmony output, in which each message is a header, `<|message|>`, a body and an end marker.
+
+    The body is reasoning if the header names the `analysis` channel, and otherwise text. It is a tool call if the
+    header addresses one of the functions in `names`, and the body is a JSON object.
+
+    `header` is the header of a message that the prompt left open, if there is one.
+    """
 
     def __init__(self, header: str, names: Collection[str], separate_reasoning: bool) -> None:
         super().__init__(self._read())
         self._cursor.add(header)
         self._names = names
         self._reasoning_kind: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
-        self._separators: dict[
-            type, str
-        ] = {}  # the prefix for more output of each kind: a blank line between two messages
+        # The text to put before the next piece of each kind. It is a blank line if that piece starts a new message.
+        self._separators: dict[type, str] = {}
 
     def _read(self) -> Read[None]:
         while (yield from self._cursor.peek()):
@@ -71,8 +76,9 @@ class HarmonyParser(IncrementalParser):
         if (yield from cursor.accept(MESSAGE)):
             cursor.release()
             return header
-        words = _FIELD.sub("", header).strip()
-        if " " in words or (yield from cursor.peek()) or not cursor.cut_short:  # a single word may be a truncated field
+        words = _HEADER_FIELD.sub("", header).strip()
+        # A single word at the end of output that was cut short may be half of a header field, so it is dropped.
+        if " " in words or (yield from cursor.peek()) or not cursor.cut_short:
             self._add(Text, words)
         return ""
 
@@ -91,7 +97,10 @@ class HarmonyParser(IncrementalParser):
         return True
 
     def _read_body(self, kind: type[Reasoning] | type[Text]) -> Read[None]:
-        """Reads a message body. Text may quote an end marker, so one counts only before a header or at the very end."""
+        """Reads a message body and its end marker.
+
+        The text may quote an end marker, so a marker ends the body only before a header or at the end of the output.
+        """
         cursor = self._cursor
         while (yield from cursor.emit_until(_BODY_ENDS, lambda text: self._add(kind, text))):
             for marker in _BODY_ENDS.all:

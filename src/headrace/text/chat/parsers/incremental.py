@@ -18,11 +18,13 @@ class IncrementalParser:
         self._reader = reader
 
     def feed(self, text: str) -> list[Piece]:
+        """Adds text, runs the parser until it needs more, and returns the pieces that it produced meanwhile."""
         self._cursor.add(text)
         next(self._reader, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def finish(self, text: str, cut_short: bool) -> list[Piece]:
+        """Adds the last text, and returns the remaining pieces. `cut_short` means a length limit or an abort."""
         self._cursor.end(cut_short)
         return self.feed(text)

@@ -11,16 +11,17 @@ from headrace.text.chat.parsers import harmony
 class ReasoningFormat(Struct, frozen=True):
     start: str = "<think>"
     end: str = "</think>"
-    always: bool = False  # the model thinks even if nothing writes the start marker
+    always: bool = False  # whether the model reasons even if nothing writes the start marker
 
     @property
     def markers(self) -> tuple[str, str]:
         return self.start, self.end
 
     def after(self, prompt: str, wanted: bool) -> Thinking | None:
-        """Returns the reasoning settings for the output that follows `prompt`, or None if it cannot reason.
+        """Returns the reasoning settings for the output that follows `prompt`, or None if the output has no reasoning.
 
-        A marker that the template wrote at the end of the prompt takes precedence over `wanted`.
+        `wanted` says whether the request asks for reasoning. A marker that the template wrote at the end of the prompt
+        takes precedence over it.
         """
         tail = prompt.rstrip()
         if tail.endswith(self.start):
@@ -30,7 +31,10 @@ class ReasoningFormat(Struct, frozen=True):
         return Thinking(self.start, self.end, begun=wanted and self.always)
 
     def continuing(self, text: str) -> Thinking | None:
-        """Returns the reasoning settings for continuing the assistant message `text`, or None if it has none open."""
+        """Returns the reasoning settings for continuing the assistant message `text`.
+
+        The result is None unless `text` opens a reasoning block and does not close it.
+        """
         unclosed = text.lstrip().startswith(self.start) and self.end not in text
         return Thinking(self.start, self.end, begun=True) if unclosed else None
 

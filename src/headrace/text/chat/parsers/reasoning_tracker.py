@@ -12,15 +12,15 @@ BLANKS: Final = b" \t\r\n"
 
 
 class ReasoningPhase(Enum):
-    UNDECIDED = auto()  # the output so far could still become the start marker
+    UNDECIDED = auto()  # The output so far could still become the start marker.
     THINKING = auto()
     ANSWERING = auto()
 
 
 class ReasoningState(Struct, frozen=True, gc=False):
     phase: ReasoningPhase
-    matched: bytes = b""  # the prefix of the next expected marker that the text ends with
-    tokens: int = 0  # reasoning tokens, excluding the start marker and including the end marker
+    matched: bytes = b""  # the first bytes of the next expected marker, if the text ends with them
+    tokens: int = 0  # the number of reasoning tokens, excluding the start marker and including the end marker
 
 
 class ReasoningTracker:
@@ -43,15 +43,14 @@ class ReasoningTracker:
         text = text.lstrip(BLANKS)
         if text.startswith(self._start):
             return self._while_reasoning(text[len(self._start) :], 0)
-        return (
-            ReasoningState(ReasoningPhase.UNDECIDED, text)
-            if self._start.startswith(text)
-            else ReasoningState(ReasoningPhase.ANSWERING)
-        )
+        if self._start.startswith(text):
+            return ReasoningState(ReasoningPhase.UNDECIDED, text)
+        return ReasoningState(ReasoningPhase.ANSWERING)
 
     def _while_reasoning(self, text: bytes, tokens: int) -> ReasoningState:
         if self._end in text:
             return ReasoningState(ReasoningPhase.ANSWERING, tokens=tokens)
+        # Find the longest end of the text that is the beginning of the end marker.
         at = text.find(self._end[0], max(0, len(text) - len(self._end)))
         while at >= 0 and not self._end.startswith(text[at:]):
             at = text.find(self._end[0], at + 1)

@@ -17,7 +17,7 @@ from headrace.text.schemas import Schema
 FormatName = Literal["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31", "harmony"]
 Functions = Mapping[str, Schema]  # the parameter schema of each function that the request offers
 
-NAME: Final = re.compile(r"[\w.:/$@-]*")  # of a function or of a keyword argument
+NAME: Final = re.compile(r"[\w.:/$@-]*")  # the name of a function or of a keyword argument
 
 HERMES_OPEN, HERMES_CLOSE = "<tool_call>", "</tool_call>"
 LLAMA_TAG, LLAMA_NAMED, LLAMA_TYPED = "<|python_tag|>", '{"name"', '{"type": "function"'
@@ -33,11 +33,14 @@ _CALL_KEYS: Final = frozenset(("name", "arguments", "parameters", "id", "type"))
 
 
 class ToolFormat(Struct, frozen=True):
+    """How one model family writes tool calls."""
+
     name: FormatName
-    openers: Markers
+    openers: Markers  # the strings that can begin a call
     special: tuple[str, ...]  # the markers that a tokenizer may hold as special tokens
-    read: Callable[[Cursor, Functions], Read[list[ToolCall]]]  # starts at an opener; raises `NotACallError`
-    write: Callable[[list[ToolCall]], str]
+    # Reads the calls that begin at an opener. Raises `NotACallError` if the text is not a valid call.
+    read: Callable[[Cursor, Functions], Read[list[ToolCall]]]
+    write: Callable[[list[ToolCall]], str]  # Writes calls as the model would, for use in a prompt.
 
 
 def _read_hermes(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
@@ -149,9 +152,10 @@ def _read_name(cursor: Cursor, functions: Functions) -> Read[str]:
 
 
 def _accept_closer(cursor: Cursor, marker: str) -> Read[bool]:
-    """Consumes a closing marker.
+    """Consumes a closing marker, and returns whether the call is closed.
 
-    A natural end also counts: the model may stop early, or the marker be a stop string.
+    The end of the output also closes a call, unless the output was cut short. The model may stop just before the
+    marker, or the request may use the marker as a stop string.
     """
     yield from cursor.span(SPACE)
     return (yield from cursor.accept(marker)) or not ((yield from cursor.peek()) or cursor.cut_short)
@@ -164,7 +168,8 @@ def _skip_comma(cursor: Cursor) -> Read[None]:
 
 
 def _calls(value: Any, functions: Functions) -> list[ToolCall]:
-    return [_call(each, functions) for each in (value if value and isinstance(value, list) else [value])]
+    items = value if value and isinstance(value, list) else [value]
+    return [_call(each, functions) for each in items]
 
 
 def _call(value: Any, functions: Functions) -> ToolCall:
@@ -247,18 +252,18 @@ TOOL_FORMATS: Final = {
     ),
 }
 
-# The regexes that detect a tool-call format in a chat template. The first match wins.
+# The regexes that detect a tool-call format in a chat template. The first match wins. None marks a template that
+# a later pattern could match, although its format is not that one.
 _TEMPLATE_PATTERNS: Final = (
     ("qwen3_coder", r"(?s)<tool_call>(\\n|\s)*<function=.*<parameter="),
-    (None, r"<function=|<arg_key>"),  # other XML, inside markers like Hermes's
+    # These are other XML formats, which use the same outer markers as Hermes.
+    (None, r"<function=|<arg_key>"),
     ("mistral", r"\[TOOL_CALLS\]"),
     ("qwen", r"<tool_call>"),
     ("pythonic", r"<\|python_start\|>|\[func_name1\(|(?i:python list of (function )?calls)"),
     ("llama3", r'<\|python_tag\|>|"parameters": '),
-    (
-        None,
-        r"'assistant' and message\['content'\] is none",
-    ),  # DeepSeek's original template, which its Qwen and Llama distillations also use
+    # This is DeepSeek's original template, which its Qwen and Llama distillations also use.
+    (None, r"'assistant' and message\['content'\] is none"),
     ("deepseekv3", f"(?s){CALL_SEPARATOR}.*{FENCE_OPEN}"),
     ("deepseekv31", CALL_SEPARATOR),
 )

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from headrace.text.chat.parsers.cursor import Cursor, Read
 
-_BARE: Final = re.compile(r"[\w\s:.+-]*")
+_UNQUOTED: Final = re.compile(r"[\w\s:.+-]*")  # the text between strings, brackets and commas
 _IN_STRING: Final = re.compile(r"""[^"'\\]*""")
 _JSON_CONSTANTS: Final = {"true": True, "false": False, "null": None}
 
@@ -26,22 +26,24 @@ def read_json(cursor: Cursor) -> Read[Any]:
     """Reads a JSON object or array."""
     if (yield from cursor.peek()) not in ("{", "["):
         raise NotACallError
-    return load_json((yield from _bracketed(cursor, ('"',))))
+    return load_json((yield from _read_bracketed(cursor, ('"',))))
 
 
 def read_python(cursor: Cursor) -> Read[Any]:
     """Reads one argument's value as a Python literal. JSON's `true`, `false` and `null` are accepted too."""
     quotes = ('"""', "'''", '"', "'")
-    pieces = [(yield from cursor.span(_BARE))]
+    pieces = [(yield from cursor.span(_UNQUOTED))]
     while (char := (yield from cursor.peek())) not in (",", ")"):
-        pieces.append((yield from (_string if char in quotes else _bracketed)(cursor, quotes)))
-        pieces.append((yield from cursor.span(_BARE)))
+        read = _read_string if char in quotes else _read_bracketed
+        pieces.append((yield from read(cursor, quotes)))
+        pieces.append((yield from cursor.span(_UNQUOTED)))
     return load_python("".join(pieces))
 
 
 def load_python(text: str) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # an unknown escape would put the model's text in the log
+        # Python warns about an unknown escape, and the warning would put the model's text in the log.
+        with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(_JsonConstants().visit(ast.parse(text.strip(), mode="eval")))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise NotACallError from None
@@ -49,41 +51,48 @@ def load_python(text: str) -> Any:
 
 def load_json(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)  # models do write line breaks inside strings
+        return json.loads(text, strict=False)  # Models do write raw line breaks inside strings.
     except (ValueError, RecursionError):
         raise NotACallError from None
 
 
 def dump_arguments(arguments: object) -> str:
+    """Returns the arguments as JSON text. Raises `NotACallError` unless they make a valid JSON object."""
     if not isinstance(arguments, dict):
         raise NotACallError
     try:
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        text.encode()  # an escape can produce a lone surrogate
+        text.encode()  # This raises for a lone surrogate, which an escape can produce.
     except (ValueError, TypeError, RecursionError):
         raise NotACallError from None
     return text
 
 
-def _bracketed(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
-    """Reads balanced brackets. Fails without consuming an invalid character, which may begin the next call."""
+def _read_bracketed(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
+    """Reads from an opening bracket to the bracket that closes it.
+
+    An invalid character raises `NotACallError` and is not consumed, because it may begin the next call.
+    """
     pieces: list[str] = []
     depth = 0
     while True:
         char = yield from cursor.peek()
         if char in quotes:
-            pieces.append((yield from _string(cursor, quotes)))
+            pieces.append((yield from _read_string(cursor, quotes)))
         elif char in ("{", "[", "(") or (depth and char in ("}", "]", ")", ",")):
-            depth += (char in "{[(") - (char in "}])")
+            if char in "{[(":
+                depth += 1
+            elif char in "}])":
+                depth -= 1
             pieces.append((yield from cursor.take()))
         else:
             raise NotACallError
         if not depth:
             return "".join(pieces)
-        pieces.append((yield from cursor.span(_BARE)))
+        pieces.append((yield from cursor.span(_UNQUOTED)))
 
 
-def _string(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
+def _read_string(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
     for quote in quotes:
         if (yield from cursor.accept(quote)):
             break

@@ -45,17 +45,23 @@ def parse_value(text: str, types: set[str]) -> Any:
     Python's `True`, `False` and `None` are accepted, because the chat template writes them.
     """
     cannot_be_string = "string" not in types
-    for load in (load_json, load_python) if cannot_be_string or text in ("True", "False", "None") else (load_json,):
+    may_be_python = cannot_be_string or text in ("True", "False", "None")
+    loaders = (load_json, load_python) if may_be_python else (load_json,)
+    for load in loaders:
         with suppress(NotACallError):
             value = load(text)
-            dump_arguments({"": value})
+            dump_arguments({"": value})  # This raises if JSON cannot express the value.
             if cannot_be_string or type_of(value) in types - {"string"}:
                 return value
     return text
 
 
 def _read_value(cursor: Cursor) -> Read[str]:
-    """Reads a value. Code may contain the closing tag, so it counts only before a parameter or the function's end."""
+    """Reads a parameter's value and its closing tag.
+
+    A value such as source code may itself contain that tag. So the tag ends the value only if another parameter or the
+    end of the function follows.
+    """
     pieces: list[str] = []
     while True:
         pieces.append((yield from cursor.span(_NO_TAG)))
