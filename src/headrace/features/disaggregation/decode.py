@@ -93,7 +93,7 @@ class DecodeConnector(PdConnector):
         self._prealloc = scheduler.lists[ListKind.PD_PREALLOC]
         self._receiving = scheduler.lists[ListKind.PD_RECEIVING]
         self._retracted = scheduler.lists[ListKind.PD_RETRACTED]
-        self._paused = scheduler.lists[ListKind.PD_HELD]
+        self._held = scheduler.lists[ListKind.PD_HELD]
         self._vocab_size = vocab_size
         self._allocates_after_prefill = allocate_after_prefill
         self._connections = ConnectionPool(transport)
@@ -108,8 +108,8 @@ class DecodeConnector(PdConnector):
 
     def advance(self) -> None:
         super().advance()
-        if self._paused and not self._scheduler.halted:
-            move(list(self._paused), self._paused, self._retracted)
+        if self._held and not self._scheduler.halted:
+            move(list(self._held), self._held, self._retracted)
 
     def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         transfer = self._awaited.get(req.serial)
@@ -177,10 +177,10 @@ class DecodeConnector(PdConnector):
     def retract_all(self) -> None:
         for req in list(self._receiving):
             self._scheduler.admission.retract(req)
-        move(list(self._retracted), self._retracted, self._paused)
+        move(list(self._retracted), self._retracted, self._held)
 
     def _resume_list(self) -> RequestList:
-        return self._paused if self._scheduler.halted else self._retracted
+        return self._held if self._scheduler.halted else self._retracted
 
     def _ask(self, transfer: IncomingTransfer) -> None:
         bootstrap, replicas = transfer.bootstrap, self._connections.replicas(transfer.bootstrap)
