@@ -7,9 +7,9 @@ import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.http.app import OPERATIONS
-from headrace.service.protocol import foreign_fields as tables
+from headrace.service.protocol import unimplemented_fields as tables
 from headrace.service.protocol.generate_request import GenerateRequest
-from headrace.service.protocol.parsing import foreign_fields
+from headrace.service.protocol.parsing import unimplemented_fields
 from headrace.service.protocol.sampling import SamplingParams
 from tests.support.peer_fields import peer_fields
 
@@ -65,7 +65,7 @@ def test_every_field_of_the_peers_is_classified(route):
     if route == "sampling_params":
         declared, table = SamplingParams.__struct_fields__, tables.SAMPLING
     else:
-        declared, table = getattr(SHAPES[route], "__struct_fields__", ()), foreign_fields(SHAPES[route])
+        declared, table = getattr(SHAPES[route], "__struct_fields__", ()), unimplemented_fields(SHAPES[route])
     names = {name for fields in PEERS[route].values() for name in fields}
     names -= {"prompt"} if route.startswith("Engine") else set()  # it is their name for `text`
     assert sorted(name for name in names if name not in declared and name not in table) == []
@@ -79,7 +79,7 @@ def test_every_field_of_the_grpc_requests_is_known():
 
 def test_the_manual_names_every_refused_and_ignored_field():
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/coming-from-sglang.md").read_text(encoding="utf-8")))
-    every = [table for table in vars(tables).values() if isinstance(table, tables.ForeignFields)]
+    every = [table for table in vars(tables).values() if isinstance(table, tables.UnimplementedFields)]
     assert {name for table in every for name in (*table.refused, *table.ignored)} - listed == set()
 
 
@@ -94,7 +94,7 @@ def test_every_refused_field_is_refused_by_name(server):
     for route, shape in SHAPES.items():
         if shape is None or route.startswith("Engine") or route == "/update_weights_from_tensor":
             continue
-        for name in foreign_fields(shape).refused.keys() - set(shape.__struct_fields__):
+        for name in unimplemented_fields(shape).refused.keys() - set(shape.__struct_fields__):
             head, *path = name.split(".")
             value = 7
             for key in reversed(path):

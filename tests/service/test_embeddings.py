@@ -8,7 +8,7 @@ import pytest
 from headrace import Engine
 from headrace.core.errors import RequestError
 from headrace.core.messages import AbortReq
-from headrace.service.pooling import batching
+from headrace.service.pooling import split
 from headrace.service.service import Service
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import MARCO, write_modules
@@ -65,7 +65,7 @@ def test_a_large_batch_runs_in_parts_with_the_same_results(tiny_model, monkeypat
         whole = engine.score([7] * 20, items, [5, 6])
         calls, submit = [], Service.submit
         monkeypatch.setattr(Service, "submit", lambda service, call: calls.append(call) or submit(service, call))
-        monkeypatch.setattr(batching, "PART_SIZE", 70)
+        monkeypatch.setattr(split, "MAX_PART_SIZE", 70)
         assert engine.score([7] * 20, items, [5, 6], rid=ids) == whole
         with pytest.raises(ValueError, match="`rid` has 6 items for 7 prompts"):
             engine.score([7] * 20, items, [5, 6], rid=ids[1:])
@@ -80,7 +80,7 @@ def test_an_abort_between_two_parts_ends_the_call(tiny_model, monkeypatch):
             service.abort(AbortReq("job"))
         return submit(service, call)
 
-    monkeypatch.setattr(batching, "PART_PROMPTS", 1)
+    monkeypatch.setattr(split, "MAX_PART_PROMPTS", 1)
     monkeypatch.setattr(Service, "submit", abort_before_the_second)
     with Engine(model_path=tiny_model) as engine, pytest.raises(RequestError, match="aborted"):
         engine.score([7], [[8], [9]], [5], rid="job")
@@ -102,7 +102,7 @@ def test_a_drain_lets_a_call_finish_its_parts(tiny_model, monkeypatch):
             assert service.refusal and not drains[0].done()
         return await submit(service, call)
 
-    monkeypatch.setattr(batching, "PART_PROMPTS", 1)
+    monkeypatch.setattr(split, "MAX_PART_PROMPTS", 1)
     monkeypatch.setattr(Service, "submit", drain_before_the_second)
     with Engine(model_path=tiny_model) as engine:
         assert len(engine.score([7], [[8], [9]], [5]).scores) == 2

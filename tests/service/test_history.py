@@ -12,7 +12,7 @@ def test_a_tree_of_turns_reads_like_plain_lists(data):
     for _ in range(8):
         history, plain = data.draw(st.sampled_from(known))
         keep, new, output = data.draw(st.integers(0, len(plain))), data.draw(TOKENS), data.draw(TOKENS)
-        turn = history.cut(keep).with_prompt(plain[:keep] + new).with_output(output)
+        turn = history.truncate(keep).with_prompt(plain[:keep] + new).with_output(output)
         assert (list(turn.added), turn.prompt_length) == (output, keep + len(new))
         known.append((SessionHistory(turn, turn.length), plain[:keep] + new + output))
     assert all(history.tokens() == plain for history, plain in known)

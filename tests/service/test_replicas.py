@@ -11,7 +11,7 @@ from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.engine.replicas import launch_together
 from headrace.service.dispatch.sessions import SessionOptions
 from headrace.service.protocol.adapter import AdapterSource
-from headrace.service.protocol.call import Call, Placement, Prompt, SessionParams
+from headrace.service.protocol.call import Call, Prompt, RoutingFields, SessionParams
 from headrace.service.protocol.weight_requests import DiskUpdate, GroupOptions
 from headrace.service.reports.loads import loads_as_metrics
 from tests.service.scripted import IDLE, scripted_replicas, settle
@@ -25,7 +25,7 @@ STAGED = (True, "", b"", True)
 async def ranks(service, prompts=1, n=1, rank=None, **fields):
     batch = [Prompt(source=[5], sampling={"n": n})] * prompts
     generation = await service.submit(
-        Call(prompts=batch, batch=prompts > 1, placement=Placement(routed_dp_rank=rank), **fields)
+        Call(prompts=batch, batch=prompts > 1, routing=RoutingFields(routed_dp_rank=rank), **fields)
     )
     return [sample.dp_rank for sample in generation.samples]
 

@@ -29,7 +29,7 @@ from headrace.service.admin.weights import WeightUpdater
 from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.dispatch.large_calls import LargeCalls
+from headrace.service.dispatch.gc_postponer import GcPostponer
 from headrace.service.dispatch.output_router import OutputRouter
 from headrace.service.dispatch.pacing import SlicePacer
 from headrace.service.dispatch.placement import PlacementManager
@@ -82,7 +82,7 @@ class Service:
         self._calls_in_parts: set[Callable[[AbortReq], None]] = set()
         self._loop = loop
         self._calls = calls = CallRegistry()
-        self._large_calls = LargeCalls(loop)
+        self._gc_postponer = GcPostponer(loop)
         self.responses = ResponseStore()
         self.workers = WorkerThreads(loop)
         self.budget = MemoryBudget(args.server.max_request_memory or default_limit(host_memory(args)))
@@ -140,7 +140,7 @@ class Service:
                 dispatcher=dispatcher,
                 aborter=aborter,
                 budget=self.budget,
-                large_calls=self._large_calls,
+                gc_postponer=self._gc_postponer,
                 workers=self.workers,
             )
 
@@ -226,14 +226,14 @@ class Service:
         self._check_accepting()
         if not 0 <= timeout <= limits.MAX_WAIT_SECONDS:
             raise InvalidRequestError((Field("timeout"), f" must be from 0 to {limits.MAX_WAIT_SECONDS} seconds."))
-        return await self._controls.ask(lambda call: FlushReq(call, timeout))
+        return await self._controls.ask(lambda call_id: FlushReq(call_id, timeout))
 
     async def pause(self, mode: PauseMode) -> str:
         """Pauses generation, and returns once no step is in flight."""
         self._check_accepting()
         if mode == "abort":  # the engine has not seen the calls that are still being tokenized
             self.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
-        return _message(await self._controls.ask(lambda call: PauseReq(call, mode)))
+        return _message(await self._controls.ask(lambda call_id: PauseReq(call_id, mode)))
 
     async def resume(self) -> str:
         return _message(await self._controls.ask(ContinueReq))
@@ -262,7 +262,7 @@ class Service:
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(
             lambda: [self._input_processor.tokenize(source, add_special_tokens) for source in sources],
-            InputSize(items=len(sources), tokens=size),
+            InputSize(items=len(sources), costly_values=size),
         )
 
     async def detokenize(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
@@ -271,7 +271,7 @@ class Service:
         check_limit("tokens", size, limits.MAX_TOKENIZE_SIZE, "tokens")
         return await self.workers.run(
             lambda: [self._input_processor.detokenize(ids, skip_special_tokens) for ids in sequences],
-            InputSize(items=len(sequences), tokens=size),
+            InputSize(items=len(sequences), costly_values=size),
         )
 
     async def drain(self) -> None:
@@ -295,7 +295,7 @@ class Service:
     def close(self) -> None:
         """Frees the engines, blocking until the current step or update ends. Call it before the loop is closed."""
         self.workers.close()
-        self._large_calls.close()
+        self._gc_postponer.close()
         self._recorder.close()
         self._replicas.close()
 

@@ -12,8 +12,8 @@ from headrace.core.messages import ABANDONED, AbortReq
 from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.gc_postponer import GcPostponer
 from headrace.service.dispatch.ids import CallIds, name_samples
-from headrace.service.dispatch.large_calls import LargeCalls
 from headrace.service.dispatch.pending import PendingCall
 from headrace.service.dispatch.placement import Assignment, PlacementManager
 from headrace.service.dispatch.registry import CallRegistry
@@ -42,6 +42,15 @@ _GRACE_POLL_SECONDS: Final = 0.005
 
 
 class Submitter:
+    """Takes each call from an API to the engine's queue.
+
+    `submit` validates the options and registers a `PendingCall`, so that aborts can find the call while it is being
+    tokenized. It then hands the prompts to the `Dispatcher`, and waits until the engine has queued every sample.
+
+    A call that turns out to be invalid is undone, and is neither logged nor counted. A call that is aborted still goes
+    to the dispatcher, which finishes its samples instead of sending them.
+    """
+
     def __init__(
         self,
         args: ModelArgs,
@@ -57,7 +66,7 @@ class Submitter:
         dispatcher: Dispatcher,
         aborter: Aborter,
         budget: MemoryBudget,
-        large_calls: LargeCalls,
+        gc_postponer: GcPostponer,
         workers: WorkerThreads,
     ) -> None:
         self._input_processor = input_processor
@@ -71,7 +80,7 @@ class Submitter:
         self._dispatcher = dispatcher
         self._aborter = aborter
         self._budget = budget
-        self._large_calls = large_calls
+        self._gc_postponer = gc_postponer
         self._workers = workers
         queue = args.max_queued_requests
         self._max_live_samples = None if queue is None else queue + replicas.info.limits.max_running_requests
@@ -79,38 +88,46 @@ class Submitter:
 
     async def submit(self, call: Call, defer: DeferHook | None, check_accepting: Callable[[], None]) -> Generation:
         """Validates, registers, tokenizes and sends a call. Returns once the engine has accepted all of it."""
-        with ExitStack() as undo:  # unwinds a call that fails before it is sent
-            undo.push(lambda _, error, __: self._placement.abort_peers(call, error) if error else None)
+
+        def abort_peers_on_error(_type: object, error: BaseException | None, _traceback: object) -> None:
+            if error:
+                self._placement.abort_peers(call, error)
+
+        with ExitStack() as undo:  # This unwinds a call that fails before it is sent.
+            undo.push(abort_peers_on_error)
             reservation = undo.enter_context(self._budget.hold(0))
 
-            # Validate the options, and give each sample its id and its place.
+            # Validate the options, and give each sample its id, its replica and its bootstrap room.
             check_accepting()
-            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_size(call), parses=True)
+            samplings = await self._workers.run(
+                lambda: self._resolve_sampling(call), _sampling_size(call), ahead_of_tokenizing=True
+            )
             if call.document:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             num_samples = len(samplings) * samplings[0].n
             reservation.reserve(num_samples * SAMPLE_BYTES)
-            samples = self._large_calls.sample_list(num_samples, reservation)
+            samples = self._gc_postponer.register_call(num_samples, reservation)
             name_and_place = partial(self._name_and_place, call, samplings, is_deferred=defer is not None)
             ids, assignments = await self._workers.run(name_and_place, InputSize(items=num_samples))
 
             # Register the call. From here on it can be aborted, it is listed, and a drain waits for it.
-            await self._wait_for_predecessor(ids.names[0], call.session)
-            check_accepting()  # there is no await between this and `open`, so a drain misses no call
+            await self._wait_for_predecessor(ids.all_ids[0], call.session)
+            check_accepting()  # There is no await between this and `open`, so a drain misses no call.
             pending = PendingCall(ids, samplings, self._adapters.choose(call.adapter, len(call.prompts)), assignments)
             self._calls.open(pending)
             undo.callback(self._calls.discard, pending)
-            if turn := self._enter_session(call.session, pending):
-                undo.callback(self._sessions.leave, turn)
+            if session_use := self._enter_session(call.session, pending):
+                undo.callback(self._sessions.leave, session_use)
 
             # Tokenize the prompts.
-            send = partial(self._send, call, pending, samples, reservation, turn, defer)
+            send = partial(self._send, call, pending, samples, reservation, session_use, defer)
             try:
-                prompts = await self._tokenize(call, pending, turn.history if turn else NO_HISTORY)
-            except asyncio.CancelledError:  # the caller has left, which is logged and counted as an abort
+                prompts = await self._tokenize(call, pending, session_use.history if session_use else NO_HISTORY)
+            except asyncio.CancelledError:  # The caller has left, which is logged and counted as an abort.
                 undo.pop_all()
                 pending.abort(AbortReq(abort_all=True, reason=ABANDONED), self._replicas.weight_version)
-                send([]).close()
+                aborted = send(prompts=[])  # This sends nothing, and finishes every sample as aborted.
+                aborted.close()
                 raise
             if prompts:
                 reservation.reserve(sum(len(prompt.ids) for prompt in prompts) * TOKEN_BYTES)
@@ -120,6 +137,7 @@ class Submitter:
         return await _accepted(send(prompts))
 
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
+        """Returns each prompt's validated sampling parameters. An object that prompts share is validated only once."""
         check_limit("text", len(call.prompts), limits.MAX_SAMPLES, "prompts")
         if not call.prompts:
             raise InvalidRequestError((Field("text"), " is empty."))
@@ -130,7 +148,8 @@ class Submitter:
             raise InvalidRequestError((Field("n"), " must be the same for every prompt of a batch."))
         num_samples = samplings[0].n * len(samplings)
         check_limit("n", num_samples, limits.MAX_SAMPLES, "samples over all prompts")
-        if self._max_live_samples is not None:  # a 503 would invite retries that can never succeed
+        # This is a 400, because a 503 would invite retries that can never succeed.
+        if self._max_live_samples is not None:
             check_limit("n", num_samples, self._max_live_samples, "samples, which must all fit the batch and the queue")
         return samplings
 
@@ -140,9 +159,9 @@ class Submitter:
         return name_samples(call, samplings[0].n), self._placement.assign(call, samplings, is_deferred)
 
     async def _wait_for_predecessor(self, rid: str, session: SessionParams | None) -> None:
-        """Waits briefly while the call's id or session is busy.
+        """Waits briefly while an earlier call still holds this call's id or session.
 
-        A client that resends at once can overtake its own abort.
+        A client may abort a request and resend it at once, and the new request can arrive before the abort is done.
         """
         for _ in range(_GRACE_POLLS):
             if not (rid in self._calls.ids or self._sessions.is_busy(session)):
@@ -153,12 +172,12 @@ class Submitter:
         """Starts the call's turn in its session, if it has one, and moves its samples to the session's replica."""
         if params is None:
             return None
-        turn = self._sessions.enter(params, pending.ids.num_samples)
-        if turn.session.rank is None:
+        session_use = self._sessions.enter(params, pending.ids.num_samples)
+        if session_use.session.rank is None:
             asked_rank, _ = pending.assignments[0]
-            turn.session.rank = self._placement.choose_rank(asked_rank)
-        pending.assignments = [(turn.session.rank, None)] * pending.ids.num_samples
-        return turn
+            session_use.session.rank = self._placement.choose_rank(asked_rank)
+        pending.assignments = [(session_use.session.rank, None)] * pending.ids.num_samples
+        return session_use
 
     async def _tokenize(self, call: Call, pending: PendingCall, history: SessionHistory) -> list[ProcessedPrompt]:
         """Returns the processed prompts, or at once an empty list if the whole call is aborted meanwhile."""
@@ -191,14 +210,14 @@ class Submitter:
         pending: PendingCall,
         samples: list[Sample],
         reservation: Reservation,
-        turn: SessionUse | None,
+        session_use: SessionUse | None,
         defer: DeferHook | None,
         prompts: list[ProcessedPrompt],
     ) -> Generation:
         generation = Generation(
             samples,
             num_samples=pending.ids.num_samples,
-            names=pending.ids.names,
+            all_ids=pending.ids.all_ids,
             stream=call.stream,
             tokenizer=self._input_processor.tokenizer,
             workers=self._workers,
@@ -207,8 +226,8 @@ class Submitter:
             trace_headers=trace_headers(),
             reservation=reservation,
             defer=defer,
-            pin=turn.pin if turn else None,
-            on_sample_finished=partial(self._sessions.record, turn) if turn else None,
+            pin=session_use.pin if session_use else None,
+            on_sample_finished=partial(self._sessions.record, session_use) if session_use else None,
         )
         self._dispatcher.send(pending, generation, prompts, call.priority)
         return generation
@@ -219,7 +238,7 @@ class Submitter:
         if self._documents is None:
             raise InvalidRequestError((Field("document"), " is given, but this model takes only text."))
         chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
-        await self._wait_for_predecessor(chain.generation.names[0], call.session)
+        await self._wait_for_predecessor(chain.generation.all_ids[0], call.session)
         check_accepting()
         chain.start(self._documents.page_groups(call), *self._adapters.choose(call.adapter, 1))
         chain.generation.reservation = self._budget.hold(SAMPLE_BYTES)
@@ -240,4 +259,4 @@ def _sampling_size(call: Call) -> InputSize:
     if (size := InputSize(items=len(call.prompts))).is_large:  # measuring each prompt would itself be slow
         return size
     values = (value for prompt in call.prompts for value in prompt.sampling.values())
-    return InputSize(items=size.items, tokens=sum(len(value) for value in values if isinstance(value, Sized)))
+    return InputSize(items=size.items, costly_values=sum(len(value) for value in values if isinstance(value, Sized)))

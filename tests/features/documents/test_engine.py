@@ -12,7 +12,7 @@ from headrace import Engine, RequestError
 from headrace.core.list_kind import ListKind
 from headrace.features.documents.parking import Parking
 from headrace.runner.encoder_cache import EncoderCache
-from headrace.service.documents.prompt import for_window
+from headrace.service.documents.prompt import for_page_group
 from tests.features.documents.rendering import rendered
 from tests.support import ocr, vision
 from tests.support.adapters import adapter_weights, write_adapter
@@ -87,9 +87,9 @@ def gap(engine, monkeypatch):
 
     def late(prompt, images, first_page, marker):
         assert first_page == 1 or go_on.wait(TIMEOUT)
-        return for_window(prompt, images, first_page, marker)
+        return for_page_group(prompt, images, first_page, marker)
 
-    monkeypatch.setattr("headrace.service.documents.documents.for_window", late)
+    monkeypatch.setattr("headrace.service.documents.documents.for_page_group", late)
     stream = read(engine, PAGES[:3], 5, ENDLESS | {"max_new_tokens": 12}, stream=True, rid="gap")
     next(frame for frame in stream if len(frame["output_ids"]) == 5)
     yield stream, go_on

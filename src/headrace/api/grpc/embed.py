@@ -8,8 +8,8 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.pooling import embeddings
 from headrace.service.pooling.embeddings import EmbeddingOptions
 from headrace.service.protocol.call import Prompt
-from headrace.service.protocol.foreign_fields import unsupported
 from headrace.service.protocol.limits import MAX_LIST_ITEMS, check_limit
+from headrace.service.protocol.unimplemented_fields import unsupported
 from headrace.service.resources.workers import InputSize
 
 
@@ -18,7 +18,7 @@ async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     model = embeddings.cross_encoder(service) if request.is_cross_encoder else embeddings.embedding_model(service)
     # In this message, rank 0 is indistinguishable from an unset rank.
     options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
-    prompt = await service.workers.run(lambda: _prompt(request, options), InputSize(values=rpc.request_bytes))
+    prompt = await service.workers.run(lambda: _prompt(request, options), InputSize(cheap_values=rpc.request_bytes))
     embedded = await embeddings.embed(
         service, options, sizes=[rpc.request_bytes], prompt_at=lambda _: prompt, batch=False
     )

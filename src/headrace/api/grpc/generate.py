@@ -21,9 +21,9 @@ _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
 
 async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     vocab_size = rpc.service.info.model.vocab_size
-    size = InputSize(values=rpc.request_bytes)
-    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), size, parses=True)
-    if call.placement.bootstrap_host:
+    size = InputSize(cheap_values=rpc.request_bytes)
+    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), size, ahead_of_tokenizing=True)
+    if call.routing.bootstrap_host:
         # Until it has the headers, a gateway cannot abort this request, even if its peer request has failed.
         await rpc.context.send_initial_metadata(())
     try:
@@ -55,7 +55,7 @@ class _ResponseBuilder:
     """
 
     def __init__(self, generation: Generation, hide_output: bool) -> None:
-        self._request_id = generation.names[0]
+        self._request_id = generation.all_ids[0]
         self._hide_output = hide_output
         self._token_ids_logprobs: dict[int, list[TokenLogprob]] = {}
 

@@ -10,10 +10,10 @@ from headrace.api.grpc.images import images_of
 from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol import limits
-from headrace.service.protocol.call import AdapterSelector, Call, LogprobRequest, Placement, Prompt
-from headrace.service.protocol.foreign_fields import unsupported
+from headrace.service.protocol.call import AdapterSelector, Call, LogprobRequest, Prompt, RoutingFields
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import whole_numbers
+from headrace.service.protocol.unimplemented_fields import unsupported
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
 _UNSUPPORTED: Final = ("input_embeds", "return_hidden_states")
@@ -62,17 +62,17 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         stream=request.stream,
         default_max_tokens=None,
         adapter=AdapterSelector(lora_id=request.lora_id),
-        placement=_placement(request),
+        routing=_routing_fields(request),
     )
 
 
-def _placement(request: pb.GenerateRequest) -> Placement:
+def _routing_fields(request: pb.GenerateRequest) -> RoutingFields:
     rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
-    placement = Placement(data_parallel_rank=rank)
+    routing = RoutingFields(data_parallel_rank=rank)
     if (pairing := request.disaggregated_params).ByteSize():
-        placement.bootstrap_host, placement.bootstrap_room = pairing.bootstrap_host, pairing.bootstrap_room
-        placement.bootstrap_port = pairing.bootstrap_port or None
-    return placement
+        routing.bootstrap_host, routing.bootstrap_room = pairing.bootstrap_host, pairing.bootstrap_room
+        routing.bootstrap_port = pairing.bootstrap_port or None
+    return routing
 
 
 def _reject_unsupported(request: pb.GenerateRequest) -> None:

@@ -143,8 +143,8 @@ class RpcEndpoint:
             is_large = len(body) > SMALL_MESSAGE_BYTES
             if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
-            size = InputSize(values=len(body) if is_large else 0)  # A small message is parsed in one C call.
-            request = await self._service.workers.run(lambda: self._parse(body), size, parses=True)
+            size = InputSize(cheap_values=len(body) if is_large else 0)  # A small message is parsed in one C call.
+            request = await self._service.workers.run(lambda: self._parse(body), size, ahead_of_tokenizing=True)
             return await self._method.handler(Rpc(self._service, context, len(body)), request)
 
     def _parse(self, body: bytes) -> Message:

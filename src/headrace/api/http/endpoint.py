@@ -71,7 +71,7 @@ class Endpoint:
         await rejection(scope, receive, counting_send)
 
     async def _serve(self, raw_request: HttpRequest, send: Send) -> None:
-        if self._operation.reads_body:
+        if self._operation.handler_reads_body:
             await self._respond(raw_request, send)
             return
         await raw_request.receive()

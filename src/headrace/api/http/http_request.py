@@ -11,7 +11,7 @@ from headrace.api.http.body.large_json import check_count, decode_in_pieces
 from headrace.api.http.body.large_lists import parse_in_slices
 from headrace.api.http.body.receive import read_body
 from headrace.core.errors import InvalidRequestError
-from headrace.service.protocol.call import Placement
+from headrace.service.protocol.call import RoutingFields
 from headrace.service.protocol.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
 from headrace.service.protocol.parsing import MalformedRequestError, parse, slices
 from headrace.service.resources.workers import InputSize
@@ -33,7 +33,7 @@ class HttpRequest:
         self.size = 0
 
     async def receive(self) -> None:
-        """Receives the body. `Endpoint` calls this before the handler, unless the operation has `reads_body`."""
+        """Receives the body. `Endpoint` calls this first, unless the operation has `handler_reads_body`."""
         self.set_body(await read_body(self.starlette, MAX_BODY_BYTES, self._reservation))
 
     def set_body(self, body: bytearray) -> None:
@@ -45,14 +45,16 @@ class HttpRequest:
         It can therefore be called only once.
         """
         parsed = await self.service.workers.run(
-            lambda: self._with_rank_header(_parse_body(self._body, schema)), InputSize(values=self.size), parses=True
+            lambda: self._with_rank_header(_parse_body(self._body, schema)),
+            InputSize(cheap_values=self.size),
+            ahead_of_tokenizing=True,
         )
         self._body = bytearray()
         self._reservation.release()
         return parsed
 
     def _with_rank_header(self, parsed: T) -> T:
-        if isinstance(parsed, Placement) and (rank := self.starlette.headers.get("x-data-parallel-rank")):
+        if isinstance(parsed, RoutingFields) and (rank := self.starlette.headers.get("x-data-parallel-rank")):
             try:
                 parsed.routed_dp_rank = int(rank)
             except ValueError:
@@ -63,9 +65,9 @@ class HttpRequest:
         """Like `json`, but an empty body gives the defaults."""
         return await self.json(schema) if self.size else schema()
 
-    def offload(self, task: Callable[[], T]) -> Awaitable[T]:
+    def run_by_size(self, task: Callable[[], T]) -> Awaitable[T]:
         """Runs a task whose cost grows with the body, on a worker thread if the body is large."""
-        return self.service.workers.run(task, InputSize(values=self.size))
+        return self.service.workers.run(task, InputSize(cheap_values=self.size))
 
     def query(self, name: str, read: Callable[[str], T], default: T) -> T:
         value = self.starlette.query_params.get(name)

@@ -48,7 +48,8 @@ class Operation(Struct, frozen=True, eq=False):
     error_body: ErrorFormatter
     contract: Contract
     access: Access = Access.CLIENT
-    reads_body: bool = False  # The handler receives the body itself, and is not cancelled if the client disconnects.
+    # Whether the handler receives the body itself. Such a handler is not cancelled if the client disconnects.
+    handler_reads_body: bool = False
 
     @property
     def changes_state(self) -> bool:
@@ -74,13 +75,13 @@ class Routes:
         contract: Contract,
         access: Access | None = None,
         error_body: ErrorFormatter | None = None,
-        reads_body: bool = False,
+        handler_reads_body: bool = False,
     ) -> Callable[[Handler], Handler]:
         """Returns a decorator that registers a handler."""
 
         def register(handler: Handler) -> Handler:
             formatter, level = error_body or self._error_body, access or self._access
-            self.operations.append(Operation(paths, methods, handler, formatter, contract, level, reads_body))
+            self.operations.append(Operation(paths, methods, handler, formatter, contract, level, handler_reads_body))
             return handler
 
         return register

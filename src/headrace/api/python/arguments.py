@@ -7,14 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from headrace.core.errors import InvalidRequestError
-from headrace.service.protocol.parsing import foreign_fields, parse
+from headrace.service.protocol.parsing import parse, unimplemented_fields
 
 S = TypeVar("S", bound=Struct)
 
 
 def arguments(method: str, schema: type[S], /, **fields: Any) -> S:
     for name in fields:
-        if name not in schema.__struct_fields__ and name not in foreign_fields(schema):
+        if name not in schema.__struct_fields__ and name not in unimplemented_fields(schema):
             raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
     return parse({name: _as_json(name, value) for name, value in fields.items()}, schema)
 

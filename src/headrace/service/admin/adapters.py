@@ -127,9 +127,11 @@ class AdapterRegistry:
         return AdapterResult(success, message, {name: each.source.lora_path for name, each in self.loaded.items()})
 
     async def _load(self, adapter: LoadedAdapter) -> ControlReply:
-        reply = await self._controls.ask(lambda call: LoadAdapterReq(call, adapter.slot, adapter.source.lora_path))
+        reply = await self._controls.ask(
+            lambda call_id: LoadAdapterReq(call_id, adapter.slot, adapter.source.lora_path)
+        )
         if not reply.success and len(self._replicas) > 1:  # some replicas may have loaded it
-            await self._controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
+            await self._controls.ask(lambda call_id: UnloadAdapterReq(call_id, adapter.slot))
         del self._pending[adapter]
         if reply.success:
             self.loaded[adapter.name] = adapter
@@ -138,6 +140,6 @@ class AdapterRegistry:
 
     async def _unload(self, adapter: LoadedAdapter) -> ControlReply:
         await adapter.unused()
-        reply = await self._controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
+        reply = await self._controls.ask(lambda call_id: UnloadAdapterReq(call_id, adapter.slot))
         del self._pending[adapter]
         return reply

@@ -65,7 +65,7 @@ class Profiler:
         path = await asyncio.to_thread(_choose_path, options)
         if self._active and not self._active.saving.done():
             raise ProfileStateError("A profile is already being taken.")
-        trace = self._controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
+        trace = self._controls.ask(lambda call_id: TraceReq(call_id, options.start_step, options.num_steps))
         self._active = _ActiveProfile(path, asyncio.create_task(_save(trace, path)))
         return path
 

@@ -75,20 +75,22 @@ class WeightUpdater:
             if reply.result().success:
                 self.model_path, self.load_format = update.model_path, reply.result().document.decode()
 
-        reply = self._ask(lambda call: calls.UpdateFromDiskReq(call, update.model_path, *update.effects))
+        reply = self._ask(lambda call_id: calls.UpdateFromDiskReq(call_id, update.model_path, *update.effects))
         reply.add_done_callback(record_source)
         return await asyncio.shield(reply)
 
     async def from_file(self, payload: TensorPayload, path: str, update: requests.UpdateOptions) -> ControlReply:
-        return await self._send_payload(payload, lambda call: calls.UpdateFromFileReq(call, path, *update.effects))
+        return await self._send_payload(
+            payload, lambda call_id: calls.UpdateFromFileReq(call_id, path, *update.effects)
+        )
 
     async def from_pickle(self, payload: TensorPayload, pickle: bytes, update: requests.TensorUpdate) -> ControlReply:
         fields = (pickle, update.flattened, *update.effects)
-        return await self._send_payload(payload, lambda call: calls.UpdateFromPickleReq(call, *fields))
+        return await self._send_payload(payload, lambda call_id: calls.UpdateFromPickleReq(call_id, *fields))
 
     async def from_group(self, payload: TensorPayload, update: requests.GroupUpdate) -> ControlReply:
         fields = (update.group_name, update.tensors(), update.flattened, *update.effects)
-        return await self._send_payload(payload, lambda call: calls.UpdateFromGroupReq(call, *fields))
+        return await self._send_payload(payload, lambda call_id: calls.UpdateFromGroupReq(call_id, *fields))
 
     async def begin(self) -> ControlReply:
         self._drop_arriving()
@@ -96,13 +98,13 @@ class WeightUpdater:
 
     async def end(self, update: requests.UpdateOptions) -> ControlReply:
         self._drop_arriving()
-        return await self._ask(lambda call: calls.EndUpdateReq(call, *update.effects))
+        return await self._ask(lambda call_id: calls.EndUpdateReq(call_id, *update.effects))
 
     async def update_version(self, request: requests.VersionUpdate) -> ControlReply:
         self._check_accepting()
         if request.abort_all_requests:
             self._aborter.abort(AbortReq(abort_all=True))
-        return await self._ask(lambda call: RelabelReq(call, request.new_version))
+        return await self._ask(lambda call_id: RelabelReq(call_id, request.new_version))
 
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
         """Joins the trainer's process group. Each rank of each replica is a member, numbered from `rank_offset`."""
@@ -116,23 +118,23 @@ class WeightUpdater:
             )
         rendezvous = (group.group_name, group.master_address, group.master_port)
         return await self._controls.ask_each(
-            lambda call, rank: calls.JoinGroupReq(
-                call, *rendezvous, first + rank * tp_size, group.world_size, group.backend
+            lambda call_id, rank: calls.JoinGroupReq(
+                call_id, *rendezvous, first + rank * tp_size, group.world_size, group.backend
             )
         )
 
     async def leave_group(self, group: requests.GroupName) -> ControlReply:
-        return await self._ask(lambda call: calls.LeaveGroupReq(call, group.group_name))
+        return await self._ask(lambda call_id: calls.LeaveGroupReq(call_id, group.group_name))
 
     async def read(self, query: requests.WeightQuery) -> bytes:
         """Returns the first values of a weight, as a JSON array."""
-        return await self._ask_or_raise(lambda call: calls.ReadWeightReq(call, query.name, query.truncate_size))
+        return await self._ask_or_raise(lambda call_id: calls.ReadWeightReq(call_id, query.name, query.truncate_size))
 
     async def release_memory(self, options: requests.MemoryOptions) -> None:
-        await self._ask_or_raise(lambda call: calls.ReleaseMemoryReq(call, options.chosen))
+        await self._ask_or_raise(lambda call_id: calls.ReleaseMemoryReq(call_id, options.chosen))
 
     async def resume_memory(self, options: requests.MemoryOptions) -> None:
-        await self._ask_or_raise(lambda call: calls.ResumeMemoryReq(call, options.chosen))
+        await self._ask_or_raise(lambda call_id: calls.ResumeMemoryReq(call_id, options.chosen))
 
     async def _send_payload(self, payload: TensorPayload, message: Callable[[int], ControlCall]) -> ControlReply:
         if payload not in self._arriving:
@@ -150,7 +152,7 @@ class WeightUpdater:
             self._fail_transaction("A call's tensors had not all arrived.")
 
     def _fail_transaction(self, cause: str) -> None:
-        self._controls.ask(lambda call: calls.FailUpdateReq(call, cause))
+        self._controls.ask(lambda call_id: calls.FailUpdateReq(call_id, cause))
 
     def _ask(self, message: Callable[[int], ControlCall]) -> asyncio.Future[ControlReply]:
         self._check_accepting()

@@ -20,23 +20,29 @@ ReplyFuture = asyncio.Future[ControlReply]
 
 
 class ControlCalls:
-    """A call takes effect whether or not its reply is awaited. Every replica gets the calls in the same order."""
+    """Sends control calls, such as a pause or a weight update, and matches the engines' replies to them by call id.
+
+    Every replica gets the calls in the same order, and a call takes effect whether or not its reply is awaited.
+
+    With several replicas, a change takes two phases. Each replica first stages it and replies. They are then all told
+    to commit it, or to drop it if any of them failed.
+    """
 
     def __init__(self, replicas: Replicas, loop: asyncio.AbstractEventLoop) -> None:
         self._replicas = replicas
         self._loop = loop
-        self._numbers = itertools.count()
+        self._call_ids = itertools.count()
         self._pending: dict[tuple[Replica, int], ReplyFuture] = {}
         self._pause_asked = False
 
     def ask(self, make_call: Callable[[int], ControlCall]) -> ReplyFuture:
-        """Sends `make_call(number)` to every replica, with a new call number. Returns the merged reply."""
-        return self.ask_each(lambda number, _: make_call(number))
+        """Sends `make_call(call_id)` to every replica, with a new call id. Returns the merged reply."""
+        return self.ask_each(lambda call_id, _: make_call(call_id))
 
     def ask_each(self, make_call: Callable[[int, int], ControlCall]) -> ReplyFuture:
         """Like `ask`, but `make_call` also receives the replica's rank."""
-        number = next(self._numbers)
-        calls = [make_call(number, replica.rank) for replica in self._replicas]
+        call_id = next(self._call_ids)
+        calls = [make_call(call_id, replica.rank) for replica in self._replicas]
         log_line = self._log_line(calls[0])
         replies = list(map(self._send, self._replicas, calls))
         reply = replies[0] if len(replies) == 1 else self._loop.create_task(self._merge_replies(calls[0], replies))
@@ -46,7 +52,7 @@ class ControlCalls:
 
     def ask_separately(self, make_call: Callable[[int], ControlCall]) -> list[ReplyFuture]:
         """Returns each replica's own reply, so that a stuck replica delays no other's. For read-only calls."""
-        call = make_call(next(self._numbers))
+        call = make_call(next(self._call_ids))
         return [self._send(replica, call) for replica in self._replicas]
 
     def answer(self, replica: Replica, reply: ControlReply) -> None:
@@ -55,8 +61,8 @@ class ControlCalls:
 
     def abandon(self, message: str) -> None:
         """Fails every pending call with `message`. Some of them wait for a trainer that may never connect."""
-        for replica, number in list(self._pending):
-            self.answer(replica, ControlReply(number, False, message))
+        for replica, call_id in list(self._pending):
+            self.answer(replica, ControlReply(call_id, False, message))
 
     def _log_line(self, call: ControlCall) -> str | None:
         """Returns the line to log if `call` succeeds. Only calls that stop or restart generation have one."""
@@ -79,7 +85,8 @@ class ControlCalls:
         return reply
 
     async def _merge_replies(self, call: ControlCall, pending: list[ReplyFuture]) -> ControlReply:
-        if isinstance(call, TraceReq):  # an idle replica would never reach `num_steps`
+        # The first replica to finish ends the profile, because an idle one would never reach `num_steps`.
+        if isinstance(call, TraceReq):
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             self.ask(EndTraceReq)
         replies = await self._commit(await asyncio.gather(*pending))

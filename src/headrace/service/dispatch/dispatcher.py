@@ -30,6 +30,13 @@ _LOGPROB_REPORT_INTERVAL: Final = 64
 
 
 class Dispatcher:
+    """Turns a tokenized call into engine requests.
+
+    For each sample it builds a `GenerateReq` and a `Sample`, and chooses a replica. It registers the sample under the
+    request's serial number, by which the `OutputRouter` later finds it. The requests go out in `SubmitReq` messages of
+    bounded size, with a pause between them.
+    """
+
     def __init__(
         self,
         args: ModelArgs,
@@ -60,9 +67,10 @@ class Dispatcher:
         An aborted sample is finished in place of being sent. If the whole call is aborted, `prompts` may be empty.
         """
         self._calls.begin_sending(pending, generation)
-        # Resolved only now, so that a call that is invalid, or aborted before it is validated, uses up no metric label.
+        # The priority is resolved only now, so that a call that is invalid, or aborted before it is validated, uses up
+        # no metric label.
         generation.priority = self._priorities.resolve(priority if prompts else None)
-        for rid in self._calls.ids.take_early_aborts(generation.names):
+        for rid in self._calls.ids.take_early_aborts(generation.all_ids):
             pending.abort(AbortReq(rid), self._replicas.weight_version)
         self._pacer.run(self._send_slices(pending, generation, prompts))
 
@@ -91,7 +99,8 @@ class Dispatcher:
                 replica.engine.send(SubmitReq(batch))
             if pending.num_built == num_samples:
                 self._calls.end_pending(pending)
-            # These finish last, because that can set off an abort, which must find the others in the engine.
+            # The aborted samples finish last. Finishing one can set off another abort, which must find the rest of the
+            # slice in the engine.
             for sample, abort in aborted:
                 self._router.add(generation, sample, _aborted_output(abort), abort.aborted_at)
 
@@ -102,7 +111,8 @@ class Dispatcher:
         sampling, adapter = pending.samplings[prompt_index], pending.adapters[prompt_index]
         seed = default_seed if sampling.seed is None else sampling.seed
         (_, bootstrap), logprobs = pending.assignments[index], prompt.logprobs
-        if bootstrap and logprobs and self._is_decode_worker:  # the gateway adds the prefill worker's prompt logprobs
+        # The gateway takes the prompt's logprobs from the prefill worker.
+        if bootstrap and logprobs and self._is_decode_worker:
             logprobs = replace(logprobs, prompt_start=None)
         return GenerateReq(
             serial=next(self._serials),
@@ -132,7 +142,7 @@ class Dispatcher:
         """Builds and registers the sample that `request` runs."""
         prompt_index, sample_index = divmod(index, pending.ids.n)
         rank, _ = pending.assignments[index]
-        if rank is None and sample_index:  # a prompt's samples stay on one replica, to share its KV
+        if rank is None and sample_index:  # A prompt's samples stay on one replica, to share its KV.
             rank = generation.samples[index - sample_index].dp_rank
         sample = Sample(
             index,
@@ -171,7 +181,7 @@ def _requests_per_message(prompts: list[ProcessedPrompt], n: int) -> int:
     with_images = (prompt.mm_items for prompt in prompts if prompt.mm_items)
     max_pixel_bytes = max((sum(len(each.pixels) for each in mm_items) for mm_items in with_images), default=0)
     max_prompts = max(1, min(_TOKENS_PER_MESSAGE // longest, _PIXEL_BYTES_PER_MESSAGE // (max_pixel_bytes or 1)))
-    return min(REQUESTS_PER_MESSAGE, max_prompts * n)  # a prompt's samples share its tokens and its pixels
+    return min(REQUESTS_PER_MESSAGE, max_prompts * n)  # A prompt's samples share its tokens and its pixels.
 
 
 def _report_interval(generation: Generation, sampling: Sampling, prompt: ProcessedPrompt) -> int | None:

@@ -18,26 +18,31 @@ _MAX_RECENT_IDS_PER_CALL: Final = 4096  # so that one call cannot push out every
 
 
 class CallIds:
-    """The ids of a call and of its samples, which are numbered in prompt-major order."""
+    """The ids of a call and of its samples, which are numbered in prompt-major order.
 
-    def __init__(self, names: list[str], roots: tuple[str, ...], num_prompts: int, n: int) -> None:
+    The ids form a tree: the batch "a" has the prompts "a_0" and "a_1", and with `n` > 1 the prompt "a_0" has the
+    samples "a_0_0" and "a_0_1". The ids above a sample are its parents. Aborting a parent aborts the sample.
+    """
+
+    def __init__(self, all_ids: list[str], roots: tuple[str, ...], num_prompts: int, n: int) -> None:
         # Every id that the call claims: its own, each prompt's and, if `n` > 1, each sample's. The first covers all.
-        self.names = names
+        self.all_ids = all_ids
         self.n = n
         self.num_samples = num_prompts * n
         self._roots = roots  # the parents that all samples share
-        self._first_sample = len(names) - self.num_samples
+        self._first_sample = len(all_ids) - self.num_samples
         self._first_prompt = self._first_sample - (num_prompts if n > 1 else 0)
-        self._parents = [(*roots, rid) for rid in names[self._first_prompt : self._first_sample]]  # if `n` > 1
+        # Each prompt's samples' parents, or nothing if `n` is 1.
+        self._parents = [(*roots, rid) for rid in all_ids[self._first_prompt : self._first_sample]]
 
     def rid(self, index: int) -> str:
-        return self.names[self._first_sample + index]
+        return self.all_ids[self._first_sample + index]
 
     def parents(self, index: int) -> tuple[str, ...]:
         return self._parents[index // self.n] if self._parents else self._roots
 
     def matches_all(self, abort: AbortReq) -> bool:
-        return abort.matches(self.names[0], self._roots)
+        return abort.matches(self.all_ids[0], self._roots)
 
     def matching(self, abort: AbortReq) -> Iterator[int]:
         """Yields the index of each sample that `abort` matches, once and in order."""
@@ -45,10 +50,10 @@ class CallIds:
             yield from range(self.num_samples)
         elif abort.prefix and abort.rid:
             # A sample's id starts with its prompt's, so the prompts need no search of their own.
-            rids = enumerate(self.names[self._first_sample :])
+            rids = enumerate(self.all_ids[self._first_sample :])
             yield from (index for index, rid in rids if rid.startswith(abort.rid))
-        elif abort.rid in self.names:
-            position = self.names.index(abort.rid)
+        elif abort.rid in self.all_ids:
+            position = self.all_ids.index(abort.rid)
             if position >= self._first_sample:
                 yield position - self._first_sample
             else:
@@ -57,6 +62,7 @@ class CallIds:
 
 
 def name_samples(call: Call, n: int) -> CallIds:
+    """Returns the ids of a call that has `n` samples for each prompt. An id that the client left out is random."""
     for rid in call.rid if isinstance(call.rid, list) else [call.rid or ""]:
         check_limit("rid", len(rid), MAX_ID_CHARS, "characters")
         check_limit("rid", len(rid) * len(call.prompts) * n, MAX_CALL_ID_CHARS, "characters over all samples")
@@ -83,8 +89,8 @@ class _RecentIds:
     def __contains__(self, rid: str) -> bool:
         return rid in self._expiry and self._expiry[rid] > self._clock()
 
-    def among(self, names: list[str]) -> list[str]:
-        return [name for name in filter(self._expiry.__contains__, names) if name in self]
+    def among(self, all_ids: list[str]) -> list[str]:
+        return [name for name in filter(self._expiry.__contains__, all_ids) if name in self]
 
     def add(self, rid: str) -> None:
         self._expiry[rid] = self._clock() + RECENT_ID_SECONDS
@@ -97,6 +103,8 @@ class _RecentIds:
 
 
 class IdRegistry:
+    """Tracks the ids of live calls, so that no two share one. It also remembers aborts that came too early."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._live: set[str] = set()
         self._finished = _RecentIds(clock)
@@ -105,16 +113,16 @@ class IdRegistry:
     def __contains__(self, name: str) -> bool:
         return name in self._live
 
-    def claim(self, names: list[str]) -> None:
-        claimed = set(names)
-        if len(claimed) < len(names) or not self._live.isdisjoint(claimed):
-            name = next(name for name, count in Counter(names).items() if count > 1 or name in self._live)
+    def claim(self, all_ids: list[str]) -> None:
+        claimed = set(all_ids)
+        if len(claimed) < len(all_ids) or not self._live.isdisjoint(claimed):
+            name = next(name for name, count in Counter(all_ids).items() if count > 1 or name in self._live)
             raise InvalidRequestError(("Duplicate ", Field("rid"), f": {name!r} is already in use."))
         self._live |= claimed
 
-    def release(self, names: list[str]) -> None:
-        self._live.difference_update(names)
-        for name in reversed(names[:_MAX_RECENT_IDS_PER_CALL]):
+    def release(self, all_ids: list[str]) -> None:
+        self._live.difference_update(all_ids)
+        for name in reversed(all_ids[:_MAX_RECENT_IDS_PER_CALL]):
             self._finished.add(name)
 
     def note_abort(self, rid: str) -> None:
@@ -125,8 +133,8 @@ class IdRegistry:
         if 0 < len(rid) <= 2 * MAX_ID_CHARS and rid not in self._live and rid not in self._finished:
             self._aborted_early.add(rid)
 
-    def take_early_aborts(self, names: list[str]) -> list[str]:
-        aborted = self._aborted_early.among(names)
+    def take_early_aborts(self, all_ids: list[str]) -> list[str]:
+        aborted = self._aborted_early.among(all_ids)
         for name in aborted:
             self._aborted_early.remove(name)
         return aborted

@@ -23,13 +23,20 @@ from headrace.service.resources.memory_budget import MemoryBudget, full_message
 from headrace.service.telemetry.recorder import RequestRecorder
 from headrace.service.telemetry.stats import RequestStats
 
-_OUTPUTS_PER_SLICE: Final = 1024  # more than one step or one slice of an abort produces
+_OUTPUTS_PER_SLICE: Final = 1024  # This is more outputs than one step, or one slice of an abort, produces.
 _NO_TIMELINE: Final[list[TimelineEntry]] = []
 
 TOO_MANY_LOGPROBS: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
 
 
 class OutputRouter:
+    """Applies each `EngineUpdate` on the event loop, in the order of arrival.
+
+    It finds each output's sample by its serial number, and adds the output to the sample's `Generation`, which wakes
+    the reader. It counts and records finished samples, and aborts a call whose output has grown too large. The update's
+    control replies and KV events are passed on to their owners.
+    """
+
     def __init__(
         self,
         calls: CallRegistry,
@@ -64,10 +71,11 @@ class OutputRouter:
             self._stats.count_tokens(generation, sample, len(output.tokens), now)
         num_logprobs = generation.num_logprobs
         generation.add(sample, output, now)
+        # Only the output that crosses the limit aborts the call.
         if num_logprobs <= MAX_CALL_LOGPROBS < generation.num_logprobs:
             self._aborter.abort_call(generation, TOO_MANY_LOGPROBS)
         elif self._exceeds_budget(generation):
-            generation.release()  # it is being aborted, so no other call should be refused for its memory
+            generation.release()  # The call is being aborted, so no other should be refused for its memory.
             self._aborter.abort_call(generation, Aborted(full_message(self._budget.limit), 503))
         if output.withheld is not None and (defer := generation.defer):
             self._deferred_replies.start(output.serial, lambda: defer(generation, sample.preview(generation.tokenizer)))
@@ -86,7 +94,7 @@ class OutputRouter:
         try:
             while self._backlog and not next(self._backlog[0], False):
                 self._backlog.popleft()
-        finally:  # an update that raised is exhausted, so the next round skips it
+        finally:  # An update that raised is exhausted, so the next round skips it.
             if self._backlog:
                 asyncio.get_running_loop().call_soon(self._drain_backlog)
 
@@ -95,7 +103,9 @@ class OutputRouter:
         now, sent = time.monotonic(), self._calls.sent
         for serial in update.accepted:
             generation, sample = sent[serial]
-            # A gateway stops waiting for the prefill worker only if the decode request fails before its stream starts.
+            # A decode worker's paired request counts as accepted only with its first output. That delays its stream,
+            # because a gateway stops waiting for the prefill worker only if the decode request fails before its stream
+            # starts.
             if not (self._is_decode_worker and sample.request and sample.request.bootstrap):
                 generation.accept(sample)
         for count, output in enumerate(update.outputs, 1):

@@ -26,7 +26,11 @@ class SlicePacer:
             await self._pause()
 
     async def _pause(self) -> None:
-        """A token takes several iterations of the event loop to reach its socket, so yielding once is not enough."""
-        async with self._pausing:  # one large call pauses at a time, or each would work during the other's pause
-            await asyncio.sleep(0)  # the engine's reply to the slice is applied here
+        """Sleeps for a moment.
+
+        Yielding once is not enough, because a token takes several iterations of the event loop to reach its socket.
+        """
+        # Only one large call pauses at a time. Otherwise each would work during the other's pause.
+        async with self._pausing:
+            await asyncio.sleep(0)  # The engine's reply to the slice is applied here.
             await asyncio.sleep(_PAUSE_SECONDS)

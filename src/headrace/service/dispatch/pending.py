@@ -34,16 +34,16 @@ class PendingCall:
         link: ChainLink | None = None,
     ) -> None:
         self.ids = ids
-        self.samplings = samplings  # by prompt
-        self.adapters = adapters  # by prompt
-        self.assignments = assignments  # by sample
-        self.link = link  # set for a page group of a document
+        self.samplings = samplings  # each prompt's sampling parameters
+        self.adapters = adapters  # each prompt's LoRA adapter
+        self.assignments = assignments  # each sample's replica and peer request
+        self.link = link  # the call's place in its document, if it is a page group
         self.arrived_at = time.monotonic()
         self.images: ImageReservation | None = None
         self.on_aborted: Callable[[], object] | None = None  # called once, when no sample is left to send
-        self.num_built = 0  # the samples before this index have been built
+        self.num_built = 0  # The samples before this index have been built.
         self._whole_abort: AbortRecord | None = None
-        self._aborts: dict[int, AbortRecord] = {}  # by sample index
+        self._aborts: dict[int, AbortRecord] = {}  # the aborts of single samples, by sample index
 
     @property
     def is_aborted(self) -> bool:

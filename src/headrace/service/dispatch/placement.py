@@ -13,7 +13,7 @@ from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, Expec
 from headrace.engine.replicas import MAX_REPLICAS
 from headrace.service.dispatch.replicas import Replicas
 from headrace.service.protocol import limits
-from headrace.service.protocol.call import Call, Placement
+from headrace.service.protocol.call import Call, RoutingFields
 from headrace.service.protocol.sampling import Sampling
 from headrace.service.resources.workers import InputSize, WorkerThreads
 
@@ -25,13 +25,22 @@ Assignment = tuple[int | None, Bootstrap | None]
 _DEFAULT_PORT: Final = 8998
 _PROBE_HOST: Final = "2.2.2.2"  # SGLang's marker for a request that has no peer
 _MAX_HOST_CHARS: Final = 255
-_MAX_PREFILL_WORKERS: Final = 64  # for each call; a gateway names only one
-_ROOMS_PER_MESSAGE: Final = 1024  # the engine holds its lock while it handles a message
+_MAX_PREFILL_WORKERS: Final = 64  # the prefill workers that one call may name; a gateway names only one
+_ROOMS_PER_MESSAGE: Final = 1024  # The engine holds its lock while it handles a message.
 _MAX_REFUSALS: Final = 256
 _PAIRING_FIELDS: Final = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
 class PlacementManager:
+    """Reads a call's routing fields, and decides where each sample runs.
+
+    With `--dp-size`, a sample goes to the replica that the call names, or else to the least loaded one.
+
+    Under disaggregation, a gateway sends the same call to a prefill worker and a decode worker. The two copies of a
+    sample are peer requests, and they find each other by their bootstrap room. Each waits for the other, so this class
+    also tells the engine which rooms are still being prepared here, and which have failed.
+    """
+
     def __init__(self, args: ModelArgs, replicas: Replicas) -> None:
         self._role = args.disaggregation_mode
         self._replicas = replicas
@@ -42,7 +51,9 @@ class PlacementManager:
         """Keeps the call's peer requests from timing out inside the block, however long the call takes to prepare."""
         with ExitStack() as stack:
             if num_samples := self._count_paired_samples(call):
-                peers = await workers.run(lambda: self._peers(call), InputSize(items=num_samples), parses=True)
+                peers = await workers.run(
+                    lambda: self._peers(call), InputSize(items=num_samples), ahead_of_tokenizing=True
+                )
                 for rank, bootstraps in peers.items():
                     send = self._replicas[rank].engine.send
                     for start in range(0, len(bootstraps), _ROOMS_PER_MESSAGE):
@@ -50,16 +61,17 @@ class PlacementManager:
                             await asyncio.sleep(0)
                         number = next(self._numbers)
                         send(ExpectReq(number, bootstraps[start : start + _ROOMS_PER_MESSAGE]))
+                        # The same number with no rooms withdraws the announcement.
                         stack.callback(send, ExpectReq(number))
             yield
 
     def assign(self, call: Call, samplings: list[Sampling], is_deferred: bool) -> list[Assignment]:
         """Validates the call's routing fields, and returns each sample's assignment."""
-        rank, count = _asked_rank(call.placement), len(self._replicas)
+        rank, count = _asked_rank(call.routing), len(self._replicas)
         if rank is not None and not 0 <= rank < count:
             raise InvalidRequestError((Field("routed_dp_rank"), f" must be from 0 to {count - 1}."))
         self._check_role(call, samplings, is_deferred)
-        return self._assignments(call.placement, len(call.prompts), samplings[0].n)
+        return self._assignments(call.routing, len(call.prompts), samplings[0].n)
 
     def choose_rank(self, assigned: int | None) -> int | None:
         """Returns the assigned rank, or else the least loaded one. With one replica, it returns None."""
@@ -83,7 +95,7 @@ class PlacementManager:
 
     def _count_paired_samples(self, call: Call) -> int:
         """Returns how many samples of an unvalidated call may have peer requests, or 0 if that cannot be told."""
-        if self._role == "null" or not call.prompts or not call.placement.bootstrap_host:
+        if self._role == "null" or not call.prompts or not call.routing.bootstrap_host:
             return 0
         n = call.prompts[0].sampling.get("n") or 1
         return n * len(call.prompts) if isinstance(n, int) and 0 < n * len(call.prompts) <= limits.MAX_SAMPLES else 0
@@ -94,14 +106,14 @@ class PlacementManager:
         prompts = len(call.prompts)
         with suppress(InvalidRequestError):
             for rank, bootstrap in self._assignments(
-                call.placement, prompts, self._count_paired_samples(call) // prompts
+                call.routing, prompts, self._count_paired_samples(call) // prompts
             ):
                 if bootstrap:
                     peers[(rank or 0) % len(self._replicas)].append(bootstrap)
         return peers
 
     def _check_role(self, call: Call, samplings: list[Sampling], is_deferred: bool) -> None:
-        given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.placement, name))]
+        given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.routing, name))]
         if self._role == "null":
             if given:
                 raise InvalidRequestError((Field(given[0]), " needs a server with --disaggregation-mode."))
@@ -114,22 +126,22 @@ class PlacementManager:
             message = f"This is a {self._role} worker, and needs `bootstrap_host` and `bootstrap_room`. {advice}."
             raise InvalidRequestError(message, "bootstrap_host")
 
-    def _assignments(self, placement: Placement, prompts: int, n: int) -> list[Assignment]:
+    def _assignments(self, routing: RoutingFields, prompts: int, n: int) -> list[Assignment]:
         count = len(self._replicas)
-        rank = _asked_rank(placement) if count > 1 else None
-        if not _is_given(placement.bootstrap_host):
+        rank = _asked_rank(routing) if count > 1 else None
+        if not _is_given(routing.bootstrap_host):
             return [(rank, None)] * (prompts * n)
-        # The decode worker derives the prefill rank from the room. Only `routed_dp_rank` comes with a field to override
-        # it.
-        by_room = count > 1 and self._role == "prefill" and placement.routed_dp_rank is None
+        # The decode worker derives the prefill rank from the room, so a prefill worker must choose the same way. Only
+        # `routed_dp_rank` overrides that, because it comes with `disagg_prefill_dp_rank` to tell the decode worker.
+        by_room = count > 1 and self._role == "prefill" and routing.routed_dp_rank is None
         return [
             (each.room % count if by_room else rank, None if each.host == _PROBE_HOST else each)
-            for each in _bootstraps(placement, prompts, n)
+            for each in _bootstraps(routing, prompts, n)
         ]
 
 
-def _asked_rank(placement: Placement) -> int | None:
-    return placement.data_parallel_rank if placement.routed_dp_rank is None else placement.routed_dp_rank
+def _asked_rank(routing: RoutingFields) -> int | None:
+    return routing.data_parallel_rank if routing.routed_dp_rank is None else routing.routed_dp_rank
 
 
 def _is_given(value: object) -> bool:
@@ -140,12 +152,12 @@ def _wants_decoding(samplings: list[Sampling]) -> bool:
     return any(sampling.stop.max_new_tokens > 1 for sampling in samplings)
 
 
-def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
+def _bootstraps(routing: RoutingFields, prompts: int, n: int) -> list[Bootstrap]:
     """Returns each sample's bootstrap info. Samples that are given the same room get consecutive rooms from it."""
-    hosts = _per_sample("bootstrap_host", placement.bootstrap_host, prompts, n)
-    ports = _per_sample("bootstrap_port", placement.bootstrap_port, prompts, n)
-    rooms = _per_sample("bootstrap_room", placement.bootstrap_room, prompts, n)
-    prefill_rank = placement.disagg_prefill_dp_rank
+    hosts = _per_sample("bootstrap_host", routing.bootstrap_host, prompts, n)
+    ports = _per_sample("bootstrap_port", routing.bootstrap_port, prompts, n)
+    rooms = _per_sample("bootstrap_room", routing.bootstrap_room, prompts, n)
+    prefill_rank = routing.disagg_prefill_dp_rank
     if prefill_rank is not None and not 0 <= prefill_rank < MAX_REPLICAS:
         field = "disagg_prefill_dp_rank"
         raise InvalidRequestError((Field(field), f" must be from 0 to {MAX_REPLICAS - 1}."))

@@ -14,15 +14,16 @@ REQUESTS_PER_MESSAGE: Final = 256
 
 
 class CallRegistry:
-    """A call enters with `open`, and leaves with `discard` if it is invalid, or else with `finish`.
+    """The calls that are pending, and the samples that are in an engine.
 
-    It holds its ids and its image memory throughout. A large call is both pending and sent while its slices go out.
+    A call enters with `open`. It leaves with `discard` if it is invalid, and otherwise with `finish`. It holds its ids
+    and its image memory throughout. A large call is both pending and sent while its slices go out.
     """
 
     def __init__(self) -> None:
         self.ids = IdRegistry()
-        self.pending: dict[str, PendingCall] = {}  # by the call's first id, oldest first
-        self.sent: dict[int, tuple[Generation, Sample]] = {}  # by serial, until the engine's final output
+        self.pending: dict[str, PendingCall] = {}  # the calls not yet fully sent, by first id, oldest first
+        self.sent: dict[int, tuple[Generation, Sample]] = {}  # the unfinished samples in an engine, by serial number
         # Calls that are too large to abort in one message, each with the aborts that have matched it.
         self.large: dict[Generation, set[AbortReq]] = {}
         self._images: dict[Generation, ImageReservation] = {}
@@ -33,15 +34,15 @@ class CallRegistry:
 
     def open(self, pending: PendingCall) -> None:
         """Registers a call, so that aborts reach it, and a drain or an unload of its adapter waits for it."""
-        self.ids.claim(pending.ids.names)
-        self.pending[pending.ids.names[0]] = pending
+        self.ids.claim(pending.ids.all_ids)
+        self.pending[pending.ids.all_ids[0]] = pending
         for adapter in filter(None, set(pending.adapters)):
             adapter.enter(pending)
 
     def discard(self, pending: PendingCall) -> None:
         """Forgets a call that turned out to be invalid. It is neither logged nor counted."""
         self.end_pending(pending)
-        self.ids.release(pending.ids.names)
+        self.ids.release(pending.ids.all_ids)
         if pending.images:
             pending.images.release()
 
@@ -55,13 +56,13 @@ class CallRegistry:
     def end_pending(self, pending: PendingCall) -> None:
         """Called once no sample is left to build. Each sample that was sent holds its own adapter."""
         pending.on_aborted = None
-        del self.pending[pending.ids.names[0]]
+        del self.pending[pending.ids.all_ids[0]]
         for adapter in filter(None, set(pending.adapters)):
             adapter.leave(pending)
 
     def finish(self, generation: Generation) -> None:
         """Forgets a call whose samples have all finished."""
         self.large.pop(generation, None)
-        self.ids.release(generation.names)
+        self.ids.release(generation.all_ids)
         if images := self._images.pop(generation, None):
             images.release()

@@ -15,13 +15,15 @@ Launch = Callable[[ModelArgs, Deliver], EngineHandle]
 
 
 class Replica:
+    """One engine, with the latest state that it reported."""
+
     engine: EngineHandle
     snapshot: Snapshot  # set by the engine's first update, during its launch
     updated_at: float  # `time.time()` of the latest update
 
     def __init__(self, rank: int, on_update: Callable[["Replica", EngineUpdate], object]) -> None:
         self.rank = rank
-        self.num_unfinished = 0  # sent and unfinished; unlike the snapshot, this counts requests still in transit
+        self.num_unfinished = 0  # Unlike the snapshot's counts, this includes requests that are still in transit.
         self.last_chosen = -1
         self._on_update = on_update
 
@@ -33,6 +35,8 @@ class Replica:
 
 
 class Replicas:
+    """Launches the engines, and holds them by data-parallel rank."""
+
     def __init__(self, args: ModelArgs, launch: Launch, on_update: Callable[[Replica, EngineUpdate], object]) -> None:
         self._all = [Replica(rank, on_update) for rank in range(args.dp_size)]
         self._pick_counter = itertools.count()

@@ -38,7 +38,7 @@ class _Session:
         self.name = name
         self.pin = pin  # the name under which the engine pins its KV; only for streaming sessions
         self.timeout = timeout
-        self.rank: int | None = None  # of the replica that has its KV
+        self.rank: int | None = None  # the rank of the replica that has the session's KV
         self.timer: asyncio.TimerHandle | None = None
         self.turns: dict[str, SessionTurn] = {}
         self.last: SessionTurn | None = None
@@ -50,13 +50,19 @@ class _Session:
     def history(self, params: SessionParams) -> SessionHistory:
         if params.replace:
             raise _refuse("`session_params.replace` is not supported: name the turn to go on from as `rid`")
-        parent = self.turns.get(params.rid) if params.rid else self.last if self.pin else None
+        # Without a `rid`, a streaming session continues from its last turn, and any other starts afresh.
+        default_parent = self.last if self.pin else None
+        parent = self.turns.get(params.rid) if params.rid else default_parent
         if params.rid and parent is None:
             raise _refuse("`session_params.rid` names no finished turn of this session")
         if self.pin:
             self._check_streaming(params, parent)
-        length = 0 if parent is None else parent.prompt_length if params.drop_previous_output else parent.length
-        return SessionHistory(parent, length).cut(len(range(length)[: params.offset or None]))
+        length = 0
+        if parent is not None:
+            length = parent.prompt_length if params.drop_previous_output else parent.length
+        # `offset` works like the end of a slice, so a negative one counts back from the end.
+        kept = len(range(length)[: params.offset or None])
+        return SessionHistory(parent, length).truncate(kept)
 
     def _check_streaming(self, params: SessionParams, parent: SessionTurn | None) -> None:
         offset = params.offset or 0
@@ -73,9 +79,9 @@ class SessionUse(Struct):
 
     session: _Session
     history: SessionHistory
-    is_fork: bool  # it reads a streaming session without adding a turn
+    is_fork: bool  # whether the call reads a streaming session without adding a turn
     samples_left: int
-    prompts: dict[int, SessionTurn] = {}  # by prompt index
+    prompts: dict[int, SessionTurn] = {}  # the turn that each prompt added, by prompt index
 
     @property
     def pin(self) -> str | None:
@@ -83,13 +89,21 @@ class SessionUse(Struct):
 
 
 class SessionManager:
+    """Holds the open sessions, within a limit on their number and on their total size.
+
+    A session stores the tokens of each finished turn, and a new call may continue from any of them. A streaming session
+    only appends, and the engine pins its KV between turns. When room runs out, sessions that have long been idle are
+    closed.
+    """
+
     def __init__(self, max_sessions: int, loop: asyncio.AbstractEventLoop, unpin: Callable[[str], None]) -> None:
         self._max_sessions = max_sessions
         self._loop = loop
         self._unpin = unpin
         self._open: dict[str, _Session] = {}
         self._idle_since: OrderedDict[str, float] = OrderedDict()  # idle sessions, longest idle first
-        self._pins = itertools.count()  # pins are not named by id: an id can be reopened while its last turn runs
+        # Pins are numbered, because a session's id can be reopened while its last turn still runs.
+        self._pins = itertools.count()
         self._bytes = 0
 
     def open(self, options: SessionOptions) -> str:
@@ -164,9 +178,9 @@ class SessionManager:
         return True
 
     def _update_idle_state(self, session: _Session) -> None:
-        """Call after any change.
+        """Frees a closed session that no call uses, or starts the timeout of an open one.
 
-        A session that no call uses is freed if it is closed, and otherwise starts its timeout.
+        Call this after any change to a session.
         """
         if session.timer:
             session.timer.cancel()

@@ -72,7 +72,7 @@ class _PageGroup(Generation):
         super().__init__(
             [],
             num_samples=1,
-            names=pending.ids.names,
+            all_ids=pending.ids.all_ids,
             stream=document.stream,
             tokenizer=document.tokenizer,
             workers=workers,
@@ -133,7 +133,7 @@ class DocumentChain:
         self.generation = Generation(
             [self._joined],
             num_samples=1,
-            names=[*ids.names, self._name],
+            all_ids=[*ids.all_ids, self._name],
             stream=call.stream,
             tokenizer=tokenizer,
             workers=workers,
@@ -148,11 +148,11 @@ class DocumentChain:
 
     def start(self, source: PageGroupSource, adapter: LoadedAdapter | None) -> None:
         ids, self._adapter = self._calls.ids, adapter
-        ids.claim(self.generation.names)
+        ids.claim(self.generation.all_ids)
         try:
             self._open(0, self._first_page)
         except BaseException:
-            ids.release(self.generation.names)
+            ids.release(self.generation.all_ids)
             raise
         self._feeder = asyncio.create_task(self._feed(source))
 
@@ -177,7 +177,7 @@ class DocumentChain:
         if index:
             group.arrived_at = group.pending.arrived_at = time.monotonic()
         prompt = await source.prepare(group.pending, pages)
-        if not index and self._calls.ids.take_early_aborts(self.generation.names):
+        if not index and self._calls.ids.take_early_aborts(self.generation.all_ids):
             self._abort(ABORTED_ON_REQUEST)
             return
         if not is_last:
@@ -266,5 +266,5 @@ class DocumentChain:
             ReachedLength(self._budget) if self._abort_cause == BUDGET_SPENT else self._abort_cause
         )
         output = self._joined.final_output(reason, self._replicas.weight_version)
-        self._calls.ids.release(self.generation.names)
+        self._calls.ids.release(self.generation.all_ids)
         self.generation.add(self._joined, output, time.monotonic())

@@ -13,7 +13,7 @@ from headrace.service.dispatch.registry import CallRegistry
 from headrace.service.dispatch.replicas import Replicas
 from headrace.service.documents.chain import DocumentChain, PageGroupSource
 from headrace.service.documents.pages import PageReader, Pages
-from headrace.service.documents.prompt import for_window, with_pages_apart
+from headrace.service.documents.prompt import for_page_group, with_pages_apart
 from headrace.service.inputs.history import NO_HISTORY
 from headrace.service.inputs.image_inputs import ImageInputs
 from headrace.service.inputs.image_memory import ImageReservation
@@ -125,7 +125,9 @@ class _PageGroups:
             return await workers.run(work, HUGE)
 
         async with self._pages.images(pages) as images:
-            prompt = await workers.run(lambda: for_window(self._prompt, images, pages.start, documents.marker), LARGE)
+            prompt = await workers.run(
+                lambda: for_page_group(self._prompt, images, pages.start, documents.marker), LARGE
+            )
             return (await documents.images.prepare([prompt], tokenize, pending.images))[0]
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ def with_pages_apart(prompt: Prompt) -> Prompt:
     return replace(prompt, source=replace(prompt.source, messages=messages), images=tuple(urls))
 
 
-def for_window(prompt: Prompt, images: tuple[object, ...], first_page: int, marker: str) -> Prompt:
+def for_page_group(prompt: Prompt, images: tuple[object, ...], first_page: int, marker: str) -> Prompt:
     """Returns the prompt for one page group, with the document's single image placeholder repeated for each image."""
     source, count = prompt.source, len(images)
     if isinstance(source, Conversation):

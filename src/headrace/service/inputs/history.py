@@ -18,7 +18,7 @@ class SessionHistory(Struct, frozen=True):
     turn: "SessionTurn | None"
     length: int
 
-    def cut(self, length: int) -> "SessionHistory":
+    def truncate(self, length: int) -> "SessionHistory":
         """Returns the first `length` tokens of this history. The turns that start after them are dropped."""
         turn = self.turn
         while turn is not None and length <= turn.before.length:
@@ -42,7 +42,7 @@ class SessionHistory(Struct, frozen=True):
 
     def with_prompt(self, prompt: list[int], mm_items: Sequence[MultiModalItem] = ()) -> "SessionTurn":
         """Returns a turn for `prompt`, which starts with this history, or with as much of it as truncation left."""
-        before = self.cut(min(self.length, len(prompt)))
+        before = self.truncate(min(self.length, len(prompt)))
         added = tuple(mm_item for mm_item in mm_items if mm_item.start >= before.length)
         return SessionTurn(before, array("I", prompt[before.length :]), len(prompt), added)
 
@@ -61,7 +61,7 @@ class SessionTurn(Struct, frozen=True):
 
     def with_output(self, output: list[int]) -> "SessionTurn":
         """Returns a turn that adds `output` to this one. The samples of a prompt thus share the prompt's turn."""
-        before = SessionHistory(self, self.length).cut(self.length)  # This skips the turns that added no tokens.
+        before = SessionHistory(self, self.length).truncate(self.length)  # This skips the turns that added no tokens.
         return SessionTurn(before, array("I", output), self.length, ())
 
 

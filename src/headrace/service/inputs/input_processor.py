@@ -63,7 +63,7 @@ def tokenize_size(prompts: list[Prompt], samplings: list[Sampling], history: Ses
             ids += len(prompt.source)
         else:
             chars += text_length(prompt.source)
-    return InputSize(items=len(prompts), tokens=chars, values=ids)
+    return InputSize(items=len(prompts), costly_values=chars, cheap_values=ids)
 
 
 class InputProcessor:

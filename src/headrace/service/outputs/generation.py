@@ -42,7 +42,7 @@ class Generation:
         samples: list[Sample],
         *,
         num_samples: int,
-        names: list[str],
+        all_ids: list[str],
         stream: bool,
         tokenizer: Tokenizer,
         workers: WorkerThreads,
@@ -55,7 +55,7 @@ class Generation:
         on_sample_finished: Callable[[Sample], None] | None = None,
     ) -> None:
         self.samples = samples
-        self.names = names  # every id of the call, of which the first matches all samples
+        self.all_ids = all_ids  # every id of the call, of which the first matches all samples
         self.stream = stream
         self.tokenizer = tokenizer
         self.has_text = not isinstance(tokenizer, NoTokenizer)
@@ -114,7 +114,9 @@ class Generation:
     async def result(self) -> list[Delta]:
         """Waits for every sample to finish, and returns their complete outputs. Raises the first failure."""
         await self._wait_or_raise(lambda: self.finished)
-        size = InputSize(items=len(self.samples), tokens=sum(sample.completion_tokens for sample in self.samples))
+        size = InputSize(
+            items=len(self.samples), costly_values=sum(sample.completion_tokens for sample in self.samples)
+        )
         return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], size)
 
     async def format_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:

@@ -213,4 +213,4 @@ def format_size(deltas: list[Delta]) -> InputSize:
             rows += len(sample.prompt_logprobs)
             prompt_ids += len(sample.prompt_ids)
         logprobs += rows * sample.logprobs_per_token
-    return InputSize(items=len(deltas), tokens=logprobs, values=prompt_ids)
+    return InputSize(items=len(deltas), costly_values=logprobs, cheap_values=prompt_ids)

@@ -13,7 +13,8 @@ from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service.outputs.generate_reply import meta_info, weight_versions
 from headrace.service.outputs.generation import Generation
-from headrace.service.pooling.batching import BatchFields, run_in_parts
+from headrace.service.pooling.fields import BatchFields
+from headrace.service.pooling.split import run_in_parts
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import AdapterSelector, Prompt
 from headrace.service.protocol.generate_response import MetaInfo, WeightVersions
@@ -68,7 +69,7 @@ class EmbeddingResult(Struct):
 
     @property
     def size(self) -> InputSize:
-        return InputSize(items=len(self.vectors), values=len(self.vectors) * len(self.vectors[0]))
+        return InputSize(items=len(self.vectors), cheap_values=len(self.vectors) * len(self.vectors[0]))
 
 
 def embedding_model(service: Service) -> EmbeddingInfo:
@@ -104,7 +105,7 @@ async def embed(
 
     async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
         count = len(generation.samples)
-        await service.workers.run(partial(gather, generation), InputSize(items=count, values=count * model.width))
+        await service.workers.run(partial(gather, generation), InputSize(items=count, cheap_values=count * model.width))
     return embedded
 
 
@@ -120,7 +121,9 @@ async def encode(
     service: Service, request: EncodeRequest, format_vector: Callable[[Floats], object] = np.ndarray.tolist
 ) -> dict[str, Any] | list[dict[str, Any]]:
     text, ids = request.text, request.input_ids
-    sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), InputSize(values=len(ids or ())))
+    sources, batch = await service.workers.run(
+        lambda: text_or_input_ids(text, ids), InputSize(cheap_values=len(ids or ()))
+    )
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
     def format_results() -> list[dict[str, Any]]:

@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.sample import Delta
-from headrace.service.pooling.batching import BatchFields, run_in_parts
+from headrace.service.pooling.fields import BatchFields
+from headrace.service.pooling.split import run_in_parts
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.generate_response import WeightVersions
@@ -53,7 +54,7 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
     service.check_generates()
     if service.info.model.diffusion:
         raise diffusion_rules.refusal("Scoring the next token")
-    items = await service.workers.run(lambda: _checked_items(request), InputSize(values=len(request.items)))
+    items = await service.workers.run(lambda: _checked_items(request), InputSize(cheap_values=len(request.items)))
     logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
 
     def prompt_at(index: int) -> Prompt:

@@ -105,7 +105,7 @@ class AdapterSelector(Struct, frozen=True, kw_only=True):
     lora_path: PerPrompt = None  # an adapter's name, not a path, as in SGLang
 
 
-class Placement(Struct, kw_only=True):
+class RoutingFields(Struct, kw_only=True):
     """The routing fields that a gateway adds. Every request type that reaches the engine derives from this."""
 
     # One value, or one for each prompt, or one for each sample.
@@ -136,7 +136,7 @@ class Call(Struct, frozen=True, kw_only=True):
     priority: int | None = None
     session: SessionParams | None = None
     adapter: AdapterSelector = AdapterSelector()
-    placement: Placement = field(default_factory=Placement)
+    routing: RoutingFields = field(default_factory=RoutingFields)
     embed: bool = False  # whether the call asks an embedding model for vectors, in place of text
     document: DocumentOptions | None = None
 

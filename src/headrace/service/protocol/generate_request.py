@@ -14,17 +14,17 @@ from headrace.service.protocol.call import (
     ImagesConfig,
     LogprobRequest,
     PerPrompt,
-    Placement,
     Prompt,
+    RoutingFields,
     SessionParams,
 )
-from headrace.service.protocol.foreign_fields import INPUTS, NATIVE, SAMPLING
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import one_each, per_prompt, text_or_input_ids, token_lists
+from headrace.service.protocol.unimplemented_fields import INPUTS, NATIVE, SAMPLING
 
 
-class GenerateRequest(Placement, kw_only=True):
-    foreign: ClassVar = INPUTS | SAMPLING | NATIVE
+class GenerateRequest(RoutingFields, kw_only=True):
+    unimplemented_fields: ClassVar = INPUTS | SAMPLING | NATIVE
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
@@ -84,7 +84,7 @@ class GenerateRequest(Placement, kw_only=True):
             priority=self.priority,
             session=self.session_params,
             adapter=AdapterSelector(lora_path=self.lora_path),
-            placement=self,
+            routing=self,
             document=self.document,
         )
 

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeVar, cast
 import msgspec
 
 from headrace.core.errors import Field, InvalidRequestError
-from headrace.service.protocol.foreign_fields import CONTROL, ForeignFields
+from headrace.service.protocol.unimplemented_fields import CONTROL, UnimplementedFields
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sequence[Any])
@@ -35,19 +35,19 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
-    foreign_fields(shape).check(fields, getattr(shape, "__struct_fields__", ()))
+    unimplemented_fields(shape).check(fields, getattr(shape, "__struct_fields__", ()))
     if isinstance(document := fields.get("document"), dict):
         fields["document"] = whole_numbers(_without_nulls(document))
     return convert(fields, shape, MalformedRequestError)
 
 
-def foreign_fields(shape: type) -> ForeignFields:
+def unimplemented_fields(shape: type) -> UnimplementedFields:
     """Returns the table of other servers' fields that a request type refuses or ignores.
 
-    A type that reaches the model must declare its table in the class variable `foreign`. Any other type gets the table
-    of the control routes.
+    A type that reaches the model must declare its table in the class variable `unimplemented_fields`. Any other type
+    gets the table of the control routes.
     """
-    return getattr(shape, "foreign", CONTROL)
+    return getattr(shape, "unimplemented_fields", CONTROL)
 
 
 def _is_blank_session(name: str, value: object) -> bool:

@@ -14,17 +14,17 @@ from headrace.core.info import ModelInfo
 from headrace.core.sampling import NgramBan, Sampler, StopRule
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import Call
-from headrace.service.protocol.foreign_fields import INPUTS, SAMPLING
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.logit_processors import ngram_ban
 from headrace.service.protocol.parsing import UnknownFieldError, check_token_ids, convert
+from headrace.service.protocol.unimplemented_fields import INPUTS, SAMPLING
 from headrace.text.grammar.limits import check_grammar
 
 # With these bounds no edit of a logit can overflow a float32.
 _NEARLY_ZERO: Final = 1e-6
 _LARGEST_BIAS: Final = 1e12
 
-_FOREIGN: Final = INPUTS | SAMPLING
+_UNIMPLEMENTED: Final = INPUTS | SAMPLING
 
 GRAMMAR_FIELDS: Final[tuple[GrammarKind, ...]] = get_args(GrammarKind)
 
@@ -167,9 +167,9 @@ class SamplingRules:
 
 
 def _parse(fields: dict[str, Any]) -> SamplingParams:
-    _FOREIGN.check(fields, SamplingParams.__struct_fields__)
+    _UNIMPLEMENTED.check(fields, SamplingParams.__struct_fields__)
     for name in fields:
-        if name not in SamplingParams.__struct_fields__ and name not in _FOREIGN:
+        if name not in SamplingParams.__struct_fields__ and name not in _UNIMPLEMENTED:
             raise UnknownFieldError(f"`sampling_params` has the unknown key `{name[:80]}`.", name[:80])
     return convert(fields, SamplingParams, InvalidRequestError)
 

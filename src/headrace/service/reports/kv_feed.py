@@ -155,7 +155,7 @@ class KvFeed:
 
     def _end(self) -> None:
         self._watch = None
-        self._controls.ask(lambda call: WatchCacheReq(call, watch=False))
+        self._controls.ask(lambda call_id: WatchCacheReq(call_id, watch=False))
 
 
 def _snapshot(blocks: list[BlockStored], sequence: int) -> list[EventBatch]:

@@ -108,7 +108,7 @@ class OverviewBuilder:
 
         A replica that is stuck or dead gets a listing with only the counts from its last snapshot.
         """
-        replies = self._controls.ask_separately(lambda call: ListRequestsReq(call, limit, rid))
+        replies = self._controls.ask_separately(lambda call_id: ListRequestsReq(call_id, limit, rid))
         await asyncio.wait(replies, timeout=LISTING_TIMEOUT_SECONDS)
         listings, problem = [], None
         for replica, reply in zip(self._replicas, replies, strict=True):

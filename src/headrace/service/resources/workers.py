@@ -17,8 +17,8 @@ class InputSize(Struct, frozen=True, gc=False):
     """How much a task works through. This alone decides where the task runs."""
 
     items: int = 0  # prompts, samples or replies
-    tokens: int = 0  # characters to tokenize, tokens to decode or logprobs to format
-    values: int = 0  # bytes, token ids or floats that are only parsed, scanned or copied
+    costly_values: int = 0  # characters to tokenize, tokens to decode or logprobs to format
+    cheap_values: int = 0  # bytes, token ids or floats that are only parsed, scanned or copied
 
     @property
     def is_large(self) -> bool:
@@ -30,12 +30,16 @@ class InputSize(Struct, frozen=True, gc=False):
         return self._multiple_of_limit() >= _HUGE_MULTIPLE
 
     def _multiple_of_limit(self) -> float:
-        return self.items / _LIMIT.items + self.tokens / _LIMIT.tokens + self.values / _LIMIT.values
+        return (
+            self.items / _LIMIT.items
+            + self.costly_values / _LIMIT.costly_values
+            + self.cheap_values / _LIMIT.cheap_values
+        )
 
 
 # Each of these three amounts takes about 2 ms. For less work, waking a thread on a busy machine costs more than the
 # work itself.
-_LIMIT: Final = InputSize(items=150, tokens=2000, values=32_000)
+_LIMIT: Final = InputSize(items=150, costly_values=2000, cheap_values=32_000)
 _HUGE_MULTIPLE: Final = 100
 
 # For inputs that cannot be measured beforehand, such as a regex to compile or an image to decode.
@@ -55,15 +59,15 @@ class WorkerThreads:
         self._parsing = ThreadPoolExecutor(1, thread_name_prefix="headrace-parser")
         self._closed = False
 
-    def run(self, task: Callable[[], T], size: InputSize, parses: bool = False) -> asyncio.Future[T]:
+    def run(self, task: Callable[[], T], size: InputSize, ahead_of_tokenizing: bool = False) -> asyncio.Future[T]:
         """Runs `task` inline if `size` is small, and otherwise on a thread.
 
-        Cancelling the future stops the task at its next `check_cancelled`. Set `parses` for a task that reads or checks
-        a request. If such a task is huge, it runs on the parser's thread, so it does not queue behind huge tokenizing
-        tasks.
+        Cancelling the future stops the task at its next `check_cancelled`. Set `ahead_of_tokenizing` for a task that
+        reads or checks a request. If such a task is huge, it runs on the parser's thread, so it does not queue behind
+        huge tokenizing tasks.
         """
         if size.is_large and not self._closed:
-            heavy = self._parsing if parses else self._heavy
+            heavy = self._parsing if ahead_of_tokenizing else self._heavy
             pool = heavy if size.is_huge else self._light
             cancelled = Event()
             future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)

@@ -13,7 +13,7 @@ from headrace import __version__
 from headrace.api.access import Access
 from headrace.api.http.openapi.schemas import Schemas
 from headrace.api.http.operation import JSON, Content, Contract, Operation, described
-from headrace.service.protocol.call import Placement
+from headrace.service.protocol.call import RoutingFields
 from headrace.service.protocol.sampling import SamplingParams
 
 Node = dict[str, Any]
@@ -73,7 +73,7 @@ def document(operations: tuple[Operation, ...], api_key: bool, admin_key: bool) 
 
 def _components(schemas: Schemas) -> Node:
     """Finishes the schemas, and describes `sampling_params`, which `GenerateRequest` declares as a plain dict."""
-    sampling = schemas.of(SamplingParams | list[SamplingParams])
+    sampling = schemas.schema_for(SamplingParams | list[SamplingParams])
     components = schemas.finish()
     # The defaults depend on the server and the model, so the schema shows none.
     for field in components["SamplingParams"]["properties"].values():
@@ -103,19 +103,27 @@ def _operation(operation: Operation, path: str, method: str, key: str | None, sc
 
 def _parameters(path: str, contract: Contract, schemas: Schemas) -> Iterator[Node]:
     for name in compile_path(path)[2]:
-        yield {"name": name, "in": "path", "required": True, "schema": schemas.of(str)}
+        yield {"name": name, "in": "path", "required": True, "schema": schemas.schema_for(str)}
     for name, shape in contract.query.items():
-        yield {"name": name, "in": "query", "schema": schemas.of(shape)}
-    if contract.body and issubclass(contract.body, Placement):
+        yield {"name": name, "in": "query", "schema": schemas.schema_for(shape)}
+    if contract.body and issubclass(contract.body, RoutingFields):
         description = "The replica that runs the request. Overrides `routed_dp_rank`."
-        yield {"name": "X-Data-Parallel-Rank", "in": "header", "description": description, "schema": schemas.of(int)}
+        yield {
+            "name": "X-Data-Parallel-Rank",
+            "in": "header",
+            "description": description,
+            "schema": schemas.schema_for(int),
+        }
 
 
 def _responses(operation: Operation, contract: Contract, schemas: Schemas) -> Node:
     error = {JSON: get_type_hints(operation.error_body)["return"]}
     reply = _content(schemas, contract.reply)
     if contract.events:  # OpenAPI 3.1 has no standard field for the items of a stream.
-        reply["text/event-stream"] = {"schema": schemas.of(_EVENT_STREAM), "x-event-data": schemas.of(contract.events)}
+        reply["text/event-stream"] = {
+            "schema": schemas.schema_for(_EVENT_STREAM),
+            "x-event-data": schemas.schema_for(contract.events),
+        }
     responses: Node = {"200": {"description": "Success.", "content": reply}}
     for status, own in contract.errors.items():
         responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": _content(schemas, own, error)}
@@ -127,7 +135,7 @@ def _content(schemas: Schemas, *alternatives: Content) -> Node:
     allowed: dict[str, list[Node]] = {}
     for content in alternatives:
         for media_type, python_type in content.items():
-            allowed.setdefault(media_type, []).append(schemas.of(python_type))
+            allowed.setdefault(media_type, []).append(schemas.schema_for(python_type))
     return {
         media_type: {"schema": {"anyOf": each} if len(each) > 1 else each[0]} for media_type, each in allowed.items()
     }

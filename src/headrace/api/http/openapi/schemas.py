@@ -17,19 +17,19 @@ _REFERENCE: Final = "#/components/schemas/{name}"
 class Schemas:
     """Collects the schemas of one document.
 
-    msgspec names its components only once it has seen every type, because two may share a name. The schemas that `of`
-    returns therefore hold empty placeholders until `finish` fills them in.
+    msgspec names its components only once it has seen every type, because two may share a name. The schemas that
+    `schema_for` returns therefore hold empty placeholders until `finish` fills them in.
     """
 
     def __init__(self) -> None:
         self._placeholders: list[tuple[object, Schema]] = []
         self._typed_dicts: dict[type, Schema] = {}
 
-    def of(self, python_type: Any) -> Schema:
+    def schema_for(self, python_type: Any) -> Schema:
         if get_origin(python_type) in (Union, UnionType):
-            return {"anyOf": [self.of(member) for member in get_args(python_type)]}
+            return {"anyOf": [self.schema_for(member) for member in get_args(python_type)]}
         if get_origin(python_type) is list:
-            return {"type": "array", "items": self.of(*get_args(python_type))}
+            return {"type": "array", "items": self.schema_for(*get_args(python_type))}
         if is_typeddict(python_type):
             if python_type not in self._typed_dicts:
                 self._typed_dicts[python_type] = self._object(python_type)
@@ -53,6 +53,6 @@ class Schemas:
             "title": typed_dict.__name__,
             **({"description": typed_dict.__doc__} if typed_dict.__doc__ else {}),
             "type": "object",
-            "properties": {name: self.of(hint) for name, hint in get_type_hints(typed_dict).items()},
+            "properties": {name: self.schema_for(hint) for name, hint in get_type_hints(typed_dict).items()},
             "required": sorted(typed_dict.__required_keys__),
         }

@@ -22,8 +22,8 @@ from headrace.api.http.routes.openai import errors as openai_errors
 from headrace.api.http.routes.sglang import errors as sglang_errors
 from headrace.core.errors import InvalidRequestError
 from headrace.service.pooling import embeddings, scores
-from headrace.service.pooling.batching import BatchFields
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
+from headrace.service.pooling.fields import BatchFields
 from headrace.service.protocol.generate_response import WeightVersions
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists
@@ -69,7 +69,7 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
     request, service = await raw_request.json(EmbeddingsRequest), raw_request.service
     if embeddings.embedding_model(service).labels:
         raise InvalidRequestError("This model is a classifier, and gives no embeddings. Use /v1/rerank or /encode.")
-    sources, batch = await raw_request.offload(lambda: texts_or_token_lists("input", request.input))
+    sources, batch = await raw_request.run_by_size(lambda: texts_or_token_lists("input", request.input))
     check_limit("input", len(sources), MAX_SAMPLES, "inputs")
     if request.add_special_tokens:
         await _check_special_tokens(service, sources)
@@ -115,7 +115,7 @@ async def rerank(raw_request: HttpRequest) -> ASGIApp:
         ranking = sorted(range(len(scored)), key=lambda index: -scored[index][0])
         return list(map(entry, ranking[: request.top_n or None]))
 
-    return json_response(await raw_request.offload(format_items))
+    return json_response(await raw_request.run_by_size(format_items))
 
 
 @routes.add(

@@ -68,7 +68,9 @@ class TokenCount(Struct):
 async def messages(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(MessagesRequest)
     service, rid = raw_request.service, f"msg_{uuid4().hex}"
-    call = await raw_request.offload(lambda: request.call(rid, can_reason=service.chat.reasoning_parser is not None))
+    call = await raw_request.run_by_size(
+        lambda: request.call(rid, can_reason=service.chat.reasoning_parser is not None)
+    )
     model = request.model if service.adapters.names_adapter(request.model) else ""
     call = replace(call, adapter=AdapterSelector(model=model, lora_path=request.lora_path))
     writer = _MessageWriter(rid, request.model or service.reports.model_name, request.max_tokens)
@@ -83,7 +85,7 @@ async def messages(raw_request: HttpRequest) -> ASGIApp:
 async def count_tokens(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(CountRequest)
     (ids,) = await raw_request.service.tokenize(
-        [await raw_request.offload(request.conversation)], add_special_tokens=False
+        [await raw_request.run_by_size(request.conversation)], add_special_tokens=False
     )
     return JsonResponse(TokenCount(len(ids)))
 

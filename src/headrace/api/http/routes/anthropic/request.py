@@ -21,12 +21,12 @@ from headrace.service.protocol.call import (
     Conversation,
     Key,
     ModelName,
-    Placement,
     Prompt,
     ReasoningEffort,
+    RoutingFields,
     ToolUse,
 )
-from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
+from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
 
 Content = str | list[dict[str, Any]]
 
@@ -69,8 +69,8 @@ class _OutputConfig(Struct):
     effort: ReasoningEffort | None = None
 
 
-class CountRequest(Placement, kw_only=True):
-    foreign: ClassVar = INPUTS | CONVERSATION | MESSAGES
+class CountRequest(RoutingFields, kw_only=True):
+    unimplemented_fields: ClassVar = INPUTS | CONVERSATION | MESSAGES
 
     messages: list[_Message]
     system: Content = ""
@@ -114,7 +114,7 @@ class CountRequest(Placement, kw_only=True):
 
 
 class MessagesRequest(CountRequest, kw_only=True):
-    foreign: ClassVar = CountRequest.foreign | SAMPLING
+    unimplemented_fields: ClassVar = CountRequest.unimplemented_fields | SAMPLING
 
     max_tokens: int
     min_tokens: int | None = None
@@ -155,7 +155,7 @@ class MessagesRequest(CountRequest, kw_only=True):
             clip_length=True,
             model_defaults=True,
             priority=self.priority,
-            placement=self,
+            routing=self,
         )
 
 

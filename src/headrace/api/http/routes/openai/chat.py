@@ -50,7 +50,7 @@ routes: Final = Routes(error_body)
 )
 async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(ChatRequest)
-    call = await raw_request.offload(request.call)
+    call = await raw_request.run_by_size(request.call)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(raw_request.service, request, call, _ChatWriter(request), names)
 

@@ -15,7 +15,7 @@ from headrace.service.protocol.call import (
     LogprobRequest,
     ReasoningEffort,
 )
-from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
+from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
 
 
 class _Reasoning(Struct, frozen=True):
@@ -31,7 +31,7 @@ class _Thinking(Struct, frozen=True):
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
-    foreign: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI
+    unimplemented_fields: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI
 
     messages: list[dict[str, Any]] = []  # noqa: RUF012 - msgspec copies the default
     input_ids: list[int] | None = None

@@ -47,12 +47,12 @@ async def completions(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(CompletionRequest)
     if request.echo:
         raw_request.service.check_has_text("echo")
-    sources, batch = await raw_request.offload(request.sources)
+    sources, batch = await raw_request.run_by_size(request.sources)
     check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
     logprobs = request.logprob_request()
     if logprobs.start == 0 and raw_request.service.args.disaggregation_mode == "decode":
         raise InvalidRequestError("A decode worker has no logprobs for `echo`. Use /generate.", "echo")
-    prompts = await raw_request.offload(lambda: request.prompts(sources, logprobs))
+    prompts = await raw_request.run_by_size(lambda: request.prompts(sources, logprobs))
     call = request.to_call(prompts, chat=False, batch=batch)
     names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
     writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)

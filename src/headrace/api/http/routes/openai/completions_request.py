@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from headrace.api.http.routes.openai.request import OpenAIRequest
 from headrace.service.protocol.call import LogprobRequest, PromptSource
-from headrace.service.protocol.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
 from headrace.service.protocol.parsing import token_lists
+from headrace.service.protocol.unimplemented_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
-    foreign: ClassVar = INPUTS | SAMPLING | OPENAI | COMPLETIONS
+    unimplemented_fields: ClassVar = INPUTS | SAMPLING | OPENAI | COMPLETIONS
 
     prompt: str | list[str | int | list[int]]
     add_special_tokens: bool = True

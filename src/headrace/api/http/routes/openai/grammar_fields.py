@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from headrace.api.http.routes.openai.response_format import grammar_field
 from headrace.core.errors import Field, InvalidRequestError
-from headrace.service.protocol.call import Placement
+from headrace.service.protocol.call import RoutingFields
 from headrace.service.protocol.limits import check_limit
 
 _MAX_CHOICE_CHARS: Final = 40_000  # the total length of all choices, which must fit the regex size limit once escaped
@@ -33,7 +33,7 @@ class StructuredOutputs(Struct, frozen=True):
 
 # This inherits the routing fields only to pass them on to `OpenAIRequest`. A msgspec struct cannot have two bases that
 # both declare fields.
-class GrammarFields(Placement, kw_only=True):
+class GrammarFields(RoutingFields, kw_only=True):
     response_format: dict[str, Any] | None = None
     json_schema: _Json = None
     regex: str | None = None

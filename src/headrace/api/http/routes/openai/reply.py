@@ -76,7 +76,7 @@ class _ReplyBuilder:
         self._head = {
             # `/abort_request` accepts this id. With a list of `rid`s, the call's first id is a hidden parent, so the
             # reply shows the first prompt's id.
-            "id": generation.names[1 if isinstance(request.rid, list) else 0],
+            "id": generation.all_ids[1 if isinstance(request.rid, list) else 0],
             "object": writer.chunk_object if request.stream else writer.full_object,
             "created": int(time.time()),
             "model": model,

@@ -120,7 +120,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
             priority=self.priority,
             session=self.session_params,
             adapter=self.adapter(),
-            placement=self,
+            routing=self,
         )
 
     def prompts(

@@ -58,11 +58,11 @@ async def create_response(raw_request: HttpRequest) -> ASGIApp:
     history = decode(_find(service.responses, previous, "previous_response_id").messages) if previous else []
     names = request.field_names()
     try:
-        messages = await raw_request.offload(lambda: request.messages(history))
-        call = await raw_request.offload(lambda: request.call(rid, messages))
+        messages = await raw_request.run_by_size(lambda: request.messages(history))
+        call = await raw_request.run_by_size(lambda: request.call(rid, messages))
     except InvalidRequestError as error:
         raise error.with_field_names(names) from None
-    tool_names = await raw_request.offload(lambda: namespaced_names(request.tools))
+    tool_names = await raw_request.run_by_size(lambda: namespaced_names(request.tools))
     writer = _ResponseWriter(head | request.echo(), messages, tool_names, service.responses)
     try:
         return await respond_in_blocks(service, call, writer, names)

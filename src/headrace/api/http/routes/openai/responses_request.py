@@ -20,8 +20,15 @@ from headrace.api.http.routes.openai.responses_tools import Tool, flat_name, fun
 from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import Call, Conversation, LogprobRequest, ReasoningEffort
-from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, RESPONSES, SAMPLING, unsupported
 from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.unimplemented_fields import (
+    CONVERSATION,
+    INPUTS,
+    OPENAI,
+    RESPONSES,
+    SAMPLING,
+    unsupported,
+)
 
 Item = dict[str, Any]
 
@@ -51,7 +58,7 @@ class _Reasoning(Struct):
 
 
 class ResponsesRequest(OpenAIRequest, kw_only=True):
-    foreign: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI | RESPONSES
+    unimplemented_fields: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI | RESPONSES
 
     input: str | list[Item] = field(default_factory=list)
     instructions: str | None = None

@@ -28,7 +28,7 @@ routes: Final = Routes(error_body)
 )
 async def generate(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(GenerateRequest)
-    call = await raw_request.offload(request.to_call)
+    call = await raw_request.run_by_size(request.to_call)
 
     async def submit() -> GenerateReplies:
         generation = await raw_request.service.submit(call)

@@ -13,8 +13,8 @@ from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.sglang.errors import error_body
 from headrace.core.errors import InvalidRequestError
 from headrace.service.outputs.json_runs import encoded_runs
-from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
 from headrace.service.protocol.parsing import token_lists
+from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
 from headrace.service.resources.workers import InputSize
 
 routes: Final = Routes(error_body)
@@ -23,7 +23,7 @@ routes: Final = Routes(error_body)
 class TokenizeRequest(ChatRequest, kw_only=True):
     """Either a prompt, or a chat request, which is tokenized as `/v1/chat/completions` would tokenize it."""
 
-    foreign: ClassVar = INPUTS | CONVERSATION | TOKENIZE
+    unimplemented_fields: ClassVar = INPUTS | CONVERSATION | TOKENIZE
 
     prompt: str | list[str] | None = None
     add_special_tokens: bool | None = None
@@ -56,7 +56,7 @@ async def tokenize(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(TokenizeRequest)
     sequences = await _token_ids(raw_request, request)
     batch = isinstance(request.prompt, list)
-    size = InputSize(items=len(sequences), values=sum(map(len, sequences)))
+    size = InputSize(items=len(sequences), cheap_values=sum(map(len, sequences)))
     tokens = await raw_request.service.workers.run(lambda: list(map(encoded_runs, sequences)), size)
     return json_response(
         Tokenized(
@@ -93,6 +93,6 @@ async def _token_ids(raw_request: HttpRequest, request: TokenizeRequest) -> list
 )
 async def detokenize(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(DetokenizeRequest)
-    sequences, batch = await raw_request.offload(lambda: token_lists("tokens", request.tokens))
+    sequences, batch = await raw_request.run_by_size(lambda: token_lists("tokens", request.tokens))
     texts = await raw_request.service.detokenize(sequences, request.skip_special_tokens)
     return json_response(Detokenized(text=texts if batch else texts[0]))

@@ -71,7 +71,7 @@ async def update_from_disk(raw_request: HttpRequest) -> Response:
 @routes.add(
     POST,
     "/update_weights_from_tensor",
-    reads_body=True,
+    handler_reads_body=True,
     contract=_update_contract(
         "Load new weights from a safetensors file, with the options in the query, or from a pickle in JSON",
         requests.PickledUpdate,
@@ -139,7 +139,7 @@ def _extract_pickle(body: bytes) -> tuple[bytearray, memoryview]:
 @routes.add(
     POST,
     "/update_weights_from_distributed",
-    reads_body=True,
+    handler_reads_body=True,
     contract=_update_contract("Receive new weights from a process group", requests.GroupUpdate),
 )
 async def update_from_distributed(raw_request: HttpRequest) -> Response:

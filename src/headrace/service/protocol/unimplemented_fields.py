@@ -15,15 +15,15 @@ Defaults = tuple[object, ...]
 _BLANK: Final[Defaults] = (None, "", [], {})
 
 
-class ForeignFields(Struct, frozen=True):
+class UnimplementedFields(Struct, frozen=True):
     # These fields would change the result, so only a blank value or one of their defaults is accepted.
     # A dotted name is a key inside an object, or inside each object of a list.
     refused: Mapping[str, Defaults]
     # These fields change no result, or matter only together with a refused field.
     ignored: frozenset[str]
 
-    def __or__(self, other: "ForeignFields") -> "ForeignFields":
-        return ForeignFields({**self.refused, **other.refused}, self.ignored | other.ignored)
+    def __or__(self, other: "UnimplementedFields") -> "UnimplementedFields":
+        return UnimplementedFields({**self.refused, **other.refused}, self.ignored | other.ignored)
 
     def __contains__(self, name: str) -> bool:
         return name in self.refused or name in self.ignored
@@ -62,9 +62,9 @@ def _is_neutral(value: object, defaults: Defaults) -> bool:
     return isinstance(value, list) and all(_is_neutral(item, defaults) for item in value)
 
 
-def _table(refused: str = "", ignored: str = "", defaults: Mapping[str, Defaults] = {}) -> ForeignFields:
+def _table(refused: str = "", ignored: str = "", defaults: Mapping[str, Defaults] = {}) -> UnimplementedFields:
     """Builds a table from names that are separated by whitespace. The fields in `defaults` are refused too."""
-    return ForeignFields({**dict.fromkeys(refused.split(), ()), **defaults}, frozenset(ignored.split()))
+    return UnimplementedFields({**dict.fromkeys(refused.split(), ()), **defaults}, frozenset(ignored.split()))
 
 
 _SAMPLER_ORDER: Final = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
