@@ -22,7 +22,7 @@ RAW = {"do_rescale": False, "do_normalize": False}
 
 def reader(layout, resample=3, patch=4, max_bytes=1 << 20):
     info = ImageInfo(
-        placeholder=0, layout=layout, patch=patch, merge=2, resample=resample, scale=(1,) * 3, offset=(0,) * 3
+        placeholder=0, layout=layout, patch_size=patch, merge_size=2, resample=resample, scale=(1,) * 3, offset=(0,) * 3
     )
     return ImageReader(info, max_bytes, max_pixels=1 << 20)
 

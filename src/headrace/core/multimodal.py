@@ -76,8 +76,8 @@ ImageLayout = TileLayout | DynamicResolutionLayout | TileRowLayout
 class ImageInfo(Struct, frozen=True, kw_only=True):
     placeholder: int  # the token that stands for one image embedding in a prompt
     layout: ImageLayout
-    patch: int  # the patch size in pixels
-    merge: int  # the number of patches along each side of the square that becomes one token
+    patch_size: int  # the patch size in pixels
+    merge_size: int  # the number of patches along each side of the square that becomes one token
     resample: int  # Pillow's number for the filter
     # The vision encoder's input is `pixel * scale + offset`, for each channel.
     scale: tuple[float, ...]
@@ -89,14 +89,14 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     @property
     def cell(self) -> int:
         """The side, in pixels, of the square that becomes one token."""
-        return self.patch * self.merge
+        return self.patch_size * self.merge_size
 
     def tile_row_tokens(self, side: int, squares: int) -> int:
         """Returns the token count of a `TileRowLayout` row of `squares` tiles, each `side` pixels wide.
 
         Leftover patches that do not fill a token still get one.
         """
-        lines = ceil_div(side // self.patch, self.merge)
+        lines = ceil_div(side // self.patch_size, self.merge_size)
         return lines * (squares * lines + 1)  # Each line of tokens ends with a newline token.
 
 

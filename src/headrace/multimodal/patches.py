@@ -22,17 +22,21 @@ def size_of(patches: Patches, info: ImageInfo) -> Size:
     if not isinstance(info.layout, DynamicResolutionLayout):
         raise ImageError("comes as `pixel_values`, but this model takes only files")
     count = patches.rows * patches.columns
-    patch_bytes = _CHANNELS * info.layout.frames * info.patch**2 * _FLOAT32_BYTES
-    if patches.rows % info.merge or patches.columns % info.merge or len(patches.values) != count * patch_bytes:
+    patch_bytes = _CHANNELS * info.layout.frames * info.patch_size**2 * _FLOAT32_BYTES
+    if (
+        patches.rows % info.merge_size
+        or patches.columns % info.merge_size
+        or len(patches.values) != count * patch_bytes
+    ):
         raise ImageError("has `pixel_values` whose shape does not fit this model")
-    if count * info.patch**2 > info.layout.max_pixels:
+    if count * info.patch_size**2 > info.layout.max_pixels:
         raise ImageError(f"has `pixel_values` of more than {info.layout.max_pixels} pixels (--mm-process-config)")
-    return patches.columns * info.patch, patches.rows * info.patch
+    return patches.columns * info.patch_size, patches.rows * info.patch_size
 
 
 def restore(patches: Patches, info: ImageInfo) -> Image.Image:
     """Undoes patching and normalization. Raises `ImageError` unless that gives exact 8-bit pixels."""
-    merge, patch = info.merge, info.patch
+    merge, patch = info.merge_size, info.patch_size
     # The input's axes are [token row, token column, patch row, patch column, channel, frame, y, x], where a patch's row
     # and column count within its token.
     shape = (patches.rows // merge, patches.columns // merge, merge, merge, _CHANNELS, -1, patch, patch)

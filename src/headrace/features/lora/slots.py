@@ -70,7 +70,7 @@ class AdapterSlots:
         modules: dict[int, tuple[MatrixParameter, list[str]]] = {}
         for name, param in linear_modules(weights.parameters).items():
             if id(param.matrix) not in modules:
-                modules[id(param.matrix)] = (param, [""] * param.parts)  # "" marks a part that has no module.
+                modules[id(param.matrix)] = (param, [""] * param.num_parts)  # "" marks a part that has no module.
             _, names = modules[id(param.matrix)]
             names[param.part] = name
         changes = []

@@ -13,8 +13,9 @@ from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import dequantize
 from headrace.features.weight_update.incoming_tensors import IncomingTensor, Load, UpdateError
 from headrace.features.weight_update.spool import Spool
+from headrace.models.loading.unused_tensors import is_ignorable_tensor
 from headrace.models.weights.mapping import MappedTensor
-from headrace.models.weights.parameters import Parameter, is_often_unused
+from headrace.models.weights.parameters import Parameter
 from headrace.runner.host import available_memory
 from headrace.runner.model import LoadedModel
 
@@ -95,7 +96,7 @@ def find_parameter(params: Mapping[str, Parameter], name: str) -> Parameter:
 
 def _target(params: Mapping[str, Parameter], mapped: MappedTensor, sent: str) -> Parameter | None:
     """Returns the parameter that a tensor updates, or None if the tensor can be ignored."""
-    if mapped.name not in params and is_often_unused(mapped.name):
+    if mapped.name not in params and is_ignorable_tensor(mapped.name):
         return None
     target = find_parameter(params, mapped.name)
     if mapped.shape != target.shape:

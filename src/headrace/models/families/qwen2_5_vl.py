@@ -129,15 +129,15 @@ class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
 class _QwenVisionModel:
     """A ViT with 2-D RoPE, in which most layers attend within square windows and a few attend to the whole image.
 
-    At the end, an MLP merges each square of `merge` x `merge` patches into one token.
+    At the end, an MLP merges each square of `merge_size` x `merge_size` patches into one token.
     """
 
     def __init__(self, config: Qwen25Vl, weights: Weights, info: ImageInfo, max_tokens: int) -> None:
         vision, ops = config.vision_config, weights.embedding_ops
-        hidden, patch_values = vision.hidden_size, 3 * vision.temporal_patch_size * info.patch**2
-        merged_size, pairs = hidden * info.merge**2, vision.heads.size // 4
+        hidden, patch_values = vision.hidden_size, 3 * vision.temporal_patch_size * info.patch_size**2
+        merged_size, pairs = hidden * info.merge_size**2, vision.heads.size // 4
         self._vision, self._info = vision, info
-        stages = StageGroup(vision.heads, max_tokens * info.merge**2)
+        stages = StageGroup(vision.heads, max_tokens * info.merge_size**2)
         self.stage_groups = (stages,)
 
         embed = weights.linear({_PATCH_EMBED: hidden}, patch_values, role="unquantized")
@@ -165,7 +165,7 @@ class _QwenVisionModel:
     def encode(self, mm_item: MultiModalItem) -> Encoding:
         """Orders patches by merged token, and tokens by attention window, so that each window's rows are contiguous."""
         vision, info, (stages,) = self._vision, self._info, self.stage_groups
-        merge, columns, window = info.merge, mm_item.width // info.cell, vision.window_size // info.cell
+        merge, columns, window = info.merge_size, mm_item.width // info.cell, vision.window_size // info.cell
         # Sort the merged tokens by the attention window that each falls in.
         row, column = np.divmod(np.arange(mm_item.length), columns)
         window_ids = row // window * columns + column // window
@@ -177,7 +177,7 @@ class _QwenVisionModel:
         column = (column[order, None] * merge + column_in_token).ravel()
         positions = np.array([np.zeros_like(row), row, column], np.int32)  # [3 (time, height, width), patches]
 
-        patches, outputs = extract_patches(mm_item, info.patch)[row, column], []
+        patches, outputs = extract_patches(mm_item, info.patch_size)[row, column], []
         for start in range(0, len(patches), CHUNK_ROWS):
             frame = normalize_patches(patches[start : start + CHUNK_ROWS], info)
             # The patch embedding expects a video clip, so repeat the still image for each frame.

@@ -96,9 +96,13 @@ class _SiglipVisionModel:
     def __init__(self, config: Idefics3, weights: Weights, info: ImageInfo) -> None:
         assert isinstance(info.layout, TileLayout)
         vision, ops = config.vision_config, weights.embedding_ops
-        hidden, patch_values, merged_size = vision.hidden_size, 3 * info.patch**2, vision.hidden_size * info.merge**2
-        self._ops, self._info, self._side = ops, info, info.layout.tile // info.patch
-        self._trained_side = vision.image_size // info.patch
+        hidden, patch_values, merged_size = (
+            vision.hidden_size,
+            3 * info.patch_size**2,
+            vision.hidden_size * info.merge_size**2,
+        )
+        self._ops, self._info, self._side = ops, info, info.layout.tile // info.patch_size
+        self._trained_side = vision.image_size // info.patch_size
         stages = StageGroup(vision.heads, self._side**2)
         self.stage_groups = (stages,)
 
@@ -132,8 +136,8 @@ class _SiglipVisionModel:
         )
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
-        side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge, self.stage_groups
-        patches = normalize_patches(extract_patches(mm_item, self._info.patch).reshape(side**2, 3, -1), self._info)
+        side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge_size, self.stage_groups
+        patches = normalize_patches(extract_patches(mm_item, self._info.patch_size).reshape(side**2, 3, -1), self._info)
         x = yield from stages.run_rowwise(self._patch_embed, patches.reshape(side**2, -1))
         # The position embeddings were trained on a grid of another size, so each patch takes the one it falls in.
         nearest = np.arange(side) * trained // side

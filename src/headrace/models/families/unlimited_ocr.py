@@ -205,7 +205,7 @@ class _DeepEncoder:
     def __init__(self, config: UnlimitedOcr, weights: Weights, info: ImageInfo) -> None:
         layout, vision, hidden = info.layout, config.vision_config, config.hidden_size
         assert isinstance(layout, TileRowLayout)
-        sides = [layout.view // info.patch, *([layout.tile // info.patch] if layout.tile_counts else [])]
+        sides = [layout.view // info.patch_size, *([layout.tile // info.patch_size] if layout.tile_counts else [])]
         max_rows = max(CHUNK_ROWS, info.tile_row_tokens(max(layout.view, layout.tile), 1) + 1)
         self._info, self._stages = info, StageGroup(vision.encoder_config.heads, max_rows)
         self._sam = sam.Sam(vision.sam_config, weights, self._stages, sides)
@@ -221,12 +221,12 @@ class _DeepEncoder:
         """Encodes each square tile of the item separately, then joins their token rows and ends each with a newline."""
         info, tiles = self._info, []
         for left in range(0, mm_item.width, mm_item.height):
-            patches = extract_patches(mm_item, info.patch, slice(left, left + mm_item.height))
+            patches = extract_patches(mm_item, info.patch_size, slice(left, left + mm_item.height))
             side = len(patches)
             rows = yield from self._encode_tile(
                 normalize_patches(patches.reshape(side**2, 3, -1), info).reshape(side**2, -1)
             )
-            tiles.append(rows.reshape(ceil_div(side, info.merge), -1))  # [token rows, token columns * hidden]
+            tiles.append(rows.reshape(ceil_div(side, info.merge_size), -1))  # [token rows, token columns * hidden]
         newlines = np.tile(self._image_newline, (len(tiles[0]), 1))  # [token rows, hidden]
         lines = np.hstack([*tiles, newlines]).reshape(-1, len(self._image_newline))  # [tokens, hidden]
         # Only the item that shows the whole image has one more token, which is the view separator.

@@ -8,13 +8,25 @@ from typing import Final
 from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
-from headrace.models.weights.parameters import is_often_unused
 from headrace.models.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
 # Captures the decoder layer, or the LM head, that a weight or bias belongs to.
 _IN_DECODER: Final = re.compile(r"((?:model\.)?layers\.\d+|lm_head)\.(?:.+\.)?(?:weight|bias)")
+# Older checkpoints save these buffers although the config determines them, and an embedding model skips these heads.
+_IGNORABLE_SUFFIXES: Final = (
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "pooler.dense.weight",
+    "pooler.dense.bias",
+    "lm_head.weight",
+)
+
+
+def is_ignorable_tensor(name: str) -> bool:
+    """Returns whether a model that has no such parameter should ignore this tensor without a warning."""
+    return name.endswith(_IGNORABLE_SUFFIXES)
 
 
 def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> None:
@@ -22,7 +34,7 @@ def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> N
 
     If the user has `overridden` the config, dropping a tensor may be deliberate, so this only warns.
     """
-    if not (names := sorted(name for name in tensors.unread if not is_often_unused(name))):
+    if not (names := sorted(name for name in tensors.unread if not is_ignorable_tensor(name))):
         return
     used_layers = {match[1] for match in map(_IN_DECODER.fullmatch, loaded) if match}
     shapes, unused = tensors.shapes(), []

@@ -72,8 +72,8 @@ class ImageProcessorConfig(Struct, frozen=True, kw_only=True):
         return ImageInfo(
             placeholder=placeholder,
             layout=layout,
-            patch=patch,
-            merge=merge,
+            patch_size=patch,
+            merge_size=merge,
             resample=self.resample,
             scale=tuple(scale.tolist()),
             offset=tuple((-mean / std).tolist()),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Final
 
 import numpy as np
 from msgspec import Struct
@@ -15,15 +14,6 @@ from headrace.backends.ops import HostMatrix, LiveOps, LoraWeights, Matrix, Vect
 from headrace.backends.quantized import dequantize, input_permutation
 from headrace.models.weights.storage import StorageFormat
 
-# Buffers that older checkpoints save although the config determines them, and heads that an embedding model skips.
-_OFTEN_UNUSED: Final = (
-    "rotary_emb.inv_freq",
-    "position_ids",
-    "pooler.dense.weight",
-    "pooler.dense.bias",
-    "lm_head.weight",
-)
-
 
 class MatrixParameter(Struct, frozen=True, eq=False):
     """One checkpoint matrix, and where the backend keeps it.
@@ -34,7 +24,7 @@ class MatrixParameter(Struct, frozen=True, eq=False):
 
     matrix: Matrix
     part: int  # this parameter's index among the parts of `matrix`
-    parts: int  # the number of parts in `matrix`
+    num_parts: int  # the number of parts in `matrix`
     shape: tuple[int, int]  # [out_features, in_features]
     storage: StorageFormat
     supports_lora: bool = True
@@ -50,7 +40,7 @@ class MatrixParameter(Struct, frozen=True, eq=False):
         converted = self.storage.convert(ops, name, values)
         if not self.per_head:
             return ops.prepare_matrix_update(self.matrix, self.part, converted)
-        heads = enumerate(np.split(dequantize(converted), self.parts))
+        heads = enumerate(np.split(dequantize(converted), self.num_parts))
         return partial(_apply_all, [ops.prepare_matrix_update(self.matrix, head, rows) for head, rows in heads])
 
     def prepare_lora_update(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
@@ -64,7 +54,7 @@ class MatrixParameter(Struct, frozen=True, eq=False):
     def read_rows(self, ops: LiveOps, rows: int) -> NDArray[np.float32]:
         """Reads the first `rows` rows back from the backend, with columns in the checkpoint's order."""
         if self.per_head:
-            rows_per_head = self.shape[0] // self.parts
+            rows_per_head = self.shape[0] // self.num_parts
             starts = enumerate(range(0, min(rows, self.shape[0]), rows_per_head))
             return np.concatenate([ops.read_rows(self.matrix, head, rows - start) for head, start in starts])
         values = ops.read_rows(self.matrix, self.part, rows)
@@ -90,11 +80,6 @@ class VectorParameter(Struct, eq=False):
 
 
 Parameter = MatrixParameter | VectorParameter
-
-
-def is_often_unused(name: str) -> bool:
-    """Whether a model that has no such parameter should ignore this tensor without a warning."""
-    return name.endswith(_OFTEN_UNUSED)
 
 
 def _apply_all(changes: Sequence[WeightChange]) -> None:

@@ -46,11 +46,16 @@ def gathered_parameters(local: Mapping[str, Parameter], shard: Shard, source: Te
         if isinstance(parameter, VectorParameter):
             gathered[parameter] = VectorParameter(Vector(name), 0, widen(dequantize(source.read(name, shape))).copy())
         else:
-            names = handles.setdefault(id(parameter.matrix), [""] * parameter.parts)
+            names = handles.setdefault(id(parameter.matrix), [""] * parameter.num_parts)
             names[parameter.part] = name
             storage = _Unconverted(parameter.storage.dtype, parameter.storage.scheme)
             gathered[parameter] = MatrixParameter(
-                Matrix(names), parameter.part, parameter.parts, (shape[0], shape[1]), storage, parameter.supports_lora
+                Matrix(names),
+                parameter.part,
+                parameter.num_parts,
+                (shape[0], shape[1]),
+                storage,
+                parameter.supports_lora,
             )
     return {name: gathered[parameter] for name, parameter in local.items()}
 
