@@ -20,7 +20,9 @@ _PIECE_BYTES: Final = 1 << 18
 _MAX_DEPTH: Final = 100  # the parser's own limit
 _VARINT: Final = 0
 _DELIMITED: Final = 2
-_WIRE_WIDTHS: Final = {1: 8, 5: 4}  # in bytes, by fixed-width wire type
+_START_GROUP: Final = 3
+_END_GROUP: Final = 4
+_WIRE_WIDTHS: Final = {1: 8, 5: 4, _START_GROUP: 0, _END_GROUP: 0}  # in bytes, by fixed-width wire type
 _PACKED_WIDTHS: Final = {
     **dict.fromkeys((FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_FIXED32, FieldDescriptor.TYPE_SFIXED32), 4),
     **dict.fromkeys((FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FIXED64, FieldDescriptor.TYPE_SFIXED64), 8),
@@ -59,12 +61,14 @@ class _Reader:
         if len(path) > _MAX_DEPTH:
             raise DecodeError
         fields, merged_to = descriptor.fields_by_number, at
+        open_groups = 0  # proto3 declares no groups, so each is an unknown field, which no piece may end inside
         while at < end:
             check_cancelled()
             tag_at = at
-            number, is_delimited, start, at = self._field(at, end)
-            field = fields.get(number)
-            if not is_delimited:
+            number, wire_type, start, at = self._field(at, end)
+            field = None if open_groups else fields.get(number)
+            if wire_type != _DELIMITED:
+                open_groups += (wire_type == _START_GROUP) - (wire_type == _END_GROUP)
                 self._numbers.spend(1, path, field)
             elif field is None or field.type in _STRING_TYPES:
                 self._strings.spend(1, path, field)
@@ -77,7 +81,7 @@ class _Reader:
                     self._merge(target, merged_to, tag_at)
                     child, merged_to = getattr(target, field.name), at
                 self.read(nested, start, at, (*path, field.name), child)
-            if target is not None and (at == end or at - merged_to >= _PIECE_BYTES):
+            if target is not None and (at == end or (at - merged_to >= _PIECE_BYTES and not open_groups)):
                 self._merge(target, merged_to, at)
                 merged_to = at
 
@@ -90,10 +94,10 @@ class _Reader:
             return
         for at in range(start, end, _PIECE_BYTES):
             piece = self._body[at : min(at + _PIECE_BYTES, end)]
-            self._numbers.spend(len(piece.translate(None, _CONTINUED)), path, field)
+            self._numbers.spend(max(len(piece.translate(None, _CONTINUED)), 1), path, field)
 
-    def _field(self, at: int, end: int) -> tuple[int, bool, int, int]:
-        """Returns the field's number, whether it is length-delimited, and where its value starts and ends."""
+    def _field(self, at: int, end: int) -> tuple[int, int, int, int]:
+        """Returns the field's number, its wire type, and where its value starts and ends."""
         tag, start = self._varint(at, end)
         wire_type = tag & 7
         if wire_type == _VARINT:
@@ -107,7 +111,7 @@ class _Reader:
             raise DecodeError
         if stop > end or tag >> 32:
             raise DecodeError
-        return tag >> 3, wire_type == _DELIMITED, start, stop
+        return tag >> 3, wire_type, start, stop
 
     def _varint(self, at: int, end: int) -> tuple[int, int]:
         """Returns the varint's value, and the offset after it."""
