@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from headrace.core.constraint import Grammar
-from headrace.core.messages import AbortReq
+from headrace.core.messages import AbortReq, ReachedLength
 from headrace.features.speculative import mask_budget
 from headrace.scheduler import mask_jobs
 from tests.sim.model import GRAMMAR_GAVE_UP, FakeConstraint
@@ -108,3 +108,20 @@ def test_drafts_stop_when_the_steps_budget_is_spent():
     ration.seconds = 0
     with pytest.raises(mask_budget.MaskBudgetError):
         constraint.advance(2)
+
+
+def test_a_mask_that_fails_ends_the_rest_of_its_chain_before_the_loop_sleeps(rig):
+    rig.park_chains()
+    failing = rig.submit_link(0, tokens(5), 20, grammar=Grammar("regex", "1!"))
+    parked = rig.submit_link(1, tokens(5, 1))
+    rig.compiles[-1].set_result(FakeConstraint("1!"))
+    rig.run_until_ended(failing)
+    assert parked.finish_info.reason.message == GRAMMAR_GAVE_UP
+
+
+def test_no_mask_is_computed_after_the_last_token(rig):
+    reply = rig.submit(tokens(5), 3, grammar=Grammar("regex", "3!"))
+    rig.compiles[-1].set_result(FakeConstraint("3!"))
+    rig.run_until_ended(reply)
+    assert reply.finish_info.reason == ReachedLength(3)
+    rig.finish()

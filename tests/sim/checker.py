@@ -130,6 +130,8 @@ class Checker:
                         self.live[req.serial].admitted_at = self._clock()
                     allocations.append(req.allocation)
                     self._specs[req.allocation.serial] = req.spec
+                    if kind is ListKind.CHUNKED and req.awaits_mask:
+                        self._runner.note_prefix_hit(req.allocation.serial, req.computed, req.spec)
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
         return allocations
 

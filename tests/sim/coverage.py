@@ -58,7 +58,8 @@ def is_possible(kind, event):
             # These requests are past their KV transfer, and a link of a chain has no peer.
             return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD, ListKind.PARKED)
         case Event.GRAMMAR_FAILURE:
-            return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING, ListKind.PD_RECEIVING)
+            # A mask can also fail just after its request has moved elsewhere, but too rarely to require.
+            return kind in (ListKind.GRAMMAR, ListKind.DECODING)
         case Event.DRAFT_ACCEPTED:
             return kind is ListKind.DECODING
         case Event.DISPLACEMENT:

@@ -141,5 +141,6 @@ class ReferenceAnswer:
             if constraint:
                 if constraint.advance(token):
                     return Stopped(token)
-                allowed = constraint.mask()
+                if len(self.tokens) < stop.max_new_tokens:
+                    allowed = constraint.mask()
         return ReachedLength(stop.max_new_tokens)

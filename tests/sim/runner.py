@@ -138,6 +138,12 @@ class FakeRunner:
     def _pools(self, group):
         return [self._group_kv[group]] if group else [self._kv, self._writers, self._versions]
 
+    def note_prefix_hit(self, allocation, tokens, spec):
+        """Credits a prefix hit to the present weights, for a request whose first chunk may come after an update."""
+        context = self._contexts[allocation]
+        if not (context.weights or self.adopts(spec)):
+            context.weights = [self.weights] * tokens
+
     def run(self, scheduled_req, pages, index, result, version, spec):
         pending = self._last_sampled.get(scheduled_req.batch_slot, 1)
         context, end = self._contexts[scheduled_req.allocation], scheduled_req.start + len(scheduled_req.tokens)

@@ -37,6 +37,7 @@ from tests.sim.documents import Chains
 from tests.sim.drafting import speculating
 from tests.sim.hicache import FakeHiCache
 from tests.sim.hisparse import COPY_FAILED, FakeOffloads, HiSparseRunner
+from tests.sim.masks import FakeMaskThreads
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
@@ -84,12 +85,14 @@ class Worker:
         self._scheduler = scheduler = Scheduler(config, world.clock)
         hicache = world.host_cache and self._hicache.make_plugin(scheduler)
         self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
+        self._masks = FakeMaskThreads(world.mask_rng)
         install_plugins(
             scheduler,
             split and self._offloads.make_plugin(scheduler),
             self._parking,
             side and side.make_plugin(self._runner, scheduler),
             hicache,
+            self._masks.make_plugin(scheduler, lambda: self._loop.changed.set()),
         )
         self._checker = make_checker(self._scheduler, self._runner, world.clock, side and side.role)
         self.live = self._checker.live
@@ -129,7 +132,7 @@ class Worker:
     def is_settled(self):
         """Whether the worker will do nothing more unless something comes from outside."""
         waits = self._paused or self._released or self._unanswered_calls or self._compiles or self._hicache.jobs
-        return self._asleep and not (waits or self._offloads.jobs or self._loop.changed.is_set())
+        return self._asleep and not (waits or self._offloads.jobs or self._masks.is_busy or self._loop.changed.is_set())
 
     @property
     def is_in_a_rare_state(self):
@@ -189,6 +192,7 @@ class Worker:
             self._hicache.finish_job(rng.randrange(len(self._hicache.jobs)))
         if self._offloads.jobs and rng.random() < 0.2:
             self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
+        self._masks.pass_time()
         self.chains.go_on(rng)
         if self._leaving:
             self._abort_a_slice(self._leaving.pop(0))

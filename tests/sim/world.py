@@ -23,6 +23,7 @@ class World:
 
     def __init__(self, seed, coverage):
         self.rng = rng = random.Random(seed)
+        self.mask_rng = random.Random(f"masks {seed}")
         self.coverage = coverage
         self.now = 0.0
         self.origins = {}  # of every token, whichever worker sampled it

@@ -28,7 +28,6 @@ ORDER: Final[tuple[type[Plugin], ...]] = (
     Diffusion,
     # After the limits that shorten a chunk, so that it waits only for the images in that chunk.
     EncoderScheduling,
-    Parking,
     PrefillConnector,
     DecodeConnector,
     # After `DecodeConnector`, which replaces a new request's namespace. This plugin then marks it as long.
@@ -37,6 +36,8 @@ ORDER: Final[tuple[type[Plugin], ...]] = (
     HiCache,
     # After the limits that shorten a chunk, because it delays only a prompt's last chunk.
     MaskJobs,
+    # After `MaskJobs`, which may end a link just before a plan.
+    Parking,
 )
 
 

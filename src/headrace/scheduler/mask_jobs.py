@@ -80,7 +80,10 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
                 self._apply(job)
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
-        """Delays the last prefill chunk of a request that was retracted while waiting for its mask."""
+        """Delays the last prefill chunk of a request that was retracted while waiting for its mask.
+
+        Only one prompt is chunked at a time, so the prompts behind it wait for that mask too.
+        """
         return 0 if req.awaits_mask and req.scheduled + max_tokens >= len(req.tokens) else max_tokens
 
     def on_finish(self, req: Request, reason: FinishReason) -> None:

@@ -30,6 +30,8 @@ def _advance_matchers(req: Request, token: int) -> FinishReason | None:
         if req.constraint:
             if req.constraint.advance(token):
                 return Stopped(token)
+            if len(req.tokens) == req.max_length:
+                return None  # no token follows, so no mask is needed, and none can fail
             if req.ask_for_mask:
                 req.ask_for_mask(req)
             else:

@@ -94,6 +94,10 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
             self._parked.abort_one(req, FLUSHED)
         self.advance()
 
+    def before_plan(self) -> None:
+        """Ends the chain of a link whose mask has just failed. If the plan is empty, no later step would."""
+        self.advance()
+
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Uses a decode-only step to encode the images of a parked link whose predecessor is decoding."""
         if (
