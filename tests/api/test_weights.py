@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from headrace.api.http import http_request
 from headrace.core import weight_messages as calls
-from headrace.core.messages import RelabelReq
+from headrace.core.messages import SetWeightVersionReq
 from headrace.service.protocol import limits
 from tests.service.scripted import IDLE, settle
 
@@ -71,7 +71,7 @@ async def in_pieces(*pieces):
         ("/destroy_weights_update_group", {"group_name": "g"}, calls.LeaveGroupReq(0, "g"), {}),
         ("/begin_weight_update", None, calls.BeginUpdateReq(0), {}),
         ("/end_weight_update", {"weight_version": "3"}, calls.EndUpdateReq(0, "3"), {}),
-        ("/update_weight_version", {"new_version": '<"é\n'}, RelabelReq(0, '<"é\n'), {"new_version": '<"é\n'}),
+        ("/update_weight_version", {"new_version": '<"é\n'}, SetWeightVersionReq(0, '<"é\n'), {"new_version": '<"é\n'}),
     ],
 )
 async def test_a_call_returns_the_engines_result(connect, path, body, call, more):

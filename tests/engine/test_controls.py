@@ -11,13 +11,13 @@ from headrace.core.messages import (
     Aborted,
     AbortReq,
     ContinueReq,
-    EndTraceReq,
     FlushReq,
     PauseReq,
     ReachedLength,
-    RelabelReq,
     ReleaseReplyReq,
-    TraceReq,
+    SetWeightVersionReq,
+    StartProfileReq,
+    StopProfileReq,
     WeightSpan,
 )
 from tests.sim.model import FakeConstraint
@@ -78,7 +78,7 @@ def test_a_token_carries_the_version_of_its_launch():
     for call, (turns, version) in enumerate([(2, "v2"), (0, "v3"), (3, "default")]):
         rig.steps(turns)
         rig.runner.version = version
-        rig.send(RelabelReq(call, version))
+        rig.send(SetWeightVersionReq(call, version))
     rig.finish()
     assert reply.finish_info.weight_spans == [
         WeightSpan("default", 0, 2),
@@ -135,11 +135,11 @@ def test_a_withheld_request_holds_no_kv_and_gets_one_reply(message, reason):
 def test_a_trace_times_the_steps_asked_for(steps, names):
     rig = Rig(chunk=32)
     rig.runner.during_step = lambda: setattr(rig, "now", rig.now + 0.5)
-    rig.send(TraceReq(0, skip=1, steps=steps))
-    rig.send(TraceReq(1))
+    rig.send(StartProfileReq(0, skip=1, steps=steps))
+    rig.send(StartProfileReq(1))
     rig.submit(tokens(40), 3)
     rig.finish()
-    rig.send(EndTraceReq(2))
+    rig.send(StopProfileReq(2))
     assert successes(rig) == {0: True, 1: False, 2: steps is None}
     events = json.loads(next(reply.document for reply in rig.control_replies if reply.call == 0))["traceEvents"]
     assert [(event["name"], event["dur"]) for event in events] == [(name, 500_000) for name in names]

@@ -8,7 +8,7 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from headrace.core.request import Request
 from headrace.core.sampling import LogprobOptions
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from tests.support.rig import Rig, generate_req, tokens
 
 both_depths = pytest.mark.parametrize("in_flight", [1, 2])
@@ -153,4 +153,6 @@ def test_a_failed_step_fails_only_its_own_requests(in_flight):
 def test_a_broken_stop_matcher_fails_only_its_own_request():
     req = Request(generate_req(0, tokens(4), 9), 0.0, Mock(feed=Mock(side_effect=ValueError("broken"))))
     req.unshare_tokens()
-    assert extend(req, [5], "default") == Aborted("Following the answer's text failed: ValueError('broken')", 500)
+    assert append_output(req, [5], "default") == Aborted(
+        "Following the answer's text failed: ValueError('broken')", 500
+    )

@@ -29,7 +29,7 @@ def order(rig):
 
 
 def held(rig, name):
-    return sum(req.spec.parents == (name,) for req in rig.scheduler.lists.holders())
+    return sum(req.params.parents == (name,) for req in rig.scheduler.lists.holders())
 
 
 def test_a_newcomer_waits_for_one_turn_of_a_large_batch():

@@ -8,7 +8,7 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from headrace.engine.plugins import ORDER
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from headrace.scheduler.plugin import DecodeStrategy, KvConnector, Lifecycle, Plugin, QueueGate, RequestObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduled_requests import schedule_decode
@@ -58,7 +58,7 @@ class OwnSteps(KvConnector, DecodeStrategy):
                 self._extend(req, sampled, plan.weight_version)
 
     def _extend(self, req, sampled, version):
-        if reason := extend(req, sampled, version):
+        if reason := append_output(req, sampled, version):
             self._scheduler.finish(req, reason)
 
 

@@ -114,7 +114,7 @@ class Checker:
         for kind, requests in lists.items():
             stats, members = snapshot.lists[kind], list(requests)
             assert stats.requests == len(members), f"the gauge of {kind} is stale"
-            labels = [req.spec.priority_label for req in members if req.spec.priority_label]
+            labels = [req.params.priority_label for req in members if req.params.priority_label]
             assert stats.by_priority == {label: labels.count(label) for label in labels}
             for req in members:
                 assert req.serial in self.live, f"request {req.serial} is still in {kind} after its final output"
@@ -129,9 +129,9 @@ class Checker:
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
                     allocations.append(req.allocation)
-                    self._specs[req.allocation.serial] = req.spec
+                    self._specs[req.allocation.serial] = req.params
                     if kind is ListKind.CHUNKED and req.awaits_mask:
-                        self._runner.note_prefix_hit(req.allocation.serial, req.computed, req.spec)
+                        self._runner.note_prefix_hit(req.allocation.serial, req.computed, req.params)
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
         return allocations
 

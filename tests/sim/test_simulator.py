@@ -94,7 +94,7 @@ def keep_the_kv_of_a_failed_step(monkeypatch):
 
 def keep_the_kv_of_older_weights(monkeypatch):
     def only_relabel(scheduler, version):
-        scheduler.relabel(version or scheduler.outbox.weight_version)
+        scheduler.set_weight_version(version or scheduler.outbox.weight_version)
 
     monkeypatch.setattr(Scheduler, "weights_changed", only_relabel)
 
@@ -145,7 +145,7 @@ def use_a_hit_whose_window_is_gone(monkeypatch):
     match_prefix = SlidingWindowManager.match_prefix
 
     def match_by_the_last_page_alone(manager, *args):
-        with patch.object(manager, "behind", min(manager.behind, 1)):
+        with patch.object(manager, "lookback_pages", min(manager.lookback_pages, 1)):
             return match_prefix(manager, *args)
 
     monkeypatch.setattr(SlidingWindowManager, "match_prefix", match_by_the_last_page_alone)

@@ -2,9 +2,9 @@
 
 from concurrent.futures import Future
 
-from headrace.core.control_task import Until, offload
+from headrace.core.control_task import Until, run_in_thread
 from headrace.core.errors import InvalidRequestError
-from headrace.core.messages import RelabelReq
+from headrace.core.messages import SetWeightVersionReq
 from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from tests.sim.coverage import Event
 
@@ -20,7 +20,7 @@ class Trainer:
         self._on_event = on_event
 
     def task_for(self, call):
-        if isinstance(call, RelabelReq):
+        if isinstance(call, SetWeightVersionReq):
             return self._relabel(call)
         control_tasks = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}
         return control_tasks[type(call)](call) if type(call) in control_tasks else None
@@ -41,16 +41,16 @@ class Trainer:
         """Waits for nothing, so that the version also changes in the middle of updates."""
         yield from ()
         self._runner.version = call.weight_version
-        self._scheduler.relabel(call.weight_version)
+        self._scheduler.set_weight_version(call.weight_version)
         return "Weight version updated."
 
     def _update(self, call):
         yield Until.EXCLUSIVE
-        yield from offload(lambda: self._stage(call.model_path))
-        yield Until.DRAINED
+        yield from run_in_thread(lambda: self._stage(call.model_path))
+        yield Until.NO_STEP_IN_FLIGHT
         self._on_event(Event.WEIGHT_SWAP)
         self.is_writing = True
-        yield from offload(self._swap)
+        yield from run_in_thread(self._swap)
         self.is_writing = False
         self._runner.version = call.weight_version or self._runner.version
         self._scheduler.weights_changed(call.weight_version)
@@ -66,12 +66,12 @@ class Trainer:
 
     def _sleep(self, _):
         yield Until.EXCLUSIVE
-        yield Until.DRAINED
+        yield Until.NO_STEP_IN_FLIGHT
         self._on_event(Event.SLEEP)
         self._scheduler.asleep = True
         self._scheduler.retract_all()
         self._scheduler.weights_changed(None)
-        yield from offload(self._runner.lose_kv)
+        yield from run_in_thread(self._runner.lose_kv)
         return "asleep"
 
     def _wake(self, _):

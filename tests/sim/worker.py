@@ -15,8 +15,8 @@ from headrace.core.messages import (
     FlushReq,
     PauseReq,
     RefusedReq,
-    RelabelReq,
     ReleaseReplyReq,
+    SetWeightVersionReq,
     SubmitReq,
     UnpinReq,
     WatchCacheReq,
@@ -295,7 +295,7 @@ class Worker:
 
     def _relabel(self):
         self.meet_every_list(Event.VERSION_CHANGE)
-        self._control(RelabelReq, self._rng.choice(["v1", "v2", "v3"]))
+        self._control(SetWeightVersionReq, self._rng.choice(["v1", "v2", "v3"]))
 
     def _update(self):
         path = self._rng.choice([BAD_CHECKPOINT, "good", "good"])

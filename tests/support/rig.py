@@ -7,13 +7,13 @@ from msgspec import structs
 
 from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.info import Limits
-from headrace.core.messages import ChainLink, GenerateReq, RelabelReq, SubmitReq
+from headrace.core.messages import ChainLink, GenerateReq, SetWeightVersionReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.weight_messages import UpdateFromDiskReq
 from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import install_plugins
-from headrace.engine.tracer import Tracer
+from headrace.engine.profiler import StepProfiler
 from headrace.features.documents.parking import Parking
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
@@ -79,13 +79,13 @@ class Rig:
         )
         self._checker = make_checker(self.scheduler, self.runner, self._clock, side and side.role)
         self._serials = count()
-        tracer = Tracer(self.runner, self._clock)
+        profiler = StepProfiler(self.runner, self._clock)
         plugins = [
-            tracer,
+            profiler,
             ControlTaskRunner([Trainer(self.scheduler, self.runner)], self.scheduler, lambda: None, _at_once),
         ]
         self.draft_model = FakeDraftModel(self.runner, limits)
-        runner = speculator(tracer, limits, self.draft_model) if config.get("max_draft_tokens") else tracer
+        runner = speculator(profiler, limits, self.draft_model) if config.get("max_draft_tokens") else profiler
         loop = EngineLoop(self.scheduler, runner, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
         self.send, self.step = loop.handle, loop.step
 
@@ -117,7 +117,7 @@ class Rig:
 
     def relabel(self, version):
         self.runner.version = version
-        self.send(RelabelReq(-1, version))
+        self.send(SetWeightVersionReq(-1, version))
 
     def change_weights(self, version):
         """Lets the steps in flight end first."""

@@ -1,7 +1,7 @@
 """Control tasks: generators for control calls that are too slow to run under the scheduler's lock.
 
 A task's own code runs under that lock, so it may use the scheduler and must be quick. To wait, it yields an `Until`
-condition, or delegates slow work to `offload`. `ControlTaskRunner` resumes it when the wait is over.
+condition, or delegates slow work to `run_in_thread`. `ControlTaskRunner` resumes it when the wait is over.
 
 A task returns its reply's message, or a pair of the message and the reply's `document`. If it raises a
 `HeadraceError`, only its own call fails.
@@ -23,7 +23,7 @@ class Until(Enum):
     EXCLUSIVE = auto()
     # No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE` again. A task must have
     # yielded `EXCLUSIVE` before it yields this.
-    DRAINED = auto()
+    NO_STEP_IN_FLIGHT = auto()
     # Every data-parallel replica has reached this point. If one has failed instead, the yield raises.
     REPLICAS_READY = auto()
 
@@ -32,7 +32,7 @@ TaskSteps = Generator[Until | Callable[[], Any], Any, T]
 ControlTask = TaskSteps[str | tuple[str, bytes]]
 
 
-def offload(work: Callable[[], T]) -> TaskSteps[T]:
+def run_in_thread(work: Callable[[], T]) -> TaskSteps[T]:
     """Use with `yield from`. Runs `work` on another thread, and returns its result or raises its exception."""
     result: T = yield work
     return result

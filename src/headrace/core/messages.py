@@ -139,7 +139,7 @@ class ContinueReq(Struct, frozen=True, tag=True):
     call: int
 
 
-class RelabelReq(Struct, frozen=True, tag=True):
+class SetWeightVersionReq(Struct, frozen=True, tag=True):
     """Set the weight version that later steps report, without changing any weights."""
 
     call: int
@@ -153,15 +153,15 @@ class WatchCacheReq(Struct, frozen=True, tag=True):
     watch: bool = True
 
 
-class TraceReq(Struct, frozen=True, tag=True):
+class StartProfileReq(Struct, frozen=True, tag=True):
     """Profile `steps` steps, after skipping `skip`. The reply comes at the end, with a Chrome trace as `document`."""
 
     call: int
     skip: int = 0
-    steps: int | None = None  # the number of steps, or None to go on until an `EndTraceReq`
+    steps: int | None = None  # the number of steps, or None to go on until an `StopProfileReq`
 
 
-class EndTraceReq(Struct, frozen=True, tag=True):
+class StopProfileReq(Struct, frozen=True, tag=True):
     call: int
 
 
@@ -216,10 +216,10 @@ ControlCall = (
     FlushReq
     | PauseReq
     | ContinueReq
-    | RelabelReq
+    | SetWeightVersionReq
     | WatchCacheReq
-    | TraceReq
-    | EndTraceReq
+    | StartProfileReq
+    | StopProfileReq
     | ListRequestsReq
     | CommitReq
     | WeightCall

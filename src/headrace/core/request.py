@@ -62,6 +62,7 @@ class Request:
         "next_report",
         "num_retractions",
         "owner",
+        "params",
         "prefill_spans",
         "prompt_length",
         "prompt_logprobs",
@@ -69,7 +70,6 @@ class Request:
         "restored",
         "scheduled",
         "serial",
-        "spec",
         "stop_matcher",
         "timeline",
         "tokens",
@@ -81,25 +81,27 @@ class Request:
 
     def __init__(
         self,
-        spec: GenerateReq,
+        params: GenerateReq,
         arrived_at: float,
         stop_matcher: StopMatcher | None = None,
         prompt: list[int] | None = None,
     ) -> None:
         """`prompt`, if given, is the `tokens` list of a waiting sample of the same prompt, which this one shares."""
-        self.spec = spec
-        self.serial = spec.serial
+        self.params = params
+        self.serial = params.serial
         self.owner: ListKind | None = None  # the list that the request is in
         self.timeline = Timeline()
         self.fairness_turn = _NO_TURN  # `Intake` sets this on arrival.
 
         # The prompt, then the committed output. Until `unshare_tokens`, the samples of one prompt share this list.
-        self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.mm_items) if spec.mm_items else spec.prompt)
+        self.tokens = prompt or (
+            with_pseudo_tokens(params.prompt, params.mm_items) if params.mm_items else params.prompt
+        )
         self._hashes: PageHashes | None = None
-        self.prompt_length = len(spec.prompt)
-        self.max_length = self.prompt_length + spec.stop.max_new_tokens
+        self.prompt_length = len(params.prompt)
+        self.max_length = self.prompt_length + params.stop.max_new_tokens
         self.max_shared_tokens = self.max_length  # KV from this position on stays out of the prefix cache
-        self.namespace: Namespace = spec.cache_namespace
+        self.namespace: Namespace = params.cache_namespace
         self.allocation: KvAllocation | None = None
         self.computed = 0
         self.scheduled = 0
@@ -111,8 +113,8 @@ class Request:
         self.awaits_mask = False  # whether that thread is computing `allowed`; only it may then touch `constraint`
         self.has_slow_masks = False  # whether its latest mask took a long time to compute
         # Whether the logit mask depends on the previous token, so that no step can be planned before that is known.
-        self.needs_last_token = bool(spec.grammar or spec.sampler.ngram_ban)
-        self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
+        self.needs_last_token = bool(params.grammar or params.sampler.ngram_ban)
+        self.edits_logits = bool(params.sampler.penalizes or params.stop.min_new_tokens or self.needs_last_token)
         self.cancel_wait: Callable[[], object] | None = None  # a hook that cancels the outside work that it waits for
 
         self.version: str | None = None  # the weight version that generated the latest token
@@ -150,7 +152,7 @@ class Request:
     @property
     def call(self) -> str:
         """The id that covers every sample of the API call that this request came in."""
-        return self.spec.parents[0] if self.spec.parents else self.spec.rid
+        return self.params.parents[0] if self.params.parents else self.params.rid
 
     @property
     def output_length(self) -> int:
@@ -159,7 +161,7 @@ class Request:
     @property
     def next_prompt_logprob(self) -> int | None:
         """The first position whose logits are still needed for a prompt logprob, or None."""
-        options = self.spec.logprobs
+        options = self.params.logprobs
         if options is None or options.prompt_start is None:
             return None
         position = options.prompt_start + len(self.prompt_logprobs)

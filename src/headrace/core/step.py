@@ -90,7 +90,7 @@ class ScheduledRequest(Struct, gc=False):
     long_rope: bool = False  # whether the whole sequence uses longrope's long factors
 
 
-class DraftSlots(Struct, gc=False):
+class DraftRequest(Struct, gc=False):
     """A decoding request for which a drafter may propose tokens, because it has KV slots for them.
 
     The fields refer to the scheduler's own objects, so they are valid only during `launch`.
@@ -98,7 +98,7 @@ class DraftSlots(Struct, gc=False):
 
     scheduled_req: ScheduledRequest
     max_draft_tokens: int
-    spec: GenerateReq
+    params: GenerateReq
     tokens: list[int]  # the prompt and the output
     constraint: Constraint | None  # the request's grammar matcher; a drafter that advances it must roll it back
     # Two requests may share a prefix only if their scopes are equal. A cache flush, a weight update or a release of
@@ -114,7 +114,7 @@ class StepPlan(Struct):
 
     scheduled_reqs: list[ScheduledRequest]
     weight_version: str
-    draft_slots: Sequence[DraftSlots] = ()  # the requests that may get draft tokens, under speculative decoding
+    draft_reqs: Sequence[DraftRequest] = ()  # the requests that may get draft tokens, under speculative decoding
     draft_token_budget: int = 0  # how many draft tokens the step can hold in all
     # The vision encoder inputs that the next prefill chunk waits for. `scheduled_reqs` may then be empty.
     encoder_inputs: Sequence[MultiModalItem] = ()

@@ -112,7 +112,7 @@ class ControlTaskRunner:
         match run.awaited:
             case Until.EXCLUSIVE:
                 return self._exclusive_queue[0] is run
-            case Until.DRAINED:
+            case Until.NO_STEP_IN_FLIGHT:
                 return not self._scheduler.in_flight_steps
             case Until.REPLICAS_READY:
                 return not self._replicated
@@ -144,7 +144,7 @@ class ControlTaskRunner:
             run.awaited.add_done_callback(lambda _: self._wake())
             return
         run.awaited = wanted
-        if wanted is Until.DRAINED:
+        if wanted is Until.NO_STEP_IN_FLIGHT:
             assert self._exclusive_queue[0] is run
             self._scheduler.steps_blocked = True
         elif run in self._exclusive_queue:  # Yielding `EXCLUSIVE` a second time unblocks the steps.

@@ -16,8 +16,8 @@ from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import install_plugins
 from headrace.engine.process import ProcessEngine
+from headrace.engine.profiler import StepProfiler
 from headrace.engine.thread import ThreadEngine
-from headrace.engine.tracer import Tracer
 from headrace.features.diffusion.launch import build_dllm, dllm_algorithm_of
 from headrace.features.disaggregation.launch import build_pd_connector
 from headrace.features.documents.parking import Parking
@@ -93,17 +93,17 @@ def make_loop(
         MaskJobs(scheduler, changed.set),
     )
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(collect_eos_token_ids(info.model, tokenizer)))
-    tracer = Tracer(model, time.monotonic)
+    profiler = StepProfiler(model, time.monotonic)
     updates = WeightUpdates(args, model, scheduler, drafts)
     tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
-    controls: list[ControlPlugin] = [tracer, tasks]
+    controls: list[ControlPlugin] = [profiler, tasks]
     # The order matters: `tasks.close` waits for work that may be waiting for a trainer, and `updates.close` ends that
     # work.
     closers = [updates.close, tasks.close]
     if not (info.model.embedding or args.skip_tokenizer_init):
         closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)
-    runner = with_speculation(args, tracer, [model, *drafts])
+    runner = with_speculation(args, profiler, [model, *drafts])
     return EngineLoop(
         scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, controls, changed, closers
     )
@@ -133,5 +133,7 @@ def _activity(scheduler: Scheduler) -> int | None:
     return None if is_busy else scheduler.stats.totals.received_requests
 
 
-def _stop_matcher(tokenizer: Tokenizer, spec: GenerateReq) -> StopMatcher | None:
-    return TextStopMatcher(tokenizer, spec.prompt, spec.stop) if spec.stop.strings or spec.stop.regexes else None
+def _stop_matcher(tokenizer: Tokenizer, params: GenerateReq) -> StopMatcher | None:
+    return (
+        TextStopMatcher(tokenizer, params.prompt, params.stop) if params.stop.strings or params.stop.regexes else None
+    )

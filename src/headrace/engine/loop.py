@@ -32,21 +32,21 @@ logger = logging.getLogger(__name__)
 
 
 class MakeStopMatcher(Protocol):
-    def __call__(self, spec: GenerateReq, /) -> StopMatcher | None: ...
+    def __call__(self, params: GenerateReq, /) -> StopMatcher | None: ...
 
 
 class _LazyStopMatcher:
     """Builds the real matcher at the first token, so that a request costs little while it waits."""
 
-    __slots__ = ("_make", "_matcher", "_spec")
+    __slots__ = ("_make", "_matcher", "_params")
 
-    def __init__(self, make: MakeStopMatcher, spec: GenerateReq) -> None:
+    def __init__(self, make: MakeStopMatcher, params: GenerateReq) -> None:
         self._make = make
-        self._spec = spec
+        self._params = params
         self._matcher: StopMatcher | None = None
 
     def feed(self, token: int) -> StopMatch | None:
-        self._matcher = self._matcher or self._make(self._spec)
+        self._matcher = self._matcher or self._make(self._params)
         return self._matcher.feed(token) if self._matcher else None
 
 
@@ -160,18 +160,20 @@ class EngineLoop:
             for plugin in self._scheduler.plugins.lifecycles:
                 plugin.close()
 
-    def _submit(self, specs: list[GenerateReq]) -> None:
+    def _submit(self, requests: list[GenerateReq]) -> None:
         reqs: list[Request] = []
-        for spec in specs:
-            has_text_stop = spec.stop.strings or spec.stop.regexes
-            matcher = _LazyStopMatcher(self._make_stop_matcher, spec) if has_text_stop else None
+        for params in requests:
+            has_text_stop = params.stop.strings or params.stop.regexes
+            matcher = _LazyStopMatcher(self._make_stop_matcher, params) if has_text_stop else None
             # The samples of one prompt share a list of tokens while they wait, which saves memory when `n` is large.
-            is_sibling = reqs and reqs[-1].spec.prompt is spec.prompt and reqs[-1].spec.mm_items == spec.mm_items
-            reqs.append(Request(spec, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
+            is_sibling = (
+                reqs and reqs[-1].params.prompt is params.prompt and reqs[-1].params.mm_items == params.mm_items
+            )
+            reqs.append(Request(params, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
         if self._scheduler.add(reqs):
             for req in reqs:
-                if req.spec.grammar and req.owner:
-                    self._grammars.start(req, req.spec.grammar)
+                if req.params.grammar and req.owner:
+                    self._grammars.start(req, req.params.grammar)
 
     def _advance_plugins(self) -> None:
         for plugin in self._scheduler.plugins.lifecycles:

@@ -18,7 +18,7 @@ from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 
-# A plugin without a comment could go anywhere.
+# A comment says why the plugin below it must come after others. The position of any other plugin does not matter.
 ORDER: Final[tuple[type[Plugin], ...]] = (
     WholePrompts,
     AnswerStarts,

@@ -37,13 +37,13 @@ def without_repeats(message: Message) -> Message | CompactSubmit:
         sent_mm_items.add(mm_item.token)
         return mm_item
 
-    for before, spec in zip([None, *message.requests], message.requests, strict=False):
-        repeats = [name for name in _PLACEHOLDERS if before and _same(getattr(before, name), getattr(spec, name))]
+    for before, params in zip([None, *message.requests], message.requests, strict=False):
+        repeats = [name for name in _PLACEHOLDERS if before and _same(getattr(before, name), getattr(params, name))]
         fields = {name: _PLACEHOLDERS[name] for name in repeats}
-        if before and spec.sampler.logit_bias and before.sampler.logit_bias is spec.sampler.logit_bias:
+        if before and params.sampler.logit_bias and before.sampler.logit_bias is params.sampler.logit_bias:
             repeats.append(_BIAS)
-            fields["sampler"] = replace(spec.sampler, logit_bias=())
-        compact.requests.append(replace(spec, mm_items=tuple(map(once, spec.mm_items)), **fields))
+            fields["sampler"] = replace(params.sampler, logit_bias=())
+        compact.requests.append(replace(params, mm_items=tuple(map(once, params.mm_items)), **fields))
         compact.repeats.append(repeats)
     return compact
 
@@ -54,12 +54,12 @@ def with_repeats(message: Message | CompactSubmit) -> Message:
         return message
     requests: list[GenerateReq] = []
     pixels: dict[int, bytes] = {}
-    for spec, repeats in zip(message.requests, message.repeats, strict=True):
+    for params, repeats in zip(message.requests, message.repeats, strict=True):
         fields = {name: getattr(requests[-1], name) for name in repeats if name != _BIAS}
         if _BIAS in repeats:
-            fields["sampler"] = replace(spec.sampler, logit_bias=requests[-1].sampler.logit_bias)
-        mm_items = tuple(replace(each, pixels=pixels.setdefault(each.token, each.pixels)) for each in spec.mm_items)
-        requests.append(replace(spec, mm_items=mm_items, **fields))
+            fields["sampler"] = replace(params.sampler, logit_bias=requests[-1].sampler.logit_bias)
+        mm_items = tuple(replace(each, pixels=pixels.setdefault(each.token, each.pixels)) for each in params.mm_items)
+        requests.append(replace(params, mm_items=mm_items, **fields))
     return SubmitReq(requests)
 
 

@@ -103,7 +103,7 @@ class KvCacheManager:
             return None
         if self._prefix_cache:
             return req.namespace
-        return None if req.spec.pin is None else (req.spec.pin, *req.namespace)
+        return None if req.params.pin is None else (req.params.pin, *req.namespace)
 
     def shared_in(self, allocation: KvAllocation) -> Namespace | None:
         """Returns the namespace in which the allocation's KV may be shared, or None if it may not be."""

@@ -33,11 +33,11 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
     def __init__(self, index: int, spec: PoolSpec, chunked_prefill_size: int) -> None:
         super().__init__(index, spec)
         self.cached: SharedPages[tuple[Namespace, bytes]] = SharedPages()
-        self.behind = pages_for(spec.window - 1)  # the number of earlier pages that a page's first token reads
+        self.lookback_pages = pages_for(spec.window - 1)  # the number of earlier pages that a page's first token reads
         # A decoding request holds at most this many pages, even with two steps in flight.
-        self._decode_pages = self.behind + 2
+        self._decode_pages = self.lookback_pages + 2
         # A prefill holds at most this many pages, which are a window and one chunk.
-        self._prompt_pages = min(self.behind + 1 + pages_for(chunked_prefill_size), self.pool.capacity)
+        self._prompt_pages = min(self.lookback_pages + 1 + pages_for(chunked_prefill_size), self.pool.capacity)
 
     @property
     def num_evictable(self) -> int:
@@ -51,7 +51,7 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         """
         tail: list[int] = []
         index = max_pages
-        while index and len(tail) < self.behind:
+        while index and len(tail) < self.lookback_pages:
             index -= 1
             page = self.cached.find((namespace, req.page_hashes[index]))
             if page is None:
@@ -93,14 +93,14 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         has_freed = False
         for req in reqs:
             pages, page = self.of(allocation_of(req)), req.computed // PAGE_TOKENS
-            if (skipped := page - self.behind - pages.first) > 0:
+            if (skipped := page - self.lookback_pages - pages.first) > 0:
                 self._advance_window(pages, page)
                 # One freed page makes no room, because a decoding request takes a new page in exchange.
                 has_freed |= skipped > 1
         return has_freed
 
     def has_room_for_external_kv(self, pages: WindowAllocation, page: int) -> bool:
-        first = max(page - self.behind, pages.first)
+        first = max(page - self.lookback_pages, pages.first)
         freed = sum(self.cached.locks[each] == 1 for each in pages.table[pages.first : first])
         return self.available + freed >= page + 1 - max(first, len(pages.table))
 
@@ -161,11 +161,11 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return max(min(expected_pages(req) - len(pages.table), self._decode_pages - own), 0)
 
     def _last_window(self, table: list[int]) -> list[int]:
-        return table[max(len(table) - self.behind, 0) :]
+        return table[max(len(table) - self.lookback_pages, 0) :]
 
     def _advance_window(self, pages: WindowAllocation, page: int) -> None:
         """Unlocks the pages that no token from `page` on attends to."""
-        first = max(page - self.behind, pages.first)
+        first = max(page - self.lookback_pages, pages.first)
         self._unlock(pages.table[pages.first : first])
         pages.table += [0] * (first - len(pages.table))
         pages.first = first

@@ -128,7 +128,7 @@ class Admission:
         """Returns the head of the queue, or another call's request if the head's call dominates the batch."""
         waiting = self._lists.next_queue()
         head = next(waiting.first_to_last())
-        if head.spec.parents and waiting.count_named(head.call) < len(waiting):
+        if head.params.parents and waiting.count_named(head.call) < len(waiting):
             return BatchShares(self._lists.holders(), waiting).overtaker_of(head) or head
         return head
 
@@ -137,12 +137,12 @@ class Admission:
         running = self._lists.retractable()
         outranked: list[Request] = []
         if self._preemption_threshold is not None:
-            cutoff = head.spec.priority - self._preemption_threshold
-            outranked = sorted((req for req in running if req.spec.priority < cutoff), key=preemption_key)
+            cutoff = head.params.priority - self._preemption_threshold
+            outranked = sorted((req for req in running if req.params.priority < cutoff), key=preemption_key)
         calls, spare = BatchShares(self._lists.holders(), self._lists.next_queue()).owed_to(head)
         if not spare:
             return outranked
-        equals = (req for req in running if req.spec.priority == head.spec.priority)
+        equals = (req for req in running if req.params.priority == head.params.priority)
         return outranked + spare_requests(equals, calls, spare)
 
     def _admit(self, req: Request, hit: PrefixHit) -> Request:

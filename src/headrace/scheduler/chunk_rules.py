@@ -44,7 +44,7 @@ class EncoderScheduling(ChunkLimit, StepObserver):
                 lists.of(req).abort_one(req, Aborted(f"Encoding an image failed: {error}", 500))
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
-        mm_items = overlapping(req.spec.mm_items, req.scheduled, req.scheduled + max_tokens)
+        mm_items = overlapping(req.params.mm_items, req.scheduled, req.scheduled + max_tokens)
         with suppress(EncodingError):  # the failure was another request's, and this one gets its own attempt
             if not mm_items or self._has_encoded(mm_items, self._scheduler.kv_cache.epoch):
                 return max_tokens

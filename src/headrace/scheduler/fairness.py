@@ -31,7 +31,7 @@ def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -
     """Returns the turn that `req` belongs to. `previous` is the turn of the preceding request of its call."""
     if previous is None:
         return FairnessTurn(current_round + 1, is_repeat=False)
-    if previous.size < TURN_REQUESTS or req.spec.sampler.sample_index % TURN_SAMPLES:
+    if previous.size < TURN_REQUESTS or req.params.sampler.sample_index % TURN_SAMPLES:
         previous.size += 1
         return previous
     return FairnessTurn(max(previous.round, current_round) + 1, is_repeat=True)
@@ -43,7 +43,7 @@ class BatchShares:
     def __init__(self, running: list[Request], waiting: WaitingList) -> None:
         self._waiting = waiting
         self._batch_slots = len(running)
-        self._held = Counter(req.spec.parents[0] for req in running if req.spec.parents)
+        self._held = Counter(req.params.parents[0] for req in running if req.params.parents)
         self._large = {call for call in self._held if self._size(call) > TURN_SAMPLES}
         self._biggest = {call for call, _ in self._held.most_common(1)}  # a set of one call, or an empty one
 

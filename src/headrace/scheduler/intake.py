@@ -48,19 +48,19 @@ class Intake:
         if excess and all(map(self.is_continuation, reqs)):
             excess = 0
         # A grammar may fail to compile, so its request displaces no other until it has compiled.
-        without_grammar = sum(req.spec.grammar is None for req in reqs)
+        without_grammar = sum(req.params.grammar is None for req in reqs)
         # A call without grammars needs at most one victim for each request, even if the queue is over its limit.
         needed = min(excess, len(reqs)) if without_grammar == len(reqs) else excess
-        victims = self._displaceable(needed, min(req.spec.priority for req in reqs))
+        victims = self._displaceable(needed, min(req.params.priority for req in reqs))
         if len(victims) < needed:
             for req in reqs:
                 self._outbox.finish(req, QUEUE_FULL)
-                self.refused(req.spec.bootstrap, QUEUE_FULL)
+                self.refused(req.params.bootstrap, QUEUE_FULL)
             return False
         self._displace(victims[:without_grammar])
         self._assign_turns(reqs)
         for req in reqs:
-            if req.spec.grammar:
+            if req.params.grammar:
                 self._lists.grammar.join(req)
             else:
                 self._queue_for(req).join(req)
@@ -88,7 +88,7 @@ class Intake:
             self.grammar_failed(serial, Aborted(error.message, error.status, parts=error.parts))
             return
         req.constraint, req.cancel_wait = constraint, None
-        self._displace(self._displaceable(min(self._excess(halted, 0), 1), req.spec.priority))
+        self._displace(self._displaceable(min(self._excess(halted, 0), 1), req.params.priority))
         move([req], self._lists.grammar, self._queue_for(req))
         self._outbox.accept(req)
 
@@ -101,7 +101,7 @@ class Intake:
 
         A large call arrives in several messages, so the preceding request of the call may be in a list already.
         """
-        previous = self._lists.latest_named(reqs[0].call) if reqs[0].spec.parents else None
+        previous = self._lists.latest_named(reqs[0].call) if reqs[0].params.parents else None
         for req in reqs:
             previous_turn = previous.fairness_turn if previous and previous.call == req.call else None
             req.fairness_turn = next_turn(req, previous_turn, self._admission.current_round)
@@ -131,7 +131,7 @@ class Intake:
         waiters = (req for req in self._lists.waiting.last_to_first() if req.admitted_at is None)
         deferred = (req for req in chain(*self._lists.deferred()) if req.admitted_at is None)
         worst = sorted([*islice(waiters, count), *deferred], key=preemption_key)[:count]
-        return [req for req in worst if req.spec.priority < priority]
+        return [req for req in worst if req.params.priority < priority]
 
     def _displace(self, victims: list[Request]) -> None:
         for req in victims:

@@ -28,7 +28,7 @@ def _check_lists(scheduler: Scheduler) -> None:
     }
     for kind, requests in lists.items():
         for req in requests:
-            where = f"{req.spec.rid!r} in {kind.value}"
+            where = f"{req.params.rid!r} in {kind.value}"
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
             _require((req.allocation is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
             if req.allocation:

@@ -39,11 +39,9 @@ class LongRopeSwitch(RequestObserver, StepObserver):
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
             scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
         # Draft tokens must not carry a short sequence across the length at which it has to be recomputed.
-        for draft_slots in plan.draft_slots:
-            if not draft_slots.scheduled_req.long_rope:
-                draft_slots.max_draft_tokens = min(
-                    draft_slots.max_draft_tokens, self._short_length - len(draft_slots.tokens)
-                )
+        for draft_req in plan.draft_reqs:
+            if not draft_req.scheduled_req.long_rope:
+                draft_req.max_draft_tokens = min(draft_req.max_draft_tokens, self._short_length - len(draft_req.tokens))
 
     def on_retract(self, req: Request) -> None:
         # The KV that the request gives up stays cached under its allocation's old namespace.

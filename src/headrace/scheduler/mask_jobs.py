@@ -20,36 +20,43 @@ from headrace.scheduler.scheduler import Scheduler
 
 WAIT_SECONDS: Final = 0.025  # the longest that a step waits for masks
 SLOW_SECONDS: Final = 0.01  # CPU time above which a mask is slow; a typical one takes under a hundredth of this
-_QUICK_THREADS: Final = 2  # so that a mask which turns out slow leaves a thread for the others
+_QUICK_THREADS: Final = 2  # With two, a mask that turns out to be slow still leaves a thread for the others.
 
 
 class _Job(Struct):
     serial: int
     call: str
-    constraint: Constraint | None  # None once its request has ended
-    is_slow: bool  # describes the request's previous mask, until this one is computed
-    outcome: bytes | Aborted | None = None
+    constraint: Constraint | None  # the request's grammar matcher, or None once the request has ended
+    is_slow: bool  # whether the request's previous mask was slow, and once this one is computed, whether it was
+    outcome: bytes | Aborted | None = None  # the mask, or the reason that computing it failed
 
 
 class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
-    """Skips a request in any step for which its mask is not ready, which changes none of its tokens.
+    """Computes the next grammar mask of each constrained request on worker threads.
 
-    Calls take turns, one mask each, and a call never has more than one thread. After a slow mask, the call's next one
-    goes to a separate thread, for which no step waits.
+    After a request gains a token, `_ask` records a job for it. The next `before_plan` hands the jobs to the threads,
+    and waits up to `WAIT_SECONDS` for them. A request whose mask is still missing sits out that step, which delays its
+    tokens but does not change them.
+
+    The threads' queues hold API calls, not jobs. A thread takes a call, computes one of its masks, and puts the call
+    back. Calls therefore take turns, and none ever occupies more than one thread. After a slow mask, the call goes to a
+    separate thread, for which no step waits.
     """
 
     def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._wake = wake
-        self._open: dict[int, _Job] = {}  # by serial
-        self._asked: list[_Job] = []  # since the last plan
-        self._changed = threading.Condition()  # guards the next three attributes
-        self._calls: dict[str, deque[_Job]] = {}  # each call is either in one of the queues or being worked on
-        self._awaited: set[str] = set()
+        self._jobs: dict[int, _Job] = {}  # the jobs whose results have not been applied yet, by serial
+        self._asked: list[_Job] = []  # the jobs that were created since the last plan
+        self._changed = threading.Condition()  # the lock for the next three attributes
+        # The jobs that no thread has started, by call. Each of these calls is in one of the queues, or a thread is
+        # working on it.
+        self._calls: dict[str, deque[_Job]] = {}
+        self._awaited_calls: set[str] = set()  # the calls whose masks `before_plan` is waiting for
         self._done: list[_Job] = []
-        self._quick: SimpleQueue[str | None] = SimpleQueue()
-        self._slow: SimpleQueue[str | None] = SimpleQueue()
-        self._queues = [self._quick] * _QUICK_THREADS + [self._slow]  # one entry for each thread
+        self._quick_calls: SimpleQueue[str | None] = SimpleQueue()
+        self._slow_calls: SimpleQueue[str | None] = SimpleQueue()
+        self._queues = [self._quick_calls] * _QUICK_THREADS + [self._slow_calls]  # the queue that each thread reads
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         for queue in self._queues:
@@ -61,7 +68,7 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
             queue.put(None)
 
     def on_arrival(self, req: Request) -> None:
-        if req.spec.grammar:
+        if req.params.grammar:
             req.ask_for_mask = self._ask
 
     def before_plan(self) -> None:
@@ -72,11 +79,11 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
                 if job.constraint:
                     self._enqueue(job)
             self._asked.clear()
-            self._changed.wait_for(lambda: not self._awaited, WAIT_SECONDS)
-            self._awaited.clear()
+            self._changed.wait_for(lambda: not self._awaited_calls, WAIT_SECONDS)
+            self._awaited_calls.clear()
             done, self._done = self._done, []
         for job in done:
-            if self._open.pop(job.serial, None):
+            if self._jobs.pop(job.serial, None):
                 self._apply(job)
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
@@ -87,24 +94,24 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         return 0 if req.awaits_mask and req.scheduled + max_tokens >= len(req.tokens) else max_tokens
 
     def on_finish(self, req: Request, reason: FinishReason) -> None:
-        if job := self._open.pop(req.serial, None):
+        if job := self._jobs.pop(req.serial, None):
             job.constraint = None
 
     def _ask(self, req: Request) -> None:
         """Requests a mask. A step that adds several tokens asks after each, but only one mask is computed."""
         if not req.awaits_mask:
             req.awaits_mask = True
-            job = self._open[req.serial] = _Job(req.serial, req.call, req.constraint, req.has_slow_masks)
+            job = self._jobs[req.serial] = _Job(req.serial, req.call, req.constraint, req.has_slow_masks)
             self._asked.append(job)
 
     def _enqueue(self, job: _Job) -> None:
         if job.call not in self._calls:
             self._calls[job.call] = deque()
             if job.is_slow:
-                self._slow.put(job.call)
+                self._slow_calls.put(job.call)
             else:
-                self._quick.put(job.call)
-                self._awaited.add(job.call)
+                self._quick_calls.put(job.call)
+                self._awaited_calls.add(job.call)
         self._calls[job.call].append(job)
 
     def _apply(self, job: _Job) -> None:
@@ -113,7 +120,7 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         req.awaits_mask, req.has_slow_masks = False, job.is_slow
         if not isinstance(job.outcome, Aborted):
             req.allowed = job.outcome
-        elif req.owner is not ListKind.WITHHELD:  # A withheld answer is complete.
+        elif req.owner is not ListKind.WITHHELD:  # A withheld answer is complete, so it needs no further mask.
             self._scheduler.finish(req, job.outcome)
 
     def _work(self, queue: SimpleQueue[str | None]) -> None:
@@ -129,12 +136,13 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         with self._changed:
             self._done.append(job)
             if self._calls[call]:
-                (self._slow if job.is_slow else self._quick).put(call)
+                queue = self._slow_calls if job.is_slow else self._quick_calls
+                queue.put(call)
             else:
                 del self._calls[call]
             if job.is_slow or call not in self._calls:
-                self._awaited.discard(call)
-            if self._awaited:
+                self._awaited_calls.discard(call)
+            if self._awaited_calls:
                 return  # The step thread is waiting, and collects this mask with the rest.
             self._changed.notify()
         self._wake()
@@ -143,5 +151,5 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
 def _compute(constraint: Constraint | None) -> bytes | Aborted | None:
     try:
         return constraint.mask() if constraint else None
-    except BaseException as error:  # A panic in Rust is no `Exception`.
+    except BaseException as error:  # A panic in Rust is not an `Exception`.
         return text_failure(error)

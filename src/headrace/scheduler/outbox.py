@@ -27,18 +27,18 @@ class Outbox:
 
     def report(self, req: Request) -> RequestOutput:
         """Queues an output with the tokens that the client has not seen, and returns it."""
-        spec, tokens = req.spec, req.tokens
+        params, tokens = req.params, req.tokens
         version = self.weight_version if req.version is None else req.version
         output = RequestOutput(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
         if req.restored:
             output.restored = req.restored
-        if spec.logprobs is not None:
+        if params.logprobs is not None:
             output.logprobs, req.logprobs = req.logprobs or [], []
             is_first = req.reported == req.prompt_length and req.withheld is None
-            if is_first and spec.logprobs.prompt_start is not None:
+            if is_first and params.logprobs.prompt_start is not None:
                 output.prompt_logprobs = req.prompt_logprobs or []
         req.reported = len(tokens)
-        req.next_report = req.reported + spec.stream_interval if spec.stream_interval else req.max_length
+        req.next_report = req.reported + params.stream_interval if params.stream_interval else req.max_length
         self._outputs.append(output)
         return output
 

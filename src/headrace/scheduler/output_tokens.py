@@ -5,9 +5,9 @@ from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
 from headrace.core.request import Request
 
 
-def extend(req: Request, tokens: list[int], version: str) -> FinishReason | None:
+def append_output(req: Request, tokens: list[int], version: str) -> FinishReason | None:
     """Appends tokens up to the first that ends the request. Returns the finish reason, or None if it goes on."""
-    stop = req.spec.stop
+    stop = req.params.stop
     for token in tokens:
         if version != req.version:
             req.version = version
@@ -23,9 +23,10 @@ def extend(req: Request, tokens: list[int], version: str) -> FinishReason | None
 
 
 def _advance_matchers(req: Request, token: int) -> FinishReason | None:
+    """Feeds a token to the request's stop matcher and grammar. Returns a finish reason if either ends it."""
     try:
         match = req.stop_matcher.feed(token) if req.stop_matcher else None
-        if match and req.output_length >= req.spec.stop.min_new_tokens:
+        if match and req.output_length >= req.params.stop.min_new_tokens:
             return Stopped(match)
         if req.constraint:
             if req.constraint.advance(token):

@@ -27,10 +27,10 @@ class QueueKey(NamedTuple):
 
 
 def queue_key(req: Request, policy: Policy) -> QueueKey:
-    preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
+    preference = -req.params.stop.max_new_tokens if policy == "lof" else 0
     turn = req.fairness_turn
     is_new = req.admitted_at is None
-    return QueueKey(-req.spec.priority, is_new, preference, turn.round, turn.is_repeat, req.serial, req.call)
+    return QueueKey(-req.params.priority, is_new, preference, turn.round, turn.is_repeat, req.serial, req.call)
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:
@@ -38,12 +38,12 @@ def retraction_key(req: Request) -> tuple[int, int, int]:
 
     The request with the highest key is never retracted while others run, so at least one request always advances.
     """
-    return req.spec.priority, req.output_length, -req.serial
+    return req.params.priority, req.output_length, -req.serial
 
 
 def preemption_key(req: Request) -> tuple[int, int]:
     """Returns the sort key for preemption: the lowest priority goes first, and within it the newest request."""
-    return req.spec.priority, -req.serial
+    return req.params.priority, -req.serial
 
 
 class LongestPrefixFirst:
@@ -63,7 +63,7 @@ class LongestPrefixFirst:
             return head
         if self._matched_after_step != self._kv_cache.steps_launched:
             self._cached_pages, self._matched_after_step = {}, self._kv_cache.steps_launched
-        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, islice(queue, LPM_LOOKAHEAD - 1))
+        equals = takewhile(lambda req: req.params.priority == head.params.priority, islice(queue, LPM_LOOKAHEAD - 1))
         return max([head, *equals], key=self._score)
 
     def admitted(self, was_head: bool) -> None:

@@ -66,11 +66,11 @@ class RequestList(ABC):
 
     def join(self, req: Request) -> None:
         if req.owner is not None or req.serial in self._members:
-            raise ListError(f"{req.spec.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
+            raise ListError(f"{req.params.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
         req.owner = self.kind
         req.timeline.enter(self.kind, self._clock())
         self._members[req.serial] = req
-        for name in {req.spec.rid, *req.spec.parents}:
+        for name in {req.params.rid, *req.params.parents}:
             serials = self._serials_by_name.setdefault(name, req.serial)
             if isinstance(serials, dict):
                 serials[req.serial] = None
@@ -83,7 +83,7 @@ class RequestList(ABC):
         self.expect([req])
         req.owner = None
         del self._members[req.serial]
-        for name in {req.spec.rid, *req.spec.parents}:
+        for name in {req.params.rid, *req.params.parents}:
             serials = self._serials_by_name[name]
             if isinstance(serials, int) or len(serials) == 1:
                 del self._serials_by_name[name]
@@ -95,7 +95,7 @@ class RequestList(ABC):
         """Raises `ListError` unless all of `reqs` are in this list."""
         for req in reqs:
             if req not in self:
-                raise ListError(f"{req.spec.rid!r} is not in {self.kind.value}")
+                raise ListError(f"{req.params.rid!r} is not in {self.kind.value}")
 
     def take(self, abort_req: AbortReq) -> list[Request]:
         """Removes and returns the requests that `abort_req` matches."""
@@ -103,7 +103,7 @@ class RequestList(ABC):
             return self.clear()
         # The index only narrows the search, so that many clients leaving at once do not take quadratic time.
         candidates = self if abort_req.prefix else self.named(abort_req.rid)
-        matching = (req for req in candidates if abort_req.matches(req.spec.rid, req.spec.parents))
+        matching = (req for req in candidates if abort_req.matches(req.params.rid, req.params.parents))
         return self._remove(list(islice(matching, abort_req.limit)))
 
     def clear(self) -> list[Request]:
@@ -140,8 +140,8 @@ class RequestList(ABC):
         self.changes += 1
         self._tokens += tokens
         self._stats = None
-        if req.spec.priority_label:
-            self._priority_labels[req.spec.priority_label] += requests
+        if req.params.priority_label:
+            self._priority_labels[req.params.priority_label] += requests
         if self.on_change:
             self.on_change(req)
 

@@ -8,7 +8,7 @@ from headrace.scheduler.ngram_ban import banned_tokens
 
 def schedule_decode(req: Request) -> ScheduledRequest:
     """Schedules the request's next token, and advances `req.scheduled`."""
-    allocation, spec, start = req.allocation, req.spec, req.scheduled
+    allocation, params, start = req.allocation, req.params, req.scheduled
     assert allocation is not None
     # If the step that samples the input token is still in flight, the runner fills that token in.
     tokens = req.tokens[start:] or [PENDING_TOKEN]
@@ -20,13 +20,13 @@ def schedule_decode(req: Request) -> ScheduledRequest:
         start,
         tokens,
         allocation.page_tables,
-        spec.sampler,
-        spec.logprobs,
+        params.sampler,
+        params.logprobs,
         edits,
     )
     # This runs for every token, and the test is cheaper than setting both fields.
-    if spec.adapter or spec.mm_items:
-        scheduled_req.adapter, scheduled_req.mm_items = spec.adapter, spec.mm_items
+    if params.adapter or params.mm_items:
+        scheduled_req.adapter, scheduled_req.mm_items = params.adapter, params.mm_items
     return scheduled_req
 
 
@@ -42,13 +42,13 @@ def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
         req.tokens[start:end],
         allocation.page_tables,
         None,
-        req.spec.logprobs,
+        req.params.logprobs,
     )
-    scheduled_req.token_types, scheduled_req.adapter = req.spec.token_types[start:end], req.spec.adapter
-    scheduled_req.mm_items = req.spec.mm_items
+    scheduled_req.token_types, scheduled_req.adapter = req.params.token_types[start:end], req.params.adapter
+    scheduled_req.mm_items = req.params.mm_items
     # Only the last chunk samples a token, and only if the request is to generate one.
     if end == len(req.tokens) < req.max_length:
-        scheduled_req.sampler = req.spec.sampler
+        scheduled_req.sampler = req.params.sampler
         scheduled_req.edits = _edits(req) if req.edits_logits else None
     # The logits at one position give the logprob of the prompt token at the next position.
     if (next_logprob := req.next_prompt_logprob) is not None:
@@ -58,14 +58,14 @@ def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
     return scheduled_req
 
 
-def edits_after(spec: GenerateReq, tokens: list[int], uncommitted: list[int], allowed: bytes | None) -> LogitEdits:
+def edits_after(params: GenerateReq, tokens: list[int], uncommitted: list[int], allowed: bytes | None) -> LogitEdits:
     """Returns the logit edits for sampling after `tokens` and `uncommitted`, which are pending or draft tokens."""
-    prompt_length, stop = len(spec.prompt), spec.stop
-    edits = LogitEdits(tokens[prompt_length:] + uncommitted if spec.sampler.penalizes else [], allowed=allowed)
+    prompt_length, stop = len(params.prompt), params.stop
+    edits = LogitEdits(tokens[prompt_length:] + uncommitted if params.sampler.penalizes else [], allowed=allowed)
     output_length = len(tokens) + len(uncommitted) - prompt_length
     if output_length < stop.min_new_tokens and _leaves_a_token(allowed, stop.token_ids):
         edits.banned = stop.token_ids
-    if (ban := spec.sampler.ngram_ban) and (repeats := banned_tokens(ban, tokens, uncommitted)):
+    if (ban := params.sampler.ngram_ban) and (repeats := banned_tokens(ban, tokens, uncommitted)):
         banned = edits.banned | repeats
         if len(banned) < ban.vocab_size and _leaves_a_token(allowed, banned):
             edits.banned = banned
@@ -73,7 +73,7 @@ def edits_after(spec: GenerateReq, tokens: list[int], uncommitted: list[int], al
 
 
 def _edits(req: Request) -> LogitEdits:
-    return edits_after(req.spec, req.tokens, [PENDING_TOKEN] * (req.scheduled - len(req.tokens)), req.allowed)
+    return edits_after(req.params, req.tokens, [PENDING_TOKEN] * (req.scheduled - len(req.tokens)), req.allowed)
 
 
 def _leaves_a_token(allowed: bytes | None, banned: frozenset[int]) -> bool:

@@ -17,7 +17,7 @@ from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Clock, Outbox
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from headrace.scheduler.plugin import FirstToken
 from headrace.scheduler.plugin_set import PluginSet
 from headrace.scheduler.request_list import RequestList, move
@@ -106,8 +106,8 @@ class Scheduler:
             requests.abort_one(req, reason)
             return
         if req.allocation:
-            self.kv_cache.release(req, req.spec.pin)
-        if req.spec.withhold:
+            self.kv_cache.release(req, req.params.pin)
+        if req.params.withhold:
             move([req], requests, self.lists.withheld)
             self.outbox.withhold(req, reason)
         else:
@@ -120,7 +120,7 @@ class Scheduler:
         for req in self.lists.retractable():
             self.admission.retract(req)
 
-    def relabel(self, version: str) -> None:
+    def set_weight_version(self, version: str) -> None:
         """Sets the weight version of the steps that are launched from now on."""
         self.outbox.weight_version = version
 
@@ -134,7 +134,7 @@ class Scheduler:
             connector.on_kv_outdated()
         self.kv_cache.invalidate()
         if version is not None:
-            self.relabel(version)
+            self.set_weight_version(version)
 
     def is_idle(self) -> bool:
         """Returns whether no request needs the engine.
@@ -297,7 +297,7 @@ class Scheduler:
             if not decoding_req and not self._commit_chunk(req, result, index, version, now):
                 continue
             known = len(req.tokens)
-            reason = extend(req, result.tokens[index], version)
+            reason = append_output(req, result.tokens[index], version)
             added = len(req.tokens) - known
             generated += added
             if index in logprobs:

@@ -10,7 +10,7 @@ from headrace.core.cache_group import PoolSpec
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule, TokenLogprob
-from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan, StepResult
+from headrace.core.step import DraftRequest, ScheduledRequest, StepPlan, StepResult
 from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Speculator
@@ -50,7 +50,7 @@ class Machine:
 
     def _draft_slots(self, allocation, spec, tokens):
         scheduled_req = ScheduledRequest(0, allocation, len(tokens) - 1, tokens[-1:], (range(1024),), spec.sampler)
-        return DraftSlots(scheduled_req, min(15, len(self._text) - len(tokens) - 1), spec, tokens, None, ())
+        return DraftRequest(scheduled_req, min(15, len(self._text) - len(tokens) - 1), spec, tokens, None, ())
 
     def _serve(self, plan):
         result = StepResult([])

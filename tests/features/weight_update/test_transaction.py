@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.messages import RelabelReq
+from headrace.core.messages import SetWeightVersionReq
 from headrace.core.weight_messages import (
     BeginUpdateReq,
     EndUpdateReq,
@@ -96,6 +96,6 @@ def test_calls_take_effect_in_the_order_of_their_arrival(engine, store, new_logp
 
 def test_a_label_does_not_overtake_an_update(engine, store):
     update = engine.start(UpdateFromFileReq, store.file(NEW), "first")
-    label = engine.start(RelabelReq, "second")
+    label = engine.start(SetWeightVersionReq, "second")
     assert engine.reply(label).success and update in engine.replies
     assert engine.snapshot.weight_version == "second"

@@ -20,14 +20,14 @@ def schedule_denoising(
 
     The step also covers any finished blocks whose final KV is still missing, so those need no step of their own.
     """
-    allocation, spec, first = allocation_of(req), req.spec, req.computed
+    allocation, params, first = allocation_of(req), req.params, req.computed
     tokens = req.tokens[first:start] + block_state.tokens
     req.scheduled = first + len(tokens)
-    sampler = replace(spec.sampler, presence_penalty=repeat_penalty) if repeat_penalty else spec.sampler
+    sampler = replace(params.sampler, presence_penalty=repeat_penalty) if repeat_penalty else params.sampler
     # The mask token is always banned, and the stop tokens are banned until `min_new_tokens` is reached.
     never = frozenset([mask])
-    too_early = never | spec.stop.token_ids if req.output_length < spec.stop.min_new_tokens else never
-    may_end_at = req.prompt_length + spec.stop.min_new_tokens
+    too_early = never | params.stop.token_ids if req.output_length < params.stop.min_new_tokens else never
+    may_end_at = req.prompt_length + params.stop.min_new_tokens
 
     def masked_position(position: int) -> MaskedPosition:
         before = [block_state.tokens[position - 1]] if repeat_penalty and position else []
@@ -42,7 +42,7 @@ def schedule_denoising(
         tokens,
         allocation.page_tables,
         None,
-        spec.logprobs or _CONFIDENCE_ONLY,
-        adapter=spec.adapter,
+        params.logprobs or _CONFIDENCE_ONLY,
+        adapter=params.adapter,
         denoising=DenoisingStep(sampler, list(map(masked_position, block_state.open_positions()))),
     )

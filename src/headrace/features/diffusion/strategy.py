@@ -11,7 +11,7 @@ from headrace.features.diffusion.algorithms import Algorithm
 from headrace.features.diffusion.block_state import BlockState
 from headrace.features.diffusion.denoising import schedule_denoising
 from headrace.kv_cache.diffusion_blocks import DiffusionBlocks
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from headrace.scheduler.plugin import ChunkLimit, DecodeStrategy, Lifecycle, RequestObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
@@ -113,10 +113,10 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         if req.first_token_at is None:
             req.first_token_at = scheduler.clock()
         # Appending nothing finishes a request that asked for no tokens.
-        reason = extend(req, [], "")
+        reason = append_output(req, [], "")
         for sample, version in block_state.generated_tokens():
-            reason = extend(req, [sample.token], version)
-            if req.spec.logprobs is not None:
+            reason = append_output(req, [sample.token], version)
+            if req.params.logprobs is not None:
                 req.logprobs.append(sample)
             if reason is not None:
                 break

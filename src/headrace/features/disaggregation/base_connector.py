@@ -71,7 +71,7 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
         # The samples of one prompt arrive together and share this list, so the prompt is hashed only once.
         if req.tokens is not self._last_prompt:
             self._last_prompt, self._last_prompt_hash = req.tokens, _hash(req.tokens)
-        return _hash((self._last_prompt_hash, self._weights.adapter(req.spec.adapter)))
+        return _hash((self._last_prompt_hash, self._weights.adapter(req.params.adapter)))
 
     def _abort(self, serial: int, reason: Aborted) -> None:
         req = self._lists.require(serial)

@@ -78,7 +78,7 @@ class Claims:
         Its KV stays in the prefix cache until evicted, so the next attempt may cost little.
         """
         if req.owner not in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING):
-            raise ListError(f"{req.spec.rid!r} cannot be requeued from {req.owner}")
+            raise ListError(f"{req.params.rid!r} cannot be requeued from {req.owner}")
         transfer = self._transfers[req.serial]
         transfer.retries += 1
         transfer.reset()

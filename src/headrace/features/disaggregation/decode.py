@@ -39,7 +39,7 @@ from headrace.features.disaggregation.validation import invalid_field
 from headrace.features.disaggregation.weights import ServedWeights, are_same
 from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
@@ -113,7 +113,7 @@ class DecodeConnector(PdConnector):
 
     def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         transfer = self._awaited.get(req.serial)
-        is_ready = transfer.offered if transfer else not req.spec.bootstrap
+        is_ready = transfer.offered if transfer else not req.params.bootstrap
         return queue if is_ready else self._prealloc
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
@@ -124,11 +124,11 @@ class DecodeConnector(PdConnector):
             self._notices.withdraw(number)
 
     def on_arrival(self, req: Request) -> None:
-        if not (bootstrap := req.spec.bootstrap):
+        if not (bootstrap := req.params.bootstrap):
             return
         # The prefill worker returns the prompt's logprobs, so this worker does not compute them.
-        if options := req.spec.logprobs:
-            req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
+        if options := req.params.logprobs:
+            req.params = structs.replace(req.params, logprobs=structs.replace(options, prompt_start=None))
         transfer = IncomingTransfer(next(self._numbers), req.serial, bootstrap, self._request_hash(req))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
         # A namespace of its own keeps the request from sharing cached prefixes with any other.
@@ -279,7 +279,7 @@ class DecodeConnector(PdConnector):
                 versions.adopt(allocation_of(req).pages, spans)
         req.cached_tokens, req.first_token_at = done.cached_tokens, self._scheduler.clock()
         req.logprobs += done.logprobs
-        if reason := extend(req, done.tokens, done.version):
+        if reason := append_output(req, done.tokens, done.version):
             self._scheduler.finish(req, reason)
             return
         if req.computed:

@@ -38,7 +38,7 @@ from headrace.features.disaggregation.transport_events import (
     TransportEvent,
 )
 from headrace.features.disaggregation.weights import ServedWeights
-from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.output_tokens import append_output
 from headrace.scheduler.plugin import FirstToken, StepObserver
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
@@ -100,7 +100,7 @@ class PrefillConnector(PdConnector, StepObserver):
         self.claims.arrange()
 
     def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
-        return self._bootstrap if req.spec.bootstrap else queue
+        return self._bootstrap if req.params.bootstrap else queue
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
         if bootstraps:
@@ -109,7 +109,7 @@ class PrefillConnector(PdConnector, StepObserver):
             self._announced_here.remove(number)
 
     def on_arrival(self, req: Request) -> None:
-        if not (bootstrap := req.spec.bootstrap):
+        if not (bootstrap := req.params.bootstrap):
             return
         room = bootstrap.room
         if room in self._by_room:
@@ -308,7 +308,7 @@ class PrefillConnector(PdConnector, StepObserver):
         self._forget(transfer)
         req.transferred, req.prefill_spans = transfer.transferred, transfer.prefill_spans
         self._scheduler.stats.transferred(transfer.transferred, len(first_token.tokens))
-        extend(req, first_token.tokens, first_token.version)  # the decode worker checks the stop conditions
+        append_output(req, first_token.tokens, first_token.version)  # the decode worker checks the stop conditions
         req.logprobs += first_token.logprobs
         self._scheduler.finish(req, ReachedLength(0))
 

@@ -10,8 +10,8 @@ from headrace.features.disaggregation.peer_messages import TransferDone
 
 def invalid_field(message: TransferDone, req: Request, vocab_size: int) -> str | None:
     """Returns the name of the first field that cannot be right for this request, or None if all are valid."""
-    tokens, options = message.tokens, req.spec.logprobs
-    if len(tokens) != min(req.spec.stop.max_new_tokens, 1):
+    tokens, options = message.tokens, req.params.logprobs
+    if len(tokens) != min(req.params.stop.max_new_tokens, 1):
         return "first token"
     if not all(_is_allowed_token(req, token, vocab_size) for token in tokens):
         return "first token"

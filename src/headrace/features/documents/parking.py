@@ -45,10 +45,10 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         return len(self._chains)
 
     def is_continuation(self, req: Request) -> bool:
-        return req.spec.link is not None and req.spec.link.index > 0
+        return req.params.link is not None and req.params.link.index > 0
 
     def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
-        if (link := req.spec.link) is None:
+        if (link := req.params.link) is None:
             return queue
         chain = self._chain_of(link)
         if chain.failure or link.index > chain.turn:
@@ -57,14 +57,14 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         return queue
 
     def on_arrival(self, req: Request) -> None:
-        if link := req.spec.link:
+        if link := req.params.link:
             chain = self._chain_of(link)
             chain.serials[link.index] = req.serial
             if chain.failure:
                 self._scheduler.finish(req, chain.failure)
 
     def on_finish(self, req: Request, reason: FinishReason) -> None:
-        if (link := req.spec.link) is None:
+        if (link := req.params.link) is None:
             return
         chain = self._changed[link.chain] = self._chain_of(link)
         chain.serials.pop(link.index, None)
@@ -110,14 +110,14 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
             return
         kv_cache = self._scheduler.kv_cache
         for req in self._parked:
-            link = req.spec.link
+            link = req.params.link
             assert link is not None
             chain, mark = self._chains[link.chain], (link.index, kv_cache.epoch)
             is_next = link.index == chain.turn + 1 and self._lists.decoding.get(chain.serials.get(chain.turn, -1))
             # Encode early only once, or links that do not all fit the encoder cache would evict each other for ever.
             if is_next and chain.encoded != mark:
                 mm_items = overlapping(
-                    req.spec.mm_items, kv_cache.match_prefix(req).num_pages * PAGE_TOKENS, req.prompt_length
+                    req.params.mm_items, kv_cache.match_prefix(req).num_pages * PAGE_TOKENS, req.prompt_length
                 )
                 with suppress(EncodingError):  # it is tried again when the link's turn comes
                     if not self._has_encoded(mm_items, kv_cache.epoch):
@@ -130,10 +130,10 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
 
     def _begin_turn(self, req: Request, chain: _Chain) -> None:
         """Limits the request to what is left of the budget, and starts its waiting timeout."""
-        stop = req.spec.stop
+        stop = req.params.stop
         max_new_tokens = min(stop.max_new_tokens, chain.left)
         stop = replace(stop, max_new_tokens=max_new_tokens, min_new_tokens=min(stop.min_new_tokens, max_new_tokens))
-        req.spec, req.max_length = replace(req.spec, stop=stop), req.prompt_length + max_new_tokens
+        req.params, req.max_length = replace(req.params, stop=stop), req.prompt_length + max_new_tokens
         if self.is_continuation(req):
             req.arrived_at = self._scheduler.clock()
             if seconds := self._scheduler.config.waiting_timeout:

@@ -180,7 +180,7 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
     def _keys(self, req: Request) -> Callable[[int, int], bytes]:
         """Returns a function from cache group and page index to key. An adapter is identified by its weights."""
         salts = without_adapter(req.namespace)
-        scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), salts)
+        scope = scope_of(self._source.provenance(), self._source.adapter(req.params.adapter), salts)
         return lambda group, page: key_of(scope, group, req.page_hashes[page])
 
 

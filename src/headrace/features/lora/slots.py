@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from headrace.backends.ops import LoraWeights, WeightChange
-from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
+from headrace.core.control_task import ControlTask, TaskSteps, Until, run_in_thread
 from headrace.core.messages import ControlCall
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.features.lora.adapter import Adapter, linear_modules
@@ -37,11 +37,11 @@ class AdapterSlots:
 
     def _load(self, slot: int, path: str) -> ControlTask:
         params, max_rank = self._model.weights.parameters, self._model.info.limits.max_adapter_rank
-        adapter = yield from offload(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
+        adapter = yield from run_in_thread(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
         # The task takes its turn only after the download, so that the download delays no weight update.
         yield Until.EXCLUSIVE
         try:
-            if adapter.nbytes > (yield from offload(self._model.spare_memory)):
+            if adapter.nbytes > (yield from run_in_thread(self._model.spare_memory)):
                 raise MemoryError
             yield from self._set(slot, adapter.read)
         except MemoryError as error:
@@ -58,8 +58,8 @@ class AdapterSlots:
         return ""
 
     def _set(self, slot: int, read: Callable[[str], LoraWeights | None]) -> TaskSteps[None]:
-        changes = yield from offload(lambda: self._prepare(slot, read))
-        yield Until.DRAINED
+        changes = yield from run_in_thread(lambda: self._prepare(slot, read))
+        yield Until.NO_STEP_IN_FLIGHT
         for change in changes:
             change()
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Final
 
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
-from headrace.core.step import DraftSlots, DraftToken, LogitEdits
+from headrace.core.step import DraftRequest, DraftToken, LogitEdits
 from headrace.scheduler.scheduled_requests import edits_after
 
 
@@ -15,7 +15,7 @@ class Draft:
     puts the tokens that are worth verifying into the step, and rolls the grammar back.
     """
 
-    def __init__(self, request: DraftSlots) -> None:
+    def __init__(self, request: DraftRequest) -> None:
         self.request: Final = request
         self.token_ids: list[int] = []
         self.accept_probs: list[float] = []  # the probability that each token and all before it are accepted
@@ -41,14 +41,18 @@ class Draft:
         A stop token, an image token, or a token that ends or breaks the grammar is not added, and ends the draft.
         Little is lost, because the step samples that position anyway.
         """
-        if token in self.request.spec.stop.token_ids or token >= FIRST_PSEUDO_TOKEN or not self._grammar_goes_on(token):
+        if (
+            token in self.request.params.stop.token_ids
+            or token >= FIRST_PSEUDO_TOKEN
+            or not self._grammar_goes_on(token)
+        ):
             self.remaining = 0
             return
         self.remaining -= 1
         self.accept_probs.append(self.accept_prob * conditional_prob)
         self.token_ids.append(token)
         if self.edits:
-            self.edits = edits_after(self.request.spec, self.request.tokens, self.token_ids, self._allowed)
+            self.edits = edits_after(self.request.params, self.request.tokens, self.token_ids, self._allowed)
         self._tokens_with_edits.append(DraftToken(token, self.edits))
 
     def commit(self, length: int) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable
 from typing import Final
 
-from headrace.core.step import PAGE_TOKENS, DraftSlots, pages_for
+from headrace.core.step import PAGE_TOKENS, DraftRequest, pages_for
 from headrace.features.speculative.acceptance_rates import AcceptanceRates
 
 # Draft tokens are bucketed by the draft model's confidence. The last bucket is for a token not yet sampled.
@@ -21,7 +21,7 @@ class DraftModelState:
     which maps each full page of the draft model's pool to a hash of the prefix that the page holds.
     """
 
-    def __init__(self, request: DraftSlots, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
+    def __init__(self, request: DraftRequest, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
         self.gave_up = False  # whether drafting has stopped for this request
         self.computed = 0  # the number of tokens whose KV the draft model has
         self._prefixes = prefixes
@@ -41,7 +41,7 @@ class DraftModelState:
         """The acceptance rate that is expected of a draft token that has not been sampled yet."""
         return self._rates[_NOT_SAMPLED]
 
-    def follow(self, request: DraftSlots) -> None:
+    def follow(self, request: DraftRequest) -> None:
         """Records which of the last step's draft tokens were accepted, and discards the KV of the rest."""
         num_accepted = 0
         for (draft_token, bucket), token in zip(self._sampled, request.tokens[self._known :], strict=False):
@@ -56,7 +56,7 @@ class DraftModelState:
         self._sampled, self._known = [], len(request.tokens)
         self._record_pages(request)
 
-    def mark_computed(self, request: DraftSlots, count: int) -> None:
+    def mark_computed(self, request: DraftRequest, count: int) -> None:
         """Accounts for `count` tokens that the draft model is about to compute, overwriting their pages."""
         start, self.computed = self.computed, self.computed + count
         for page in request.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
@@ -68,13 +68,13 @@ class DraftModelState:
         self._sampled.append((token, bucket))
         return self._rates[bucket]
 
-    def _record_pages(self, request: DraftSlots) -> None:
+    def _record_pages(self, request: DraftRequest) -> None:
         while self._recorded_pages < self.computed // PAGE_TOKENS and not self.gave_up:
             page = request.scheduled_req.page_tables[0][self._recorded_pages]
             self._prefix = self._prefixes[page] = self._with_next_page(request)
             self._recorded_pages += 1
 
-    def _with_next_page(self, request: DraftSlots) -> int:
+    def _with_next_page(self, request: DraftRequest) -> int:
         """Returns the hash of the prefix that ends with the first page that is not yet recorded."""
         start = self._recorded_pages * PAGE_TOKENS
         return hash((self._prefix, *request.tokens[start : start + PAGE_TOKENS]))

@@ -1,7 +1,7 @@
 """The speculative decode strategy: lends decoding requests KV slots for their draft tokens, one step at a time."""
 
 from headrace.core.request import Request
-from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan
+from headrace.core.step import DraftRequest, ScheduledRequest, StepPlan
 from headrace.features.speculative.mask_budget import BudgetedConstraint, MaskBudget
 from headrace.kv_cache.group_manager import allocation_of
 from headrace.scheduler.plugin import DecodeStrategy
@@ -33,7 +33,7 @@ class SpeculativeDecoding(DecodeStrategy):
         limit = min(self._max_draft_tokens, plan.draft_token_budget)
         decoding_reqs = filter(None, map(self._decoding.get, serials))
         mask_budget = MaskBudget()
-        plan.draft_slots = [
+        plan.draft_reqs = [
             self._allocate_slots(req, scheduled_req, limit, mask_budget)
             for req, scheduled_req in zip(decoding_reqs, plan.scheduled_reqs, strict=False)
         ]
@@ -47,7 +47,7 @@ class SpeculativeDecoding(DecodeStrategy):
 
     def _allocate_slots(
         self, req: Request, scheduled_req: ScheduledRequest, limit: int, mask_budget: MaskBudget
-    ) -> DraftSlots:
+    ) -> DraftRequest:
         allocation = allocation_of(req)
         # The last output token needs no KV slot.
         end = min(req.scheduled + limit, req.max_length - 1)
@@ -55,6 +55,6 @@ class SpeculativeDecoding(DecodeStrategy):
         # The draft model shares cached prefixes only between requests for which the target model would.
         scope = allocation.serial if allocation.namespace is None else (allocation.epoch, allocation.namespace)
         constraint = BudgetedConstraint(req.constraint, mask_budget) if req.constraint else None
-        return DraftSlots(
-            scheduled_req, 0 if req.has_slow_masks else num_draft_slots, req.spec, req.tokens, constraint, scope
+        return DraftRequest(
+            scheduled_req, 0 if req.has_slow_masks else num_draft_slots, req.params, req.tokens, constraint, scope
         )

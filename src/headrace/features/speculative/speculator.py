@@ -33,7 +33,7 @@ class Speculator:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         if not plan.scheduled_reqs:
             return self._runner.launch(plan)
-        budget, drafts = DraftBudget(plan, self._costs), list(map(Draft, plan.draft_slots))
+        budget, drafts = DraftBudget(plan, self._costs), list(map(Draft, plan.draft_reqs))
         self._drafter.fill(drafts, budget)
         draft_tokens = _keep_best([draft for draft in drafts if draft.needs_commit], budget)
         started = self._clock()

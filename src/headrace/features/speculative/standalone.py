@@ -91,17 +91,17 @@ class ModelDrafter:
 
     def _repays_catching_up(self, draft: Draft, saving: float, budget: DraftBudget) -> bool:
         """Whether drafting is expected to save more than it costs to prefill the request in the draft model."""
-        spec, length = draft.request.spec, len(draft.request.tokens)
-        output = length - len(spec.prompt)
-        horizon = min(max(output, _MIN_HORIZON), spec.stop.max_new_tokens - output)
+        params, length = draft.request.params, len(draft.request.tokens)
+        output = length - len(params.prompt)
+        horizon = min(max(output, _MIN_HORIZON), params.stop.max_new_tokens - output)
         cost = self._cost(length - self._state(draft).computed, budget) - self._cost(1, budget)
         return cost * _REPAYMENT <= saving * horizon
 
     def _can_draft(self, draft: Draft) -> bool:
         """Gives up on a request that exceeds the draft model's vocabulary or context, and returns False for it."""
         request, state = draft.request, self._state(draft)
-        biased = (token for token, _ in request.spec.sampler.logit_bias)
-        highest = max([*request.tokens[state.computed :], *request.spec.stop.token_ids, *biased])
+        biased = (token for token, _ in request.params.sampler.logit_bias)
+        highest = max([*request.tokens[state.computed :], *request.params.stop.token_ids, *biased])
         state.gave_up = (
             highest >= self._vocabulary or len(request.tokens) + draft.remaining > self._limits.context_length
         )

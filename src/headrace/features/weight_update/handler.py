@@ -11,8 +11,8 @@ import msgspec
 
 from headrace.config.model_args import ModelArgs
 from headrace.core import weight_messages as calls
-from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
-from headrace.core.messages import ControlCall, RelabelReq
+from headrace.core.control_task import ControlTask, TaskSteps, Until, run_in_thread
+from headrace.core.messages import ControlCall, SetWeightVersionReq
 from headrace.features.weight_update.checkpoint import add_checkpoint
 from headrace.features.weight_update.incoming_tensors import IncomingTensor, UpdateError, tensors_in_file
 from headrace.features.weight_update.memory_release import MemoryOccupation
@@ -71,7 +71,7 @@ class WeightUpdates:
                 return self._fail_transaction(call.cause)
             case calls.EndUpdateReq():
                 return self._end(call)
-            case RelabelReq():
+            case SetWeightVersionReq():
                 return self._relabel(call.weight_version)
             case calls.ReadWeightReq():
                 return self._read(call.name, call.count)
@@ -94,7 +94,9 @@ class WeightUpdates:
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> ControlTask:
         yield Until.EXCLUSIVE
         update = PendingUpdate(self._model)
-        load_format = yield from offload(partial(add_checkpoint, update, call.model_path, self._args, self._model))
+        load_format = yield from run_in_thread(
+            partial(add_checkpoint, update, call.model_path, self._args, self._model)
+        )
         update.end_with(call.weight_version, call.abort_all)
         message = yield from self._apply(update)
         if self._transaction and self._transaction.holds_tensors:
@@ -106,10 +108,10 @@ class WeightUpdates:
         if self._transaction is None:
             update = PendingUpdate(self._model)
             keep = isinstance(call, calls.UpdateFromGroupReq)
-            yield from offload(partial(_receive, call, source, lambda: update, keep))
+            yield from run_in_thread(partial(_receive, call, source, lambda: update, keep))
             return (yield from self._apply(update))
         with self._transaction.call():
-            yield from offload(partial(_receive, call, source, self._transaction.update, keep=True))
+            yield from run_in_thread(partial(_receive, call, source, self._transaction.update, keep=True))
         return "The tensors are staged until the update ends."
 
     def _begin(self) -> ControlTask:
@@ -145,13 +147,13 @@ class WeightUpdates:
     def _relabel(self, version: str) -> ControlTask:
         # Wait for earlier calls, or the version could label weights that one of them is about to replace.
         yield Until.EXCLUSIVE
-        self._scheduler.relabel(version)
+        self._scheduler.set_weight_version(version)
         return "Weight version updated."
 
     def _read(self, name: str, count: int) -> ControlTask:
         yield Until.EXCLUSIVE
         self._memory_occupation.require_weights()
-        return "", (yield from offload(partial(self._first_values, name, count)))
+        return "", (yield from run_in_thread(partial(self._first_values, name, count)))
 
     def _first_values(self, name: str, count: int) -> bytes:
         param = find_parameter(self._model.weights.parameters, name)

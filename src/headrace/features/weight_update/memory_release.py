@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.backends.ops import WeightChange
-from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
+from headrace.core.control_task import ControlTask, TaskSteps, Until, run_in_thread
 from headrace.core.weight_messages import MemoryTag
 from headrace.features.weight_update.incoming_tensors import UpdateError
 from headrace.runner.model import LoadedModel
@@ -33,7 +33,7 @@ class MemoryOccupation:
         yield Until.EXCLUSIVE
         if not self._scheduler.is_idle():
             raise UpdateError("requests are running or waiting; wait for them, or pause with the mode retract")
-        yield Until.DRAINED
+        yield Until.NO_STEP_IN_FLIGHT
         yield Until.REPLICAS_READY
         yield from self._change_to(self._released | set(tags))
         return "Memory released."
@@ -46,11 +46,11 @@ class MemoryOccupation:
     def _change_to(self, released: Set[MemoryTag]) -> TaskSteps[None]:
         if released == self._released:
             return
-        yield Until.DRAINED
+        yield Until.NO_STEP_IN_FLIGHT
         self._scheduler.asleep = True
         self._scheduler.weights_changed(None)
         try:
-            yield from offload(partial(self._transition_or_undo, released))
+            yield from run_in_thread(partial(self._transition_or_undo, released))
         except MemoryError as error:
             raise UpdateError("there is not enough free memory; free the trainer's, and call again") from error
         except OSError as error:

@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.control_task import ControlTask, offload
+from headrace.core.control_task import ControlTask, run_in_thread
 from headrace.core.weight_messages import JoinGroupReq, UpdateFromGroupReq
 from headrace.features.weight_update.incoming_tensors import (
     Bytes,
@@ -139,7 +139,7 @@ class UpdateGroups:
         member = _Member(ranks, self._timeout)
         earlier, self._members[call.group_name] = self._members.get(call.group_name), member
         if earlier:
-            yield from offload(earlier.close)
+            yield from run_in_thread(earlier.close)
         rendezvous: dict[str, object] = {
             "name": call.group_name,
             "host": call.master_address,
@@ -147,13 +147,13 @@ class UpdateGroups:
             "size": call.world_size,
             "backend": backend,
         }
-        yield from offload(partial(member.join, rendezvous, call.rank_offset, self._args.base_gpu_id))
+        yield from run_in_thread(partial(member.join, rendezvous, call.rank_offset, self._args.base_gpu_id))
         return "The group is joined."
 
     def leave(self, name: str) -> ControlTask:
         """Leaves a group, which also ends any rendezvous or broadcast in progress."""
         member = _require(self._members.pop(name, None), name)
-        yield from offload(member.close)
+        yield from run_in_thread(member.close)
         return "The group is destroyed."
 
     def broadcasts(self, call: UpdateFromGroupReq) -> AbstractContextManager[Iterator[IncomingTensor]]:

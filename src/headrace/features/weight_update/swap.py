@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.backends.ops import WeightChange
-from headrace.core.control_task import BrokenModelError, TaskSteps, Until, offload
+from headrace.core.control_task import BrokenModelError, TaskSteps, Until, run_in_thread
 from headrace.core.messages import AbortReq
 from headrace.features.weight_update.pending import PendingUpdate
 from headrace.models.weights.parameters import MatrixParameter
@@ -22,20 +22,20 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
     The new weights are staged while steps still run. Steps then stop only while the staged weights are swapped in, and
     the old weights are freed after the steps have resumed.
     """
-    staged = yield from offload(partial(_stage, model, update, replicas))
+    staged = yield from run_in_thread(partial(_stage, model, update, replicas))
     yield Until.REPLICAS_READY
-    yield Until.DRAINED
-    yield from offload(partial(_apply, _changes(model, update) if staged is None else staged))
+    yield Until.NO_STEP_IN_FLIGHT
+    yield from run_in_thread(partial(_apply, _changes(model, update) if staged is None else staged))
     if update.abort_all:
         scheduler.abort(AbortReq(abort_all=True))
     if update:
         scheduler.weights_changed(update.weight_version)
     elif update.weight_version is not None:
-        scheduler.relabel(update.weight_version)
+        scheduler.set_weight_version(update.weight_version)
     yield Until.EXCLUSIVE  # Yielding this again lets the steps resume.
     for observer in model.after_update:
-        yield from offload(observer)
-    yield from offload(partial(_discard, model, staged or [], update))
+        yield from run_in_thread(observer)
+    yield from run_in_thread(partial(_discard, model, staged or [], update))
 
 
 def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[WeightChange] | None:

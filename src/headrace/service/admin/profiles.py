@@ -13,7 +13,7 @@ from uuid import uuid4
 from msgspec import Meta, Struct
 
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import ControlReply, EndTraceReq, TraceReq
+from headrace.core.messages import ControlReply, StartProfileReq, StopProfileReq
 from headrace.service.dispatch.control_calls import ControlCalls
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Profiler:
         path = await asyncio.to_thread(_choose_path, options)
         if self._active and not self._active.saving.done():
             raise ProfileStateError("A profile is already being taken.")
-        trace = self._controls.ask(lambda call_id: TraceReq(call_id, options.start_step, options.num_steps))
+        trace = self._controls.ask(lambda call_id: StartProfileReq(call_id, options.start_step, options.num_steps))
         self._active = _ActiveProfile(path, asyncio.create_task(_save(trace, path)))
         return path
 
@@ -74,7 +74,7 @@ class Profiler:
         if self._active is None:
             raise ProfileStateError("No profile is being taken.")
         active = self._active
-        self._controls.ask(EndTraceReq)
+        self._controls.ask(StopProfileReq)
         error_message = await asyncio.shield(active.saving)
         if self._active is active:
             self._active = None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from headrace.config.model_args import ModelArgs
 from headrace.core import weight_messages as calls
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import AbortReq, ControlCall, ControlReply, RelabelReq
+from headrace.core.messages import AbortReq, ControlCall, ControlReply, SetWeightVersionReq
 from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.protocol import weight_requests as requests
@@ -104,7 +104,7 @@ class WeightUpdater:
         self._check_accepting()
         if request.abort_all_requests:
             self._aborter.abort(AbortReq(abort_all=True))
-        return await self._ask(lambda call_id: RelabelReq(call_id, request.new_version))
+        return await self._ask(lambda call_id: SetWeightVersionReq(call_id, request.new_version))
 
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
         """Joins the trainer's process group. Each rank of each replica is a member, numbered from `rank_offset`."""

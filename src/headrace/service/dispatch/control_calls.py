@@ -10,7 +10,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from headrace.core.messages import CommitReq, ContinueReq, ControlCall, ControlReply, EndTraceReq, PauseReq, TraceReq
+from headrace.core.messages import (
+    CommitReq,
+    ContinueReq,
+    ControlCall,
+    ControlReply,
+    PauseReq,
+    StartProfileReq,
+    StopProfileReq,
+)
 from headrace.core.weight_messages import ReadWeightReq, ReleaseMemoryReq, ResumeMemoryReq
 from headrace.service.dispatch.replicas import Replica, Replicas
 
@@ -86,14 +94,14 @@ class ControlCalls:
 
     async def _merge_replies(self, call: ControlCall, pending: list[ReplyFuture]) -> ControlReply:
         # The first replica to finish ends the profile, because an idle one would never reach `num_steps`.
-        if isinstance(call, TraceReq):
+        if isinstance(call, StartProfileReq):
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            self.ask(EndTraceReq)
+            self.ask(StopProfileReq)
         replies = await self._commit(await asyncio.gather(*pending))
         if failure := self._failure(replies):
             return failure
         documents = [reply.document for reply in replies]
-        if isinstance(call, TraceReq):
+        if isinstance(call, StartProfileReq):
             return replace(replies[0], document=await asyncio.to_thread(_merge_traces, documents))
         if isinstance(call, ReadWeightReq):
             return replace(replies[0], document=b"[%b]" % b",".join(documents))

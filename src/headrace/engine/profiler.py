@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from headrace.core.messages import ControlCall, ControlReply, EndTraceReq, TraceReq
+from headrace.core.messages import ControlCall, ControlReply, StartProfileReq, StopProfileReq
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
 from headrace.scheduler.outbox import Clock
 
@@ -44,7 +44,7 @@ class _TracedStep(Struct):
         return result
 
 
-class Tracer:
+class StepProfiler:
     """Wraps a `StepRunner` to time its steps. It is also the `ControlPlugin` that starts and stops a profile."""
 
     def __init__(self, runner: StepRunner, clock: Clock) -> None:
@@ -80,14 +80,14 @@ class Tracer:
 
     def handle(self, call: ControlCall) -> None:
         match call:
-            case TraceReq() if self._trace is None:
+            case StartProfileReq() if self._trace is None:
                 self._trace = _Trace(call.call, call.skip, min(call.steps or MAX_TRACED_STEPS, MAX_TRACED_STEPS))
-            case TraceReq():
+            case StartProfileReq():
                 self._replies.append(ControlReply(call.call, False, "A profile is already being taken."))
-            case EndTraceReq() if self._trace is not None:
+            case StopProfileReq() if self._trace is not None:
                 self._end(self._trace)
                 self._replies.append(ControlReply(call.call, True, "The profile has ended."))
-            case EndTraceReq():
+            case StopProfileReq():
                 self._replies.append(ControlReply(call.call, False, "No profile is being taken."))
 
     def take_replies(self) -> list[ControlReply]:
