@@ -39,11 +39,13 @@ class FakeMaskThreads:
             self._compute_one()
 
     def _work_while_a_step_waits(self):
-        while self._jobs._awaited and self._rng.random() < self._punctuality:
+        while self._jobs._awaited_calls and self._rng.random() < self._punctuality:
             self._compute_one()
 
     def _compute_one(self):
-        queue = self._rng.choice([queue for queue in (self._jobs._quick, self._jobs._slow) if not queue.empty()])
+        queue = self._rng.choice(
+            [queue for queue in (self._jobs._quick_calls, self._jobs._slow_calls) if not queue.empty()]
+        )
         slow_seconds = -1 if self._rng.random() < 0.1 else math.inf  # so that no run depends on the real clock
         with patch.object(mask_jobs, "SLOW_SECONDS", slow_seconds):
             self._jobs._take_turn(queue.get())
