@@ -182,7 +182,7 @@ class PrefillConnector(PdConnector, StepObserver):
             case Received(connection, Withdraw(number)):
                 # Another replica of that decode worker may have the request, and its `Ask` may be on the way.
                 for room in self._announced_there.remove(TransferKey(connection, number)):
-                    if room in self._unpaired:
+                    if room in self._unpaired and room in self._by_room:
                         self._wait_for_peer(room)
             case Received(connection, Ask() as ask):
                 self._on_ask(TransferKey(connection, ask.transfer), ask)

@@ -15,7 +15,7 @@ from headrace.backends.quantized import Quantized
 from headrace.runner.distributed.plan_broadcast import StrippedRequest
 
 
-class RpcRequest(Struct, tag=True, rename={"change_id": "change"}):
+class RpcRequest(Struct, tag=True):
     """The base class of all requests. A rank answers with an `RpcReply`, unless the subclass says otherwise."""
 
 
@@ -25,19 +25,19 @@ class RunStep(RpcRequest):
     outlines: list[StrippedRequest]
 
 
-class DropCompiledModel(RpcRequest, tag="DropProgram"):
+class DropCompiledModel(RpcRequest):
     """Frees the rank's compiled model, with its KV pools."""
 
 
-class RestoreCompiledModel(RpcRequest, tag="RestoreProgram"):
+class RestoreCompiledModel(RpcRequest):
     """Compiles the rank's model again, if it was dropped."""
 
 
-class ReturnFreedMemory(RpcRequest, tag="ReturnMemory"):
+class ReturnFreedMemory(RpcRequest):
     """Hands the rank's freed memory back to the OS and the GPU driver."""
 
 
-class PrepareWeightUpdate(RpcRequest, tag="Replace"):
+class PrepareWeightUpdate(RpcRequest):
     """Prepares new values for a parameter, and keeps that change under the id `change_id`."""
 
     change_id: int
@@ -46,7 +46,7 @@ class PrepareWeightUpdate(RpcRequest, tag="Replace"):
     quantized: Quantized | None = None
 
 
-class PrepareLoraUpdate(RpcRequest, tag="Adapt"):
+class PrepareLoraUpdate(RpcRequest):
     """Prepares a LoRA adapter's weights for one matrix, and keeps that change under the id `change_id`."""
 
     change_id: int
@@ -61,13 +61,13 @@ class OffloadWeights(RpcRequest):
     change_id: int
 
 
-class ApplyChange(RpcRequest, tag="Apply"):
+class ApplyChange(RpcRequest):
     """Applies a prepared change. Does nothing on a rank that never prepared it or has already applied it."""
 
     change_id: int
 
 
-class DiscardChange(RpcRequest, tag="Forget"):
+class DiscardChange(RpcRequest):
     """Discards a change. Gets no reply."""
 
     change_id: int
