@@ -83,6 +83,18 @@ def test_a_request_ends_once_that_peer_is_given_up(slow):
     assert waiting.finish_info.reason.message.endswith(CAUSES[OTHER[slow]])
 
 
+def test_a_decode_workers_withdrawal_does_not_extend_its_own_wait():
+    pair = Pair()
+    spec = pair.spec(tokens(40))
+    pair.decode.send(ExpectReq(7, [spec.bootstrap]))
+    waiting = submit(pair, "decode", spec)
+    wait(pair, 10)
+    pair.decode.send(ExpectReq(7))
+    pair.talk()
+    wait(pair, PAIRING_TIMEOUT_SECONDS - 10)
+    assert waiting.finish_info.reason.message.endswith(CAUSES["decode"])
+
+
 def test_a_prefill_request_ends_with_a_decode_worker_that_had_yet_to_ask():
     pair = Pair()
     spec = pair.spec(tokens(40))

@@ -2,8 +2,6 @@
 
 Weights change in two phases. Each rank first prepares its part of a change under an id that rank 0 chooses, while steps
 go on. `ApplyChange` then applies it between the same two steps on every rank, and `DiscardChange` frees it.
-
-A message goes on the wire under its `tag`, or under its class name if it sets none.
 """
 
 from typing import Literal
