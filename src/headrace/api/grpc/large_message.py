@@ -49,6 +49,12 @@ class _Quota:
 
 
 class _Reader:
+    """Walks the wire format of a message, and charges each value to a quota before protobuf parses it.
+
+    Parsing two runs of fields one after the other gives the same message as parsing them together. The reader
+    therefore hands protobuf about `_PIECE_BYTES` of whole fields at a time.
+    """
+
     def __init__(self, body: bytes) -> None:
         self._body = body
         self._numbers = _Quota(MAX_NUMBERS, "numbers")

@@ -1,4 +1,4 @@
-"""Keeps each request (link) of a chain parked until the previous one has ended."""
+"""Runs a chain of requests one after another. Each request, or link, is parked until the previous one has ended."""
 
 from contextlib import suppress
 from typing import Final
@@ -23,15 +23,21 @@ FLUSHED: Final = Aborted("The cache was flushed while a window of the document w
 class _Chain(Struct):
     """A chain's state. It outlives the chain's requests, because the next one may not have arrived yet."""
 
-    left: int  # tokens left in the budget
+    left: int  # the number of output tokens left in the chain's budget
     turn: int = 0  # the index of the link that may run
     failure: Aborted | None = None
-    serials: dict[int, int] = {}  # of its live links, by index
-    # The link whose images were encoded early, and the cache epoch then.
+    serials: dict[int, int] = {}  # the serial of each live link, by the link's index
+    # The index of the link whose images were encoded early, and the cache epoch at that time.
     encoded: tuple[int, int] | None = None
 
 
 class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
+    """Holds each link in `PARKED` until its turn, and then moves it to the waiting queue.
+
+    All links of a chain share one budget of output tokens. If a link is aborted or the budget runs out, the remaining
+    links end too. `on_finish` only notes that a chain has changed, and `advance` then acts on it.
+    """
+
     def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
         self._scheduler = scheduler
         self._lists = scheduler.lists
