@@ -25,6 +25,7 @@ using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 using Indices = Array<std::int32_t, 1>;
 
+// These mark, by position, whether a bound function's argument may be None.
 inline const auto required = nb::arg();
 inline const auto optional = nb::arg().none();
 

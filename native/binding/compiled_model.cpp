@@ -84,7 +84,8 @@ class BatchView {
     return span_of(integers_.emplace_back(nb::cast<Integers>(array)));
   }
 
-  // Reads an `AnswerWindows` or a `BufferedDecodes`.
+  // Reads an `AnswerWindows` or a `BufferedDecodes`, which are told apart by the field `starts`. Any new kind of group
+  // input needs its own branch here, or it would be read as a `BufferedDecodes`.
   GroupInput read_group_input(nb::handle source) {
     GroupInput input;
     if (nb::hasattr(source, "starts")) {
@@ -101,6 +102,8 @@ class BatchView {
   std::vector<Integers> integers_;
 };
 
+// Runs one step without the GIL. Returns the token of each logits request, and a tuple (request index, logprob, top
+// logprobs, requested logprobs) for each request that asked for logprobs and has a token.
 nb::tuple run(CompiledModel& model, nb::handle source) {
   BatchView view(source);
   std::vector<LogitsRequest> requests;

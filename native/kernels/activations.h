@@ -5,7 +5,7 @@
 
 namespace headrace::HEADRACE_ISA {
 
-// `x` times the sigmoid of `slope * x`.
+// Returns `x` times the sigmoid of `slope * x`.
 inline Floats swish(Floats x, Floats slope) { return x / (1.0f + exp2(min(splat(126), x * (slope * -kLog2E)))); }
 
 inline Floats gelu_tanh(Floats x) {
@@ -26,6 +26,7 @@ inline Floats gelu(Floats x) {
 
 inline Floats fast_tanh(Floats x) { return 1.0f - 2.0f / (exp2(min(splat(126), x * (2 * kLog2E))) + 1.0f); }
 
+// Applies the activation to `gate`, and multiplies the result by `up`. The last case is gpt-oss's clamped SwiGLU.
 template <GatedActivation kActivation>
 HEADRACE_INLINE Floats gated(Floats gate, Floats up) {
   if constexpr (kActivation == GatedActivation::kSilu) return swish(gate, splat(1)) * up;

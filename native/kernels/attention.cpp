@@ -1,8 +1,12 @@
-// Causal paged attention.
+// Causal paged attention, with an online softmax as in FlashAttention.
 //
-// A row is one query head of one token. For each block of keys, a row computes an attention state that depends only on
-// the keys that it attends to there, and it merges those states in order. The result is therefore the same whichever
-// rows share a tile or a task.
+// A row is one query head of one token, and a tile is a few rows that are computed together. A task first quantizes its
+// queries to int16. It then walks over the keys in blocks of kKeyBlock. Within a block, adjacent queries that have the
+// same pages form a run, which reads those pages from memory only once.
+//
+// For each block, a row computes an attention state that depends only on the keys that it attends to there. The row
+// merges these states in the order of the blocks. Its result is therefore the same whichever rows share its tile or its
+// task.
 #include "kernels/attention_latent.h"
 #include "kernels/entry_points.h"
 #include "kernels/tile.h"
@@ -41,6 +45,7 @@ void init_state(const AttentionTask& task, AttentionState& state, Index head) {
   for (Index i = 0, size = value_size(task); i < size; i += kLanes) store(state.accumulator() + i, Floats{});
 }
 
+// Adds one block's state to a row's running state, after rescaling both to their common maximum score.
 void merge_state(AttentionState& total, AttentionState& block, Index size) {
   const float max_score = block.max_score > total.max_score ? block.max_score : total.max_score;
   const Floats old_factor = exp2(splat(total.max_score - max_score)),
@@ -65,6 +70,7 @@ struct QueryRun {
   explicit operator bool() const { return first < end; }
 };
 
+// Returns the keys that a query attends to in the block at position `start`, as offsets from `start`.
 Range visible_keys(const AttentionTask& task, Index query, Index start) {
   const Query& current = task.queries[query];
   const Index end = current.position + 1 - start;
@@ -78,8 +84,9 @@ Range visible_keys(const AttentionTask& task, Index query, Index start) {
   return keys;
 }
 
-void mask_gaps(const AttentionTask& task, Index start, Index first_row, Index height, float* scores) {
-  for (Index row = 0; row < height; ++row) {
+// Sets the scores of the keys in each row's gap (see `Query`) to -inf, if the gap lies strictly inside the block.
+void mask_gaps(const AttentionTask& task, Index start, Index first_row, Index tile_rows, float* scores) {
+  for (Index row = 0; row < tile_rows; ++row) {
     const Query& query = task.queries[(first_row + row) / task.group_size];
     if (query.gap_first <= start || query.gap_end >= start + kKeyBlock) continue;
     for (Index key = query.gap_first; key < query.gap_end; ++key) scores[row * kScoreStride + key - start] = -kInfinity;
@@ -146,20 +153,21 @@ void prefetch_run(const AttentionTask& task, QueryRun run, Range deferred) {
 // decreases from one row to the next. `values` is the block itself, unless the head is latent.
 template <class Element>
 void compute_block_states(const AttentionTask& task, const KeyBlock& block, const KeyBlock& values, Index first_row,
-                          Index height, const Range* visible, Rows states) {
+                          Index tile_rows, const Range* visible, Rows states) {
   static constexpr float kOnes[kAttentionTileRows] = {1, 1, 1, 1, 1, 1};
   alignas(kCacheLine) float scores[2][kAttentionTileRows * kScoreStride];
   alignas(kCacheLine) std::int16_t weights[kAttentionTileRows * kKeyBlock];
-  const Range keys{visible[0].first / (kSoftmaxVectors * kLanes) * (kSoftmaxVectors * kLanes), visible[height - 1].end};
+  const Range keys{visible[0].first / (kSoftmaxVectors * kLanes) * (kSoftmaxVectors * kLanes),
+                   visible[tile_rows - 1].end};
   const auto score = [&](HeadSlice slice, float* results) {
-    with_constant<kAttentionTileRows>(height, [&]<int Height>(Constant<Height>) {
-      compute_scores<Element, Height>(block, slice, keys, query_pairs(task) + 2 * first_row, padded_rows(task),
-                                      results);
+    with_constant<kAttentionTileRows>(tile_rows, [&]<int TileRows>(Constant<TileRows>) {
+      compute_scores<Element, TileRows>(block, slice, keys, query_pairs(task) + 2 * first_row, padded_rows(task),
+                                        results);
     });
   };
   const auto accumulate = [&](HeadSlice slice, Index column) {
-    with_constant<kAttentionTileRows>(height, [&]<int Height>(Constant<Height>) {
-      accumulate_values<Element, Height>(values, slice, keys, weights, {states.data + column, states.stride});
+    with_constant<kAttentionTileRows>(tile_rows, [&]<int TileRows>(Constant<TileRows>) {
+      accumulate_values<Element, TileRows>(values, slice, keys, weights, {states.data + column, states.stride});
     });
   };
 
@@ -167,25 +175,27 @@ void compute_block_states(const AttentionTask& task, const KeyBlock& block, cons
   score({task.latent, task.size - task.latent, &PageScales::keys}, scores[0]);
   if (task.latent) {
     score({0, task.latent, &PageScales::values}, scores[1]);
-    for (Index row = 0; row < height; ++row) {
+    for (Index row = 0; row < tile_rows; ++row) {
       add_scores(keys, scores[0] + row * kScoreStride, scales[row], scores[1] + row * kScoreStride,
                  query_scales(task, 1)[first_row + row]);
     }
     scales = kOnes;
   }
   if (task.cap) {
-    for (Index row = 0; row < height; ++row) {
+    for (Index row = 0; row < tile_rows; ++row) {
       soft_cap_scores(keys, scores[0] + row * kScoreStride, scales[row], task.cap * kLog2E);
     }
     scales = kOnes;
   }
-  if (task.has_gaps) mask_gaps(task, block.start, first_row, height, scores[0]);
-  softmax(block, keys, height, visible, scales, scores[0], weights, states);
+  if (task.has_gaps) mask_gaps(task, block.start, first_row, tile_rows, scores[0]);
+  softmax(block, keys, tile_rows, visible, scales, scores[0], weights, states);
   if (!task.latent) accumulate({task.size, task.size, &PageScales::values}, 0);
   for (Index column = 0; column < task.latent; column += kStripColumns)
     accumulate(strip_at(column, task.latent), column);
 }
 
+// Computes one run's attention over its block of keys, tile by tile, and meanwhile prefetches the pages of `next`. The
+// states are merged into the rows' running states, or, with split-KV, are left in `task.states`.
 void attend_block(const AttentionTask& task, QueryRun run, QueryRun next) {
   const Range pages = visible_pages(task, run), next_pages = visible_pages(task, next);
   const Range overlap{pages.first > next_pages.first ? pages.first : next_pages.first, min(pages.end, next_pages.end)};
@@ -201,13 +211,13 @@ void attend_block(const AttentionTask& task, QueryRun run, QueryRun next) {
   if (task.latent) transpose_block(task, block, pages, values);
 
   Index tile = 0, query = run.first, head = 0;
-  for_each_tile<kAttentionTileRows>(rows, [&](Index offset, Index height) {
+  for_each_tile<kAttentionTileRows>(rows, [&](Index offset, Index tile_rows) {
     // The tiles share the prefetching of the next run's pages, so that memory is busy all the time.
     __builtin_memcpy(block.prefetch_pages, block.pages, sizeof block.pages);
     for (Index page = overlap.first + tile++; page < overlap.end; page += tiles)
       block.prefetch_pages[page] = page_data(task, next, page);
     Range visible[kAttentionTileRows];
-    for (Index i = 0; i < height; ++i) {
+    for (Index i = 0; i < tile_rows; ++i) {
       visible[i] = visible_keys(task, query, run.start);
       if (++head == task.group_size) head = 0, ++query;
     }
@@ -216,14 +226,15 @@ void attend_block(const AttentionTask& task, QueryRun run, QueryRun next) {
     const Rows results =
         split_states ? Rows{split_states + row * stride + block_index * task.state_size, stride} : scratch_states(task);
     (task.kv.int8 ? compute_block_states<std::int8_t>
-                  : compute_block_states<std::int16_t>)(task, block, task.latent ? values : block, row, height, visible,
-                                                        results);
+                  : compute_block_states<std::int16_t>)(task, block, task.latent ? values : block, row, tile_rows,
+                                                        visible, results);
     if (split_states) return;
-    for (Index i = 0; i < height; ++i)
+    for (Index i = 0; i < tile_rows; ++i)
       merge_state(running_state(task, row + i), state_at(results, i), value_size(task));
   });
 }
 
+// Quantizes one row's query into the scratch, and resets the row's running state.
 void init_row(const AttentionTask& task, Index row, Index query, Index head) {
   const float* upcoming = input_of(task, min(query + 2, task.count - 1), head);
   for (Index i = 0; i < task.size; i += kCacheLine / sizeof(float)) {
@@ -245,7 +256,7 @@ void init_row(const AttentionTask& task, Index row, Index query, Index head) {
   init_state(task, running_state(task, row), head);
 }
 
-// Calls `body(row, query, head)`.
+// Calls `body(row, query, head)` for each query head of each of the task's tokens.
 template <class Body>
 void for_each_head(const AttentionTask& task, Body body) {
   for (Index query = 0; query < task.count; ++query) {

@@ -6,12 +6,14 @@
 namespace headrace {
 
 constexpr Index kPageTokens = 16;
-constexpr Index kKeyBlock = 256;       // the softmax is computed separately for each block of this many keys
+// The softmax is computed separately for each block of this many keys.
+constexpr Index kKeyBlock = 256;
 constexpr int kAttentionTileRows = 6;  // the maximum number of rows in a tile
 
+// The attention heads of one layer.
 struct HeadShape {
-  Index query, kv, size;
-  Index latent;  // for latent attention (MLA), a value is the first `latent` elements of its key; otherwise 0
+  Index query, kv, size;  // the number of query heads, the number of KV heads, and the elements in a head
+  Index latent;           // for latent attention (MLA), a value is the first `latent` elements of its key; otherwise 0
 };
 
 // A page holds kPageTokens tokens of one layer and KV head. Each key and each value is 8- or 16-bit integers times one
@@ -32,53 +34,58 @@ struct KvPages {
   bool int8;
 };
 
+// The arguments for applying RoPE to one token and storing its KV.
 struct RopeTask {
-  const float* input;    // the queries
-  const float* keys;     // followed by the values, unless the head is latent
+  const float* input;    // the queries before RoPE
+  const float* keys;     // the keys, followed by the values unless the head is latent
   const float* cos_sin;  // `pairs` cosines, then `pairs` sines
-  Index pairs;
+  Index pairs;           // the number of element pairs that RoPE rotates in a head
   HeadShape heads;
   Norm query_norm, key_norm;
-  float* queries;
+  float* queries;  // the output: the queries after RoPE
   KvPages kv;
   Index page;         // the first KV head's page
   Index head_stride;  // the distance to the next KV head's page
-  Index slot;
-  float* scratch;  // 2 * (size + kPadding) floats
+  Index slot;         // the token's offset within its page
+  float* scratch;     // room for 2 * (heads.size + kPadding) floats
 };
 
+// One token that attends to the KV cache.
 struct Query {
   const Index* pages;  // the index in `AttentionTask::kv` of each page of the query's sequence
   Index position;
-  Index row;
-  Index gap_first = 0, gap_end = 0;  // earlier positions that are masked out; their pages may hold anything
+  Index row;  // the token's row in the input and the output
+  // The gap is a range of earlier positions that the token does not attend to, because they have left its answer
+  // window. The pages of those positions may hold anything.
+  Index gap_first = 0, gap_end = 0;
 };
 
 // The attention state of one query head over some keys is a header of this many floats, and then a partial output.
 constexpr Index kStateHeader = kMaxLanes;
-constexpr Index kTransposePadding = 2;  // see `AttentionTask::transposed_values`
+// A latent head's values are transposed four columns at a time, so each key needs room for two extra elements.
+constexpr Index kTransposePadding = 2;  // int16 elements
 
 // Attention of a few tokens, for all query heads of one KV head. Adjacent queries with common pages share reads.
 struct AttentionTask {
   const Query* queries;
-  Index count;
-  Index group_size, size, latent;
-  Index window;  // the maximum number of keys that a query attends to, its own included
+  Index count;                     // the number of queries
+  Index group_size, size, latent;  // the query heads for each KV head; `size` and `latent` are as in `HeadShape`
+  Index window;                    // the maximum number of keys that a query attends to, its own included
   bool has_gaps;
   float scale;
-  float cap;           // 0 for no soft cap
-  const float* sinks;  // one for each head of the group, or null
+  float cap;           // the soft cap on scores, or 0 for none
+  const float* sinks;  // the attention sink of each query head, or null
   KvPages kv;
-  Rows input, output;               // both start at the group's first column
-  Index state_size;                 // in floats, with the head size rounded up to a multiple of kPadding
-  float* scratch;                   // 2 * max(count * group_size, 32) + kAttentionTileRows states
+  Rows input, output;               // the queries and the results, each starting at the task's first head
+  Index state_size;                 // the floats in a state: kStateHeader, plus `size` rounded up to kPadding
+  float* scratch;                   // room for 2 * max(count * group_size, 32) + kAttentionTileRows states
   std::int16_t* transposed_values;  // scratch for latent heads: kKeyBlock * (latent + kTransposePadding) elements
 
   // Split-KV: several tasks can divide the key blocks between them. Each then writes a state for each of its blocks, as
   // [query][head of the group][block - base_block], instead of an output. Merging the states gives the same bits as one
   // task would.
   Index first_block, end_block, base_block;
-  Rows states;  // null data unless the keys are split
+  Rows states;  // the blocks' states; `data` is null unless the keys are split
 };
 
 }  // namespace headrace

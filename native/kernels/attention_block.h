@@ -6,11 +6,14 @@
 
 namespace headrace::HEADRACE_ISA {
 
-constexpr int kAttentionTileWidth = kLanes == 8 ? 2 : 4;  // in vectors, which span whole pages of keys
-constexpr int kShortTile = 4;                             // tiles up to this height throttle their prefetches
+// The width of a tile, in vectors. A tile's keys always span whole pages.
+constexpr int kAttentionTileWidth = kLanes == 8 ? 2 : 4;
+// A tile with at most this many rows throttles its prefetches.
+constexpr int kShortTile = 4;
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kScoreStride = kKeyBlock + kMaxLanes;
-// The vectors of scores in one softmax iteration. Key ranges start at a multiple of it, so the order of sums is fixed.
+// One iteration of the softmax handles this many vectors of scores. Every range of keys starts at a multiple of that,
+// so the order of the sums does not depend on the range.
 constexpr int kSoftmaxVectors = 4;
 
 struct Range {
@@ -81,16 +84,16 @@ class PrefetchThrottle {
 };
 
 // Writes each row's scores, not yet multiplied by its query's scale. The queries are [size / 2][rows][2].
-template <class Element, int Height>
+template <class Element, int TileRows>
 __attribute__((noinline)) void compute_scores(const KeyBlock& block, const HeadSlice& slice, Range keys,
                                               const std::int16_t* queries, Index rows, float* scores) {
   constexpr Index kPages = kAttentionTileWidth * kLanes / kPageTokens;
   const Index start = slice.first, end = start + slice.size;
   const auto member = slice.scales;
-  PrefetchThrottle throttle(Height <= kShortTile && block.has_prefetches);
+  PrefetchThrottle throttle(TileRows <= kShortTile && block.has_prefetches);
   for (Index first = keys.first; first < keys.end; first += kPages * kPageTokens) {
     const Index page = first / kPageTokens;
-    int16::PairTile<Height, kAttentionTileWidth> tile;
+    int16::PairTile<TileRows, kAttentionTileWidth> tile;
     for (Index i = start; i < end; i += 2) {
       HEADRACE_UNROLL
       for (Index p = 0; p < kPages; ++p)
@@ -122,11 +125,11 @@ inline void soft_cap_scores(Range keys, float* scores, float scale, float cap) {
 // Converts scores to int16 weights that include the values' scales, and writes the header of each row's state. A row
 // attends to the keys in `visible[row]`, and gives the others a weight of zero. Each loop covers all rows, so that
 // their latencies overlap.
-inline void softmax(const KeyBlock& block, Range keys, Index height, const Range* visible, const float* query_scales,
+inline void softmax(const KeyBlock& block, Range keys, Index tile_rows, const Range* visible, const float* query_scales,
                     float* scores, std::int16_t* weights, Rows states) {
   const Index first = keys.first, end = ceil_div(keys.end, kSoftmaxVectors * kLanes) * kSoftmaxVectors * kLanes;
   float max_scores[kAttentionTileRows], mass[kAttentionTileRows];
-  for (Index row = 0; row < height; ++row) {
+  for (Index row = 0; row < tile_rows; ++row) {
     float* row_scores = scores + row * kScoreStride;
     for (Index i = first; i < visible[row].first; ++i) row_scores[i] = -kInfinity;
     for (Index i = visible[row].end / kLanes * kLanes; i < end; i += kLanes) {
@@ -139,7 +142,7 @@ inline void softmax(const KeyBlock& block, Range keys, Index height, const Range
     }
     max_scores[row] = max_of(max(even, odd));
   }
-  for (Index row = 0; row < height; ++row) {
+  for (Index row = 0; row < tile_rows; ++row) {
     float* row_scores = scores + row * kScoreStride;
     const Floats max_score = splat(max_scores[row]), scale = splat(query_scales[row]);
     Floats totals{}, masses{};
@@ -161,7 +164,7 @@ inline void softmax(const KeyBlock& block, Range keys, Index height, const Range
     state_at(states, row) = {max_scores[row] * query_scales[row], sum_of(totals), mass[row] * (1 / int16::kMax)};
   }
   // A row's weights sum to the largest int16, so its weighted sum of values fits in 32 bits.
-  for (Index row = 0; row < height; ++row) {
+  for (Index row = 0; row < tile_rows; ++row) {
     const float* row_scores = scores + row * kScoreStride;
     const Floats factor = splat(int16::kMax / mass[row]);
     for (Index i = first; i < end; i += int16::kCount) {
@@ -172,14 +175,14 @@ inline void softmax(const KeyBlock& block, Range keys, Index height, const Range
 }
 
 // Writes each row's weighted sum of values to its state's accumulator, starting at `column`.
-template <class Element, int Height, int Width = kAttentionTileWidth>
+template <class Element, int TileRows, int Width = kAttentionTileWidth>
 __attribute__((noinline)) void accumulate_values(const KeyBlock& block, const HeadSlice& slice, Range keys,
                                                  const std::int16_t* weights, Rows states, Index column = 0) {
-  constexpr Index kElementsRead = Width * int16::kCount;  // elements, for each pair of keys
+  constexpr Index kElementsRead = Width * int16::kCount;  // the elements that the tile reads for each pair of keys
   const Index start = slice.first * kPageTokens, size = slice.size;
-  PrefetchThrottle throttle(Height <= kShortTile && block.has_prefetches);
+  PrefetchThrottle throttle(TileRows <= kShortTile && block.has_prefetches);
   for (; column + (Width - 2) * kLanes < size; column += Width * kLanes) {
-    int16::PairTile<Height, Width> tile;
+    int16::PairTile<TileRows, Width> tile;
     for (Index key = keys.first, page = key / kPageTokens; key < keys.end; ++page) {
       const Element* values = elements_of<Element>(block.pages[page]) + start + 2 * column;
       const Element* upcoming = elements_of<Element>(block.prefetch_pages[page]) + start + kPageTokens * column;
@@ -194,7 +197,7 @@ __attribute__((noinline)) void accumulate_values(const KeyBlock& block, const He
     tile.store_to(state_at(states, 0).accumulator() + column, states.stride, [](int, Floats sums) { return sums; });
   }
   if constexpr (Width > 2) {
-    if (column < size) accumulate_values<Element, Height, Width / 2>(block, slice, keys, weights, states, column);
+    if (column < size) accumulate_values<Element, TileRows, Width / 2>(block, slice, keys, weights, states, column);
   }
 }
 

@@ -1,4 +1,8 @@
-// Decodes each weight format. `Layout` in matmul.h describes how they are stored.
+// Decodes each weight format. `Layout` in matmul.h describes how the formats are stored, and defines the terms.
+//
+// Each format is a struct that the matmul kernels take as a template argument. A step is one iteration of a kernel's
+// inner loop. `step(block, i)`, or `codes(block, i)` for integers, returns the weights of step i for all outputs of a
+// panel.
 #pragma once
 
 #include "kernels/int16.h"
@@ -10,6 +14,7 @@ constexpr Index kLineBytes = sizeof(Floats);
 // A floating-point step reads four bytes of every row's operand. Rows are interleaved in runs of this many steps.
 constexpr int kFloatSteps = 16;
 
+// The base of the formats whose weights are converted to float32 before they are multiplied.
 struct Widened {
   static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
 };
@@ -22,7 +27,7 @@ struct Float32 : Widened {
 struct Float16 : Widened {
   static constexpr Index kStepBytes = kLineBytes / 2;
   static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
-    return load_halves(reinterpret_cast<const Half*>(block) + i * kLanes);
+    return load_fp16(reinterpret_cast<const Half*>(block) + i * kLanes);
   }
 };
 
@@ -41,7 +46,9 @@ struct Bfloat16 : Widened {
   }
 };
 
-// Placed below a float16's sign and top exponent bit, an FP8 code reads as 1/256 of its value, even if it is subnormal.
+// FP8 (E4M3) weights are read through float16. Their exponent and mantissa bits are placed below a float16's sign and
+// top exponent bit. That float16 is exactly 1/256 of the weight, even if the weight is subnormal, and `scale`
+// multiplies the 256 back in.
 struct Fp8 : Float16 {
   static constexpr Index kStepBytes = kLineBytes / 4, kMaxDepth = 128;
 
@@ -71,9 +78,10 @@ struct Integers {
   static constexpr Layout kLayout = kLayouts[static_cast<int>(kFormat)];
   static constexpr int kBits = kLayout.bits, kScales = kLayout.scales;
   static constexpr bool kOffsets = kLayout.offsets > 0;
-  static constexpr int kZero = kOffsets ? 0 : 1 << (kBits - 1);
+  static constexpr int kZeroPoint = kOffsets ? 0 : 1 << (kBits - 1);
   static constexpr Index kBytes = kBits * kLineBytes + (kScales + kOffsets) * kLanes * sizeof(Half);
 
+  // Returns four unsigned quantized weights in each lane, one to a byte.
   static HEADRACE_INLINE Ints codes(const std::byte* block, int step) {
     if constexpr (kBits == 8) return load_ints(block + step * kLineBytes);
     constexpr int kHigh = kBits - 4;
@@ -87,12 +95,13 @@ struct Integers {
   }
 
   static HEADRACE_INLINE Floats scale(const std::byte* block, int index) {
-    return load_halves(reinterpret_cast<const Half*>(block + kBits * kLineBytes) + index * kLanes);
+    return load_fp16(reinterpret_cast<const Half*>(block + kBits * kLineBytes) + index * kLanes);
   }
 
   static HEADRACE_INLINE Floats offset(const std::byte* block) { return scale(block, kScales); }
 };
 
+// Calls `body` with the decoder of `format`. Does nothing if the format is not a floating-point one.
 template <class Body>
 HEADRACE_INLINE void with_float_format(Format format, Body body) {
   if (format == Format::kBfloat16) return body(Bfloat16{});
@@ -101,6 +110,7 @@ HEADRACE_INLINE void with_float_format(Format format, Body body) {
   if (format == Format::kFp8 || format == Format::kFp8By32) return body(Fp8{});
 }
 
+// Calls `body` with the decoder of `format`. Does nothing if the format is not an integer one with int8 activations.
 template <class Body>
 HEADRACE_INLINE void with_integer_format(Format format, Body body) {
 #ifndef HEADRACE_NO_8_BIT_DOTS

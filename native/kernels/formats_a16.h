@@ -27,6 +27,7 @@ struct A16 {
     return int16::Pairs(kOffsets ? nibbles : look_up(kFormat == Format::kMxfp4 ? kDoubledE2m1 : kSigned, nibbles));
   }
 
+  // `step` returns 4-bit weights times 256, and doubles MXFP4 weights once more. The scale divides those factors out.
   static HEADRACE_INLINE Floats scale(const std::byte* block) {
     return Block::scale(block, 0) * (Block::kBits == 8 ? 1 : kFormat == Format::kMxfp4 ? 0x1p-9f : 0x1p-8f);
   }

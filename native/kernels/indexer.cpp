@@ -1,4 +1,7 @@
-// The indexer's scores for sparse attention. Each lane is one index head, so a key is read in place, from its slot.
+// Computes the indexer's scores, by which sparse attention selects its keys.
+//
+// A key's score is the sum over the index heads of weight * max(0, query . key). Each lane computes one head, so a key
+// can be read in place from its slot.
 #include "kernels/entry_points.h"
 #include "kernels/int16.h"
 #include "kernels/tile.h"
@@ -6,8 +9,8 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-constexpr int kKeys = 6, kWidth = kLanes == 8 ? 2 : 4;  // of a tile
-constexpr Index kTileHeads = kWidth * kLanes;
+constexpr int kTileKeys = 6, kTileVectors = kLanes == 8 ? 2 : 4;  // the keys and the vectors of heads in a tile
+constexpr Index kTileHeads = kTileVectors * kLanes;
 
 // One token's quantized index queries. The heads that pad the last tile have a factor of zero.
 struct IndexQueries {
@@ -35,31 +38,31 @@ const std::byte* slot_at(const IndexTask& task, Index position) {
   return task.slots + task.pages[position / kPageTokens] * task.page_stride + position % kPageTokens * task.slot_bytes;
 }
 
-template <int Height>
+template <int TileRows>
 void score_tile(const IndexTask& task, const IndexQueries& queries, Index first) {
-  const std::int16_t* keys[Height];
-  for (int row = 0; row < Height; ++row) {
+  const std::int16_t* keys[TileRows];
+  for (int row = 0; row < TileRows; ++row) {
     keys[row] = reinterpret_cast<const std::int16_t*>(slot_at(task, first + row) + sizeof(SlotScales));
     const std::byte* upcoming = slot_at(task, min(first + row + kPageTokens, task.end - 1));
     for (Index i = 0; i < task.slot_bytes; i += kCacheLine) prefetch(reinterpret_cast<std::uintptr_t>(upcoming + i));
   }
-  Floats totals[Height] = {};
+  Floats totals[TileRows] = {};
   for (Index head = 0; head < queries.heads; head += kTileHeads) {
-    int16::PairTile<Height, kWidth> tile;
+    int16::PairTile<TileRows, kTileVectors> tile;
     for (Index i = 0; i < task.size; i += 2) {
       tile.add([&](int row) { return keys[row] + i; },
                [&](int v) { return int16::read(queries.pairs + i * queries.heads + 2 * head + v * int16::kCount); });
     }
     HEADRACE_UNROLL
-    for (int v = 0; v < kWidth; ++v) {
+    for (int v = 0; v < kTileVectors; ++v) {
       const Floats factors = load(queries.factors + head + v * kLanes);
       HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
+      for (int row = 0; row < TileRows; ++row) {
         totals[row] = multiply_add(max(to_floats(tile.sums[row][v]), Floats{}), factors, totals[row]);
       }
     }
   }
-  for (int row = 0; row < Height; ++row) {
+  for (int row = 0; row < TileRows; ++row) {
     const float score = sum_of(totals[row]) * reinterpret_cast<const SlotScales*>(keys[row])[-1].key;
     task.scores[first + row] = score == score ? score : kInfinity;
   }
@@ -69,9 +72,9 @@ void score_tile(const IndexTask& task, const IndexQueries& queries, Index first)
 
 void score_index(const IndexTask& task) {
   const IndexQueries queries = quantize_queries(task);
-  for_each_tile<kKeys>(task.end - task.first, [&](Index offset, Index height) {
-    with_constant<kKeys>(height,
-                         [&]<int Height>(Constant<Height>) { score_tile<Height>(task, queries, task.first + offset); });
+  for_each_tile<kTileKeys>(task.end - task.first, [&](Index offset, Index tile_rows) {
+    with_constant<kTileKeys>(
+        tile_rows, [&]<int TileRows>(Constant<TileRows>) { score_tile<TileRows>(task, queries, task.first + offset); });
   });
 }
 

@@ -95,9 +95,10 @@ inline Pairs rounded(Floats first, Floats second) {
 
 #endif
 
-template <int Height, int Width>
+// The accumulators of a small int16 matmul, which stay in registers: `TileRows` rows by `Width` vectors of columns.
+template <int TileRows, int Width>
 struct PairTile {
-  Ints sums[Height][Width] = {};
+  Ints sums[TileRows][Width] = {};
 
   // Adds the pair at `pair_of(row)` times `vector(v)` to each sum.
   template <class FindPair, class ReadVector>
@@ -106,27 +107,28 @@ struct PairTile {
     HEADRACE_UNROLL
     for (int v = 0; v < Width; ++v) loaded[v] = in_register(vector(v));
     HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) {
+    for (int row = 0; row < TileRows; ++row) {
       const auto pair = Pairs(splat_int32(pair_of(row)));
       HEADRACE_UNROLL
       for (int v = 0; v < Width; ++v) sums[row][v] = dot(pair, loaded[v], sums[row][v]);
     }
   }
 
+  // Converts each sum to float, and stores `finish(v, sum)`. The rows are `stride` floats apart.
   template <class Finish>
   HEADRACE_INLINE void store_to(float* to, Index stride, Finish finish) const {
     HEADRACE_UNROLL
     for (int v = 0; v < Width; ++v) {
       HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
+      for (int row = 0; row < TileRows; ++row) {
         store(to + row * stride + v * kLanes, finish(v, to_floats(sums[row][v])));
       }
     }
   }
 };
 
-// Writes a head as integers up to `largest`, padded to a whole vector, and returns their scale. The scale is positive,
-// and is finite unless the head is not.
+// Quantizes a head to integers whose magnitude is at most `largest`, and returns their scale. The output is padded to a
+// whole vector. The scale is always positive, and it is finite if the head is finite.
 inline float quantize(const float* head, Index size, float largest, std::int16_t* to) {
   constexpr float kMaxNorm = 46000;  // the dot product of two vectors with this norm fits in 32 bits
   constexpr float kMinScale = 1e-20f;

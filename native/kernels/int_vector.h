@@ -31,6 +31,7 @@ HEADRACE_INLINE Ints round_to_int(Floats values) {
   return Ints(Bits(values + kRounder) - Bits(splat(kRounder)));
 }
 
+// Swaps each lane i with lane i ^ Distance. The recursion only builds the list of lane numbers.
 template <int Distance, int... Lanes, class Vector>
 HEADRACE_INLINE Vector swap_lanes(Vector values) {
   if constexpr (sizeof...(Lanes) == kLanes) {

@@ -18,29 +18,36 @@ struct MaxLogit {
   bool valid;  // false if any logit is NaN or +inf
 };
 
+// One instruction set's kernels. A `Device` chooses one such table when it is created.
 struct Kernels {
   const char* name;
   Index lanes;
 
   MatmulConfig (*matmul_config)(Format);
+  // Converts a tile of activation rows to the format that `matmul` reads.
   void (*prepare)(const PrepareTask&);
   void (*matmul)(const MatmulTask&);
   // Converts a row of a checkpoint to float32, in whole vectors.
   void (*widen)(Format, const std::byte* values, Index count, float* output);
   void (*quantize)(const QuantizeTask&);
+  // Converts the packed weights of one output, which are lane `lane` of `panel`, to float32.
   void (*unpack_row)(Format, const std::byte* panel, Index lane, Index count, float* output);
 
-  // `addend` may be null.
+  // Writes the normalized row plus `addend`, which may be null.
   void (*rms_norm)(const float* input, Index width, Norm, const float* addend, float* output);
   void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
   void (*activate)(const float* input, Index width, UngatedActivation, float* output);
   void (*soft_cap)(float* values, Index count, float cap);
+  // Applies RoPE to a token's queries and keys, and stores its KV. `latent_store` does the same for latent heads.
   void (*rope_store)(const RopeTask&);
   void (*latent_store)(const RopeTask&);
   void (*attention)(const AttentionTask&);
+  // Merges the states that `attention` wrote with split-KV, and writes the output.
   void (*merge_attention)(const AttentionTask&);
-  void (*sparse_rope_store)(const RopeTask&, std::byte* slot);  // stores one key in `slot`, and uses no KV page
-  void (*score_index)(const IndexTask&);                        // writes +inf in place of a NaN
+  // Applies RoPE like `latent_store`, but stores the key contiguously in `slot` instead of in a KV page.
+  void (*sparse_rope_store)(const RopeTask&, std::byte* slot);
+  // Computes the indexer's scores. A score that would be NaN is written as +inf.
+  void (*score_index)(const IndexTask&);
 
   MaxLogit (*max_logit)(const float* logits, Index count);
   // Returns the first index from `from` on whose value is in [floor, ceiling), or `count` if there is none.

@@ -5,7 +5,8 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-constexpr Index kRun = 32 * kLanes;  // few enough terms for a float32 sum
+// Sums are kept in float32 for this many terms, which loses little precision, and are then added to a double.
+constexpr Index kTermsPerSum = 32 * kLanes;
 
 Floats load_logits(const float* logits, Index at, Index count) {
   return at + kLanes <= count ? load(logits + at) : keep_first(count - at, load(logits + at), -kInfinity);
@@ -45,9 +46,9 @@ void apply_mask(float* logits, Index count, const char* allowed) {
 
 double exp_weights(const float* logits, Index count, float max_logit, float inv_temperature, float* weights) {
   double total = 0;
-  for (Index start = 0; start < count; start += kRun) {
+  for (Index start = 0; start < count; start += kTermsPerSum) {
     Floats sums{};
-    for (Index i = start; i < min(start + kRun, count); i += kLanes) {
+    for (Index i = start; i < min(start + kTermsPerSum, count); i += kLanes) {
       const Floats weight = exp2((load_logits(logits, i, count) - max_logit) * inv_temperature * kLog2E);
       store(weights + i, weight);
       sums += weight;
@@ -61,9 +62,9 @@ double sum_at_least(const float* weights, Index count, float floor) {
   const auto above_floor = [&](Floats chunk) { return chunk >= floor ? chunk : Floats{}; };
   double total = 0;
   Index i = 0;
-  for (; i + kRun <= count; i += kRun) {
+  for (; i + kTermsPerSum <= count; i += kTermsPerSum) {
     Floats sums[4] = {};
-    for (Index at = i; at < i + kRun; at += 4 * kLanes) {
+    for (Index at = i; at < i + kTermsPerSum; at += 4 * kLanes) {
       HEADRACE_UNROLL
       for (int v = 0; v < 4; ++v) sums[v] += above_floor(load(weights + at + v * kLanes));
     }

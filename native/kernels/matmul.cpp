@@ -57,9 +57,9 @@ MatmulConfig matmul_config(Format format) {
   if (format >= Format::kInt8A16) return {Operand::kInt16, kIntegerTileRows};
   if (format >= Format::kInt8 && format <= Format::kInt4Offset) return {Operand::kInt8, kIntegerTileRows};
 #ifdef HEADRACE_BFLOAT16_DOTS
-  if (format == Format::kBfloat16) return {Operand::kBfloat16, kTileRows};
+  if (format == Format::kBfloat16) return {Operand::kBfloat16, kFloatTileRows};
 #endif
-  return {Operand::kFloat32, kTileRows};
+  return {Operand::kFloat32, kFloatTileRows};
 }
 
 void matmul(const MatmulTask& task) {

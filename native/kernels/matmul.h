@@ -1,4 +1,11 @@
 // The packed weight layouts, and the arguments of the matmul kernels.
+//
+// A matmul computes activations [rows, inputs] times the transpose of weights [outputs, inputs]. The weights are packed
+// at load time into panels, each of which holds as many outputs as a vector has lanes. The activations are converted at
+// each call into tiles of a few rows. The innermost kernel multiplies one tile by two panels, and keeps the sums in
+// registers.
+//
+// A code is a quantized weight as it is stored, before its scale and its zero point or offset are applied.
 #pragma once
 
 #include "kernels/types.h"
@@ -36,14 +43,15 @@ enum class GatedActivation { kNone, kSilu, kGeluTanh, kClamped };
 //             low half of a lane. Integers without offsets are signed. Scales and offsets follow, as above.
 //   fp8       Four inputs, one after the other. A last line holds the block's scales, in float32.
 struct Layout {
-  Index bits;
+  Index bits;     // the bits in one weight
   Index depth;    // the number of inputs in a block
-  Index scales;   // for each output of a block; 0 if not quantized
-  Index offsets;  // likewise
+  Index scales;   // the number of scales that each output has in a block; 0 if not quantized
+  Index offsets;  // the number of offsets that each output has in a block
   Index scale_bytes = 2;
 };
 
 constexpr Index kBlockDepth = 32;
+// The layout of each `Format`, in the order of the enum.
 constexpr Layout kLayouts[] = {
     {16, 8, 0, 0},    {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
     {5, 32, 1, 0},    {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1}, {8, 128, 1, 0, 4},
@@ -53,17 +61,19 @@ constexpr Layout kLayouts[] = {
 // The format that activations have in a matmul. Each row is converted alone, so it never depends on the batch.
 enum class Operand { kFloat32, kBfloat16, kInt8, kInt16 };
 
+// kBlockDepth activations of one row, quantized to int8. The sums let a kernel correct for the weights' offset or zero
+// point once for each block.
 struct Int8Block {
   std::int8_t values[kBlockDepth];
   float scale;
-  float sum;                           // of the values, times the scale
+  float sum;                           // the sum of the values, times the scale
   std::int32_t neg_half_sum, neg_sum;  // the negated sums of the first half of the values, and of all
 };
 
 struct Int16Block {
   std::int16_t values[kBlockDepth];  // 15 bits each, so that a block's dot product fits in 32 bits
   float scale;
-  float sum;  // before rounding
+  float sum;  // the sum of the activations before they were rounded
 };
 
 // The size of kBlockDepth inputs, for each `Operand`.
@@ -78,7 +88,7 @@ struct MatmulConfig {
 // Converts the rows of one tile, and interleaves them block by block.
 struct PrepareTask {
   const float* rows[kMaxTileRows];
-  Index count, width;
+  Index count, width;  // the number of rows, and the number of inputs in each
   Operand operand;
   std::byte* output;
 };
@@ -95,18 +105,20 @@ struct Strip {
   Index column, end_column;
 };
 
-// A tile multiplies one panel of each strip at a time. The strips are gate and up, or the two halves of one weight.
+// Multiplies a range of tiles by a range of panels. The weights come as two strips, and a tile multiplies one panel of
+// each at a time. In a gated matmul, the strips are the gate and the up projection, so the activation can be applied at
+// once. Otherwise they are the two halves of one weight.
 struct MatmulTask {
   Tiles input;
   Index first_tile, end_tile;
   Format format;
   Index panel_bytes;
-  Strip strips[2];  // the second may be a panel shorter
+  Strip strips[2];  // the two strips, of which the second may be one panel shorter
   Index first_panel, end_panel;
   GatedActivation activation;      // a gated matmul writes only the first strip's columns
-  const float* bias;               // or null
+  const float* bias;               // the bias of each column, or null
   const float* const* lora_terms;  // null, or each row's LoRA term (or null), added before the activation
-  Rows residual;                   // or null data; may be the output
+  Rows residual;                   // the rows to add, which may be the output; `data` is null for none
   Rows output;
 };
 

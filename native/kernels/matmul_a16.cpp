@@ -6,21 +6,22 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
+// A tile multiplies one panel of each of the two strips.
 constexpr int kWidth = 2;
 
-template <class Weights, int Height>
+template <class Weights, int TileRows>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const MatmulTile& tile) {
   const std::byte* const panels[kWidth] = {panel_of(task, 0, tile.panel), panel_of(task, 1, tile.panel)};
   const Int16Block* operands = reinterpret_cast<const Int16Block*>(tile.rows);
   const Index end = task.panel_bytes, prefetch_rate = tile.prefetch_rate;
-  Floats sums[Height][kWidth] = {};
-  for (Index at = 0, prefetch_offset = tile.prefetch_offset; at < end; at += Weights::kBytes, operands += Height) {
+  Floats sums[TileRows][kWidth] = {};
+  for (Index at = 0, prefetch_offset = tile.prefetch_offset; at < end; at += Weights::kBytes, operands += TileRows) {
     prefetch_weights<Weights::kBytes>(panels, prefetch_offset, prefetch_rate);
-    int16::PairTile<Height, kWidth> dots;
+    int16::PairTile<TileRows, kWidth> dots;
     HEADRACE_UNROLL
     for (int step = 0; step < kA16Steps; ++step) {
       // The dot products need the registers, so the sums stay in memory, and a tall tile reloads each line.
-      if (step == 0 || Height > 2) asm volatile("" : : "r"(sums) : "memory");
+      if (step == 0 || TileRows > 2) asm volatile("" : : "r"(sums) : "memory");
       dots.add([&](int row) { return operands[row].values + 2 * step; },
                [&](int v) { return Weights::step(panels[v] + at, step); });
     }
@@ -28,7 +29,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
     for (int v = 0; v < kWidth; ++v) {
       const Floats scale = Weights::scale(panels[v] + at);
       HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
+      for (int row = 0; row < TileRows; ++row) {
         Floats sum = multiply_add(to_floats(dots.sums[row][v]), scale * operands[row].scale, sums[row][v]);
         if constexpr (Weights::kOffsets)
           sum = multiply_add(Weights::offset(panels[v] + at), splat(operands[row].sum), sum);
@@ -36,15 +37,16 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
       }
     }
   }
-  epilogue(task, reinterpret_cast<const float*>(sums), kWidth * kLanes, tile.first_row, Height, tile.panel);
+  epilogue(task, reinterpret_cast<const float*>(sums), kWidth * kLanes, tile.first_row, TileRows, tile.panel);
 }
 
 }  // namespace
 
 void multiply_a16(const MatmulTask& task) {
   with_a16_format(task.format, [&]<class Weights>(Weights) {
-    for_each_matmul_tile<kIntegerTileRows>(task, [&]<int Height>(Constant<Height>, const MatmulTile& tile) {
-      return multiply_tile<Weights, Height>(task, tile), 1;
+    for_each_matmul_tile<kIntegerTileRows>(task, [&]<int TileRows>(Constant<TileRows>, const MatmulTile& tile) {
+      // The 1 is the number of panels that the call covers in each strip.
+      return multiply_tile<Weights, TileRows>(task, tile), 1;
     });
   });
 }

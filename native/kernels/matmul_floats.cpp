@@ -15,24 +15,25 @@ HEADRACE_INLINE void add_product(Floats operand, Floats weights, Floats& sums) {
 #endif
 }
 
-// Multiplies `Width` panels: one of the first strip, one of each strip, or also the pair `distance` panels further.
-template <class Weights, int Height, int Width>
+// Multiplies a tile by `Width` panels, and applies the epilogue. A width of 1 takes a panel of the first strip, and a
+// width of 2 takes one of each strip. A width of 4 also takes the two panels that lie `distance` panels further on.
+template <class Weights, int TileRows, int Width>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const MatmulTile& tile, Index distance = 0) {
   constexpr bool kScaled = __is_same(Weights, Fp8);
   constexpr int kUnroll = kScaled ? 8 : 4;
   constexpr Index kBytes = kUnroll * Weights::kStepBytes;
   constexpr Index kStride = ceil_div(Width, 2) * 2 * kLanes;
   const std::byte* panels[Width];
-  Floats sums[Height][Width];
+  Floats sums[TileRows][Width];
   HEADRACE_UNROLL
   for (int v = 0; v < Width; ++v) {
     panels[v] = panel_of(task, v % 2, tile.panel + v / 2 * distance);
     HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) sums[row][v] = Floats{};
+    for (int row = 0; row < TileRows; ++row) sums[row][v] = Floats{};
   }
 
   // With scales, `sums` holds one block's products at a time.
-  Floats scaled[kScaled ? Height : 1][Width] = {};
+  Floats scaled[kScaled ? TileRows : 1][Width] = {};
   const Index depth = kLayouts[static_cast<int>(task.format)].depth;
 
   const float* operands = reinterpret_cast<const float*>(tile.rows);
@@ -51,14 +52,14 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
       HEADRACE_UNROLL
       for (int v = 0; v < Width; ++v) weights[v] = Weights::step(kScaled ? halves[v] : panels[v] + at, i);
       HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
+      for (int row = 0; row < TileRows; ++row) {
         const Floats operand = splat(operands[row * kFloatSteps + i]);
         HEADRACE_UNROLL
         for (int v = 0; v < Width; ++v) add_product<Weights>(operand, weights[v], sums[row][v]);
       }
     }
     step += kUnroll;
-    operands += kUnroll + (step % kFloatSteps == 0 ? (Height - 1) * kFloatSteps : 0);
+    operands += kUnroll + (step % kFloatSteps == 0 ? (TileRows - 1) * kFloatSteps : 0);
     if constexpr (kScaled) {
       if (step & (depth - 1)) continue;
       asm volatile("" : : "r"(scaled) : "memory");  // the tile needs the registers
@@ -66,7 +67,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
       for (int v = 0; v < Width; ++v) {
         const Floats scale = Weights::scale(panels[v] + at + kBytes);
         HEADRACE_UNROLL
-        for (int row = 0; row < Height; ++row) {
+        for (int row = 0; row < TileRows; ++row) {
           scaled[row][v] = multiply_add(sums[row][v], scale, scaled[row][v]);
           sums[row][v] = Floats{};
         }
@@ -76,36 +77,37 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
     }
   }
 
-  float stored[Height * kStride];
+  float stored[TileRows * kStride];
   HEADRACE_UNROLL
-  for (int row = 0; row < Height; ++row) {
+  for (int row = 0; row < TileRows; ++row) {
     HEADRACE_UNROLL
     for (int v = 0; v < kStride / kLanes; ++v) {
       store(stored + row * kStride + v * kLanes, kScaled ? scaled[row][v % Width] : sums[row][v % Width]);
     }
   }
   for (int v = 0; v < Width; v += 2) {
-    epilogue(task, stored + v * kLanes, kStride, tile.first_row, Height, tile.panel + v / 2 * distance);
+    epilogue(task, stored + v * kLanes, kStride, tile.first_row, TileRows, tile.panel + v / 2 * distance);
   }
 }
 
+// Chooses a width for each tile. The loop's body returns the number of panels that it covered in each strip.
 template <class Weights>
 void multiply(const MatmulTask& task) {
-  for_each_matmul_tile<kTileRows>(task, [&]<int Height>(Constant<Height>, const MatmulTile& tile) -> Index {
+  for_each_matmul_tile<kFloatTileRows>(task, [&]<int TileRows>(Constant<TileRows>, const MatmulTile& tile) -> Index {
     // Narrow vectors need more independent sums to keep up with memory. For four long streams, the hardware prefetcher
     // does better than software prefetches.
-    if constexpr (Height <= 2 && kLanes < kMaxLanes) {
+    if constexpr (TileRows <= 2 && kLanes < kMaxLanes) {
       if (const Index half = (task.end_panel - tile.panel) / 2) {
         for (MatmulTile next = tile; next.panel < tile.panel + half; ++next.panel)
-          multiply_tile<Weights, Height, 4>(task, next, half);
+          multiply_tile<Weights, TileRows, 4>(task, next, half);
         return 2 * half;
       }
     }
     // A LoRA adapter's rank often fits in one panel.
     if constexpr (kLanes == kMaxLanes && !__is_same(Weights, Float32)) {
-      if (!has_panel(task.strips[1], tile.panel)) return multiply_tile<Weights, Height, 1>(task, tile), 1;
+      if (!has_panel(task.strips[1], tile.panel)) return multiply_tile<Weights, TileRows, 1>(task, tile), 1;
     }
-    return multiply_tile<Weights, Height, 2>(task, tile), 1;
+    return multiply_tile<Weights, TileRows, 2>(task, tile), 1;
   });
 }
 

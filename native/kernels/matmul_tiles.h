@@ -11,7 +11,7 @@ namespace headrace::HEADRACE_ISA {
 struct MatmulTile {
   const std::byte* rows;
   Index first_row, panel;
-  Index prefetch_offset;  // from each panel's start to the first weights to prefetch
+  Index prefetch_offset;  // the distance from a panel's start to the first weights to prefetch
   Index prefetch_rate;    // the bytes to prefetch for each cache line that the tile reads
 };
 
@@ -43,7 +43,7 @@ HEADRACE_INLINE void prefetch_weights(const std::byte* const (&panels)[Width], I
   prefetch_offset = end;
 }
 
-// Output rows are too far apart for the hardware prefetcher.
+// Prefetches the places that a tile will write. Output rows are too far apart for the hardware prefetcher.
 HEADRACE_INLINE void prefetch_outputs(const MatmulTask& task, Index first_row, Index rows, Index panel) {
   for (int strip = 0; strip < (task.activation == GatedActivation::kNone ? 2 : 1); ++strip) {
     const float* to = task.output.data + first_row * task.output.stride + task.strips[strip].column + panel * kLanes;
@@ -51,7 +51,7 @@ HEADRACE_INLINE void prefetch_outputs(const MatmulTask& task, Index first_row, I
   }
 }
 
-// So are the rows' LoRA terms, which an earlier loop wrote, often on another core.
+// Prefetches a tile's LoRA terms. They too are far apart, and an earlier loop often wrote them on another core.
 HEADRACE_INLINE void prefetch_lora_terms(const MatmulTask& task, Index first_row, Index rows, Index panel) {
   for (Index row = first_row; row < first_row + rows; ++row) {
     if (!task.lora_terms[row]) continue;
@@ -59,7 +59,7 @@ HEADRACE_INLINE void prefetch_lora_terms(const MatmulTask& task, Index first_row
   }
 }
 
-// Calls `body(Constant<height>, tile)` for each tile. `body` returns the number of panels that it multiplied.
+// Calls `body(Constant<tile_rows>, tile)` for each tile. `body` returns the number of panels that it multiplied.
 //
 // With one tile of rows, each weight is used once, so the loop is memory-bound and prefetches only a little ahead.
 // Several tiles reuse panels that stay in cache, and share the prefetching of the next task's panels evenly.
@@ -71,12 +71,13 @@ HEADRACE_INLINE void for_each_matmul_tile(const MatmulTask& task, Body body) {
   const Index share = ceil_div(task.panel_bytes, tiles), prefetch_rate = ceil_div(kCacheLine, tiles);
   Index prefetched = task.end_panel * task.panel_bytes;
   for (Index tile_index = task.first_tile; tile_index < task.end_tile; ++tile_index) {
-    const Index row = input.rows * tile_index / input.tiles, height = input.rows * (tile_index + 1) / input.tiles - row;
-    with_constant<MaxRows>(height, [&](auto constant) {
+    const Index row = input.rows * tile_index / input.tiles,
+                tile_rows = input.rows * (tile_index + 1) / input.tiles - row;
+    with_constant<MaxRows>(tile_rows, [&](auto constant) {
       for (Index panel = task.first_panel; panel < task.end_panel; prefetched += share) {
         const Index prefetch_offset = tiles == 1 ? kStreamAhead : prefetched - panel * task.panel_bytes;
-        if (tiles > 1) prefetch_outputs(task, row, height, panel);
-        if (task.lora_terms) prefetch_lora_terms(task, row, height, panel);
+        if (tiles > 1) prefetch_outputs(task, row, tile_rows, panel);
+        if (task.lora_terms) prefetch_lora_terms(task, row, tile_rows, panel);
         panel +=
             body(constant, MatmulTile{input.data + row * input.row_bytes, row, panel, prefetch_offset, prefetch_rate});
       }

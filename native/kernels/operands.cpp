@@ -22,8 +22,9 @@ HEADRACE_INLINE void for_each_row(const PrepareTask& task, Index start, Body bod
   }
 }
 
-// Sets the scale that brings each row's block within `Largest`, and writes its inverse. This is a separate loop over
-// the rows, because within one row each step depends on the previous one.
+// Sets each row's scale so that the row's block fits within +-`Largest`, and writes the scale's inverse. The scales
+// have their own loop over the rows because each step within a row waits for the previous one, whereas different rows
+// can overlap.
 template <int Largest, class Block>
 HEADRACE_INLINE void find_scales(const PrepareTask& task, Index start, Block* blocks, float* inverses) {
   for_each_row(task, start, [&](const Values& values, Index row) {

@@ -10,16 +10,18 @@ constexpr float kMaxHalf = 65504;
 // Stores the nearest float16, and returns its value.
 float round_to_half(float value, Half* to) {
   Half halves[kLanes];
-  store_halves(halves, min(splat(kMaxHalf), max(splat(-kMaxHalf), splat(value))));
+  store_fp16(halves, min(splat(kMaxHalf), max(splat(-kMaxHalf), splat(value))));
   *to = halves[0];
-  return load_halves(halves)[0];
+  return load_fp16(halves)[0];
 }
 
 float inverse_of(float scale) { return scale == 0 ? 0 : 1 / scale; }
 
-// Returns the scale that fits a block best. The weight furthest from zero maps to about the lowest code, which has no
-// positive counterpart. Each lane tries a different shift of that point, with the least-squares scale for the resulting
-// codes, and the smallest error wins.
+// Returns the scale that gives a block the smallest squared error.
+//
+// `extreme` is the weight furthest from zero. It should map to about the lowest integer, since the negative range is
+// one longer than the positive. Each lane tries mapping it to a slightly different point, rounds all the weights, and
+// computes the least-squares scale for those integers. The lane with the smallest error wins.
 float search_scale(const float* weights, Index count, float extreme, float zero) {
   constexpr float kShifts[kMaxLanes] = {0,    -1,  -.8f, -.65f, -.5f, -.4f, -.3f, -.2f,
                                         -.1f, .1f, .2f,  .3f,   .4f,  .5f,  .7f,  .9f};
@@ -49,7 +51,7 @@ void widen(Format format, const std::byte* values, Index count, float* output) {
     Half halves[kLanes];
     __builtin_memcpy(halves, values + i * sizeof(Half), sizeof halves);
     const Bits bits = __builtin_convertvector(__builtin_bit_cast(Halves, halves), Bits);
-    store(output + i, format == Format::kFloat16 ? load_halves(halves) : Floats(bits << 16));
+    store(output + i, format == Format::kFloat16 ? load_fp16(halves) : Floats(bits << 16));
   }
 }
 
@@ -107,7 +109,7 @@ void unpack_row(Format format, const std::byte* panel, Index lane, Index count, 
         const float scale = Weights::scale(panel, step * Weights::kScales / kIntegerSteps)[lane];
         const std::int32_t codes = Weights::codes(panel, step)[lane];
         for (int i = 0; i < 4; ++i)
-          *output++ = static_cast<float>((codes >> 8 * i & 0xFF) - Weights::kZero) * scale + offset;
+          *output++ = static_cast<float>((codes >> 8 * i & 0xFF) - Weights::kZeroPoint) * scale + offset;
       }
     }
   });

@@ -5,6 +5,7 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
+// Applies RoPE in the NeoX layout, which pairs element i with element i + pairs. Any later elements are copied.
 void rotate(const RopeTask& task, const float* head, Index size, float* output) {
   const Index pairs = task.pairs;
   for (Index i = 0; i < pairs; i += kLanes) {
@@ -60,6 +61,7 @@ float store_key(const RopeTask& task, Index page, const float* key, Index first,
   return scale;
 }
 
+// Returns the scales to store. A non-finite key or value is marked by a NaN key scale, as `PageScales` requires.
 SlotScales checked_scales(float key_scale, float value_scale) {
   return key_scale + value_scale < kInfinity ? SlotScales{key_scale, value_scale} : SlotScales{__builtin_nanf(""), 0};
 }

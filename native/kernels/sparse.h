@@ -15,14 +15,14 @@ constexpr Index kIndexHeadMultiple = 4 * kMaxLanes;
 // Scores a range of index keys against one token's index heads.
 struct IndexTask {
   const float* queries;
-  const float* weights;  // one for each head
+  const float* weights;  // the weight of each index head
   Index heads, size;
   const std::byte* slots;  // the slots of page 0
   Index slot_bytes, page_stride;
   const Index* pages;
-  Index first, end;  // positions
-  float* scores;     // by position
-  float* scratch;    // floats: (size / 2 + 1) * round_up(heads, kIndexHeadMultiple) + size + kPadding
+  Index first, end;  // the range of positions to score
+  float* scores;     // the output, indexed by position
+  float* scratch;    // room for (size / 2 + 1) * round_up(heads, kIndexHeadMultiple) + size + kPadding floats
 };
 
 }  // namespace headrace

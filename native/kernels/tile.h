@@ -1,4 +1,4 @@
-// Divides rows into tiles, and turns a tile's height into a compile-time constant.
+// Divides rows into tiles, and turns a tile's number of rows into a compile-time constant.
 #pragma once
 
 #include "kernels/vector.h"

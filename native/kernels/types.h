@@ -15,6 +15,7 @@ constexpr Index kMaxLanes = 16;
 // padding holds garbage, which only ever flows into other padding.
 constexpr Index kPadding = 2 * kMaxLanes;
 
+// A view of a row-major matrix, whose rows are `stride` floats apart.
 struct Rows {
   float* data;
   Index stride;

@@ -1,4 +1,21 @@
-// Vector arithmetic over the few primitives that each header in isa/ defines.
+// Vector arithmetic, built on the few primitives that differ between instruction sets.
+//
+// The kernels are compiled once for each instruction set, with its header from isa/. Each such header defines:
+//   Floats, Ints      Vectors of `kLanes` 32-bit elements.
+//   kRegisters        The number of vector registers.
+//   kFloatTileRows    The most activation rows that a matmul with floating-point weights multiplies at once. It is
+//                     limited by the registers that hold the rows' sums.
+//   kIntegerTileRows  The same limit for integer weights.
+//   splat             Copies a float to every lane.
+//   multiply_add      Returns a * b + c.
+//   any_at_least      Returns whether a >= b in any lane.
+//   load_fp16         Loads `kLanes` float16 values as floats. `store_fp16` is the reverse.
+//   store_low_bytes   Stores the lowest byte of each lane.
+//   look_up           Replaces each byte, which must be below 16, with that entry of a table.
+//   ByteDot           Accumulates integer dot products. In each lane, `add` multiplies four unsigned quantized weights,
+//                     minus `kZeroPoint`, by four int8 activations, and adds the products to `sums`. The sums may have
+//                     a private format (AVX2 keeps 4-bit products in 16 bits), so begin with `init_sums(start)`.
+//                     `finish_sums(sums, start)` then returns `start` plus all the products, as int32.
 #pragma once
 
 #include HEADRACE_ISA_HEADER
@@ -29,6 +46,7 @@ inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats load(const void* from) { return static_cast<const Unaligned*>(from)->values; }
 inline void store(float* to, Floats values) { reinterpret_cast<Unaligned*>(to)->values = values; }
 
+// Stores only the first `count` lanes.
 inline void store_first(Index count, float* to, Floats values) {
   if (count >= kLanes) return store(to, values);
   for (Index lane = 0; lane < count; ++lane) to[lane] = values[lane];
@@ -42,6 +60,7 @@ inline Floats load_first(Index count, const float* from) {
   return values;
 }
 
+// Keeps the first `count` lanes, and sets the others to `otherwise`.
 inline Floats keep_first(Index count, Floats values, float otherwise) {
   static constexpr float kLaneNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load(kLaneNumbers) < splat(static_cast<float>(count)) ? values : splat(otherwise);
@@ -73,8 +92,11 @@ inline float max_of(Floats values) {
   return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// 2^x for x up to 127, to about two units in the last place. Exactly 1 at 0, and exactly 0 from -127 down.
-// Each step is applied to all the vectors, because one alone is a latency-bound dependency chain.
+// Replaces each x, which must be at most 127, with 2^x. The error is about two units in the last place, and the result
+// is exactly 1 at 0 and exactly 0 from -127 down.
+//
+// The integer part of x becomes the result's exponent, and a polynomial approximates 2 to the power of the rest. Each
+// step is applied to all the vectors in turn, so that their latencies overlap.
 template <int Count>
 HEADRACE_INLINE void exp2_each(Floats (&x)[Count]) {
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.

@@ -6,7 +6,9 @@
 namespace headrace {
 namespace {
 
-constexpr Index kMaxQueries = 32, kMaxLatentRows = 128, kMaxBlocks = 8;  // in one task
+// One task handles at most this many queries, rows of latent heads, and key blocks under split-KV.
+constexpr Index kMaxQueries = 32, kMaxLatentRows = 128, kMaxBlocks = 8;
+// The keys are not split if the blocks' states would need more floats than this.
 constexpr Index kMaxStateFloats = 4 << 20;
 
 // For bidirectional attention, returns the step's queries, each moved to the last position that it attends to. The
@@ -154,12 +156,14 @@ void Attention::check(const Workspace& workspace) const {
   require_shape(workspace, *output, queries->row_kind(), heads.query * value_size(heads));
 }
 
+// Normally each task computes a few queries of one KV head over all their keys. With split-KV, a first parallel loop
+// computes a state for each block of keys, and a second one merges those states.
 void Attention::run(const Workspace& workspace, const Step& step) const {
   const KvPool& kv = workspace.pools[layer.group];
   const HeadShape heads = kv.heads();
-  const std::vector<Query> moved =
-      lookahead_block > 1 ? bidirectional_queries(step, queries->row_kind(), layer.group, lookahead_block)
-                          : std::vector<Query>();
+  const std::vector<Query> moved = lookahead_block > 1
+                                       ? bidirectional_queries(step, queries->row_kind(), layer.group, lookahead_block)
+                                       : std::vector<Query>();
   const std::span<const Query> all_queries =
       lookahead_block > 1 ? moved : step.queries(queries->row_kind(), layer.group);
   const Index count = std::ssize(all_queries), group_size = heads.query / heads.kv;

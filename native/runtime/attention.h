@@ -20,7 +20,7 @@ struct KvLayer {
 
 // Computes RoPE's cosines and sines for each token's position, once for all layers.
 struct RopeCosSin {
-  VectorRef frequencies;  // one for each pair; longrope's long frequencies follow its short ones
+  VectorRef frequencies;  // the frequency of each pair; with longrope, the short ones and then the long ones
   float scale;
   std::vector<Index> axes;  // the M-RoPE axis of each pair, or empty
   BufferRef output;
@@ -32,24 +32,27 @@ struct RopeCosSin {
 // Applies the norms and RoPE, stores the keys and values, and outputs the queries.
 struct RopeStore {
   BufferRef input;  // queries, and then keys and values
-  BufferRef key;    // only for latent heads, whose input holds only queries; otherwise null
+  BufferRef key;    // the key of a latent head, whose `input` holds only queries; otherwise null
   BufferRef cos_sin;
   KvLayer layer;
   NormWeights query_norm, key_norm;
-  bool queries_only;  // for a layer that reads the KV of `layer`: the input holds only queries, and nothing is stored
+  // This is set for a layer that reads another layer's KV. The input then holds only queries, and nothing is stored.
+  bool queries_only;
   BufferRef output;
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 };
 
+// Paged attention over the KV that a `RopeStore` has written.
 struct Attention {
   BufferRef queries;
   KvLayer layer;
   float scale;
-  float cap;              // 0 for no soft cap
-  VectorRef sinks;        // or null
-  Index lookahead_block;  // a token attends up to the next multiple of this in its sequence; 1 is causal
+  float cap;        // the soft cap on scores, or 0 for none
+  VectorRef sinks;  // the attention sink of each query head, or null
+  // A token attends to all positions before the next multiple of this number, so 1 gives causal attention.
+  Index lookahead_block;
   BufferRef output;
 
   void check(const Workspace&) const;

@@ -7,14 +7,16 @@
 
 namespace headrace {
 
-// A traced forward pass with its KV pools. Passes that share a workspace run one at a time.
+// The list of operations that Python recorded by tracing a model, with the workspace that they run in. Passes that
+// share a workspace must run one at a time, so callers hold its `step_mutex`.
 class ForwardPass {
  public:
   ForwardPass(WorkspaceRef workspace, std::vector<Operation> body);
 
   const Workspace& workspace() const { return *workspace_; }
 
-  // If an index is out of range, both throw before they change anything.
+  // `make_step` validates a batch, and `run` runs every operation on the result. If a token id, position, batch slot or
+  // page number is out of range, they throw before they change anything.
   Step make_step(const Batch& batch) const {
     return Step(batch, workspace_->pools, workspace_->max_tokens, vocab_size_);
   }
@@ -29,12 +31,13 @@ class ForwardPass {
 // A forward pass, followed by the LM head and the sampler.
 class CompiledModel {
  public:
-  // `body` leaves the hidden states of the logits rows in `hidden`, and `head` and `bias` turn them into logits. `cap`
-  // is the logits' soft cap, or 0 for none.
+  // `body` leaves in `hidden` the hidden states of the positions that need logits, and `head` and `bias` turn them into
+  // logits. `cap` is the logits' soft cap, or 0 for none.
   CompiledModel(WorkspaceRef workspace, std::vector<Operation> body, BufferRef hidden, MatrixRef head, VectorRef bias,
                 float cap);
 
-  // If an index is out of range, throws before it changes anything.
+  // Runs one step, and returns a result for each request. If a token id, position, batch slot or page number is out of
+  // range, it throws before it changes anything.
   std::vector<SampledToken> run(const Batch& batch, const std::vector<LogitsRequest>& requests);
 
  private:
@@ -44,7 +47,8 @@ class CompiledModel {
   std::vector<Sampler> samplers_;  // one for each thread
 };
 
-// A forward pass that returns the rows of `result`: one for each token, or one for each logits row.
+// A forward pass that returns activations instead of tokens. It runs embedding models and the stages of a vision
+// encoder. `result` has a row for each token, or a row for each of the batch's `logits_indices`.
 class CompiledEmbedder {
  public:
   CompiledEmbedder(WorkspaceRef workspace, std::vector<Operation> body, BufferRef result);

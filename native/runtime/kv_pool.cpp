@@ -6,6 +6,7 @@
 namespace headrace {
 namespace {
 
+// Zeroes a copied page's slots from `first` on, so that the copy carries no stale KV.
 void clear_slots(Index first, HeadShape heads, Index element_bytes, PageScales& scales, std::uint8_t* data) {
   const Index size = heads.size;
   std::uint8_t* values = data + kPageTokens * size * element_bytes;
@@ -85,16 +86,16 @@ void KvPool::write(std::span<const std::int32_t> pages, std::span<const std::uin
 void KvPool::prefault(std::span<const Query> tokens, ThreadPool& pool) const {
   if (layers_ == 0) return;
   const Index slab_bytes = slab_size() * page_bytes();
-  std::vector<std::pair<Index, Index>> spans;  // byte ranges, each within one huge page
+  std::vector<std::pair<Index, Index>> ranges;  // byte ranges, each within one huge page
   for (const Query& token : tokens) {
     const Index slab = token.pages[token.position / kPageTokens] / slab_size();
     if (prefaulted_[slab]) continue;
     prefaulted_[slab] = true;
-    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = spans.back().second) {
-      spans.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
+    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = ranges.back().second) {
+      ranges.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
     }
   }
-  pool.run(std::ssize(spans), [&](Index task, int) { data_.prefault(spans[task].first, spans[task].second); });
+  pool.run(std::ssize(ranges), [&](Index task, int) { data_.prefault(ranges[task].first, ranges[task].second); });
 }
 
 Index KvPool::checked_size() const {

@@ -10,10 +10,12 @@
 
 namespace headrace {
 
-// Pages of keys and values, as [slab][layer][KV head][page of the slab]. kernels/attention.h describes a page.
+// One cache group's keys and values, laid out as [slab][layer][KV head][page of the slab]. kernels/attention.h
+// describes a page.
 //
-// Slabs keep the pages in use close together, so memory is touched only as the pool fills. Within a slab, one head's
-// pages are contiguous, so attention reads long runs.
+// A slab holds kSlabPages consecutive page numbers for all layers and heads. Slabs keep the pages in use close
+// together, so memory is touched only as the pool fills. Within a slab, one head's pages are contiguous, so attention
+// reads long runs.
 class KvPool {
  public:
   static constexpr Index kSlabPages = 16;
@@ -54,7 +56,7 @@ class KvPool {
   bool int8_;
   Index window_;
   Mapping scales_, data_;
-  mutable std::vector<bool> prefaulted_;  // for each slab
+  mutable std::vector<bool> prefaulted_;  // whether each slab has been faulted in
 };
 
 }  // namespace headrace

@@ -9,7 +9,7 @@ namespace {
 // With at least this many rows for each thread, threads divide the rows instead of the weights. Each must then read all
 // the weights, but activations stay in the cache of the core that produced them.
 constexpr Index kMinRowsPerThread = 96;
-constexpr Index kHeadTiles = 8;  // in one task
+constexpr Index kHeadTilesPerTask = 8;
 
 PrepareTask tile_of(const Tiles& tiles, Index tile, Operand operand, Rows input, Index width) {
   const Index first = tiles.rows * tile / tiles.tiles, count = tiles.rows * (tile + 1) / tiles.tiles - first;
@@ -109,7 +109,7 @@ void HeadLinear::run(const Workspace& workspace, const Step& step) const {
   const std::vector<PackedWeightRef>& heads = weight->parts();
   const MatmulConfig config = kernels.matmul_config(heads[0]->format());
   const Index rows = step.rows(input->row_kind()), width = weight->inputs();
-  const Index max_rows = kHeadTiles * config.tile_rows, runs = ceil_div(rows, max_rows);
+  const Index max_rows = kHeadTilesPerTask * config.tile_rows, runs = ceil_div(rows, max_rows);
   const Index row_bytes = operand_bytes(config.operand, width);
   std::byte* scratch = workspace.operands[static_cast<int>(config.operand)].reserve<std::byte>(
       workspace.device->pool.threads() * max_rows * row_bytes);

@@ -4,12 +4,13 @@
 
 namespace headrace {
 
+// A matmul, fused with its bias, LoRA terms, gated activation and residual.
 struct Linear {
   BufferRef input;
   MatrixRef weight;
   GatedActivation activation;
-  VectorRef bias;      // or null
-  BufferRef residual;  // or null; may be the output
+  VectorRef bias;      // the bias of each column, or null
+  BufferRef residual;  // the rows to add, or null; they may be the output
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -17,8 +18,8 @@ struct Linear {
 
   PrefetchHint prefetch_hint() const;
 
-  // For an output buffer with fewer rows than the input: `run_rows` reads `rows` rows from `first` on, and writes them
-  // from row 0.
+  // These two serve the LM head, whose output buffer has fewer rows than its input. `check_inputs` skips the check of
+  // that buffer. `run_rows` reads `rows` rows from `first` on, and writes their results from row 0.
   void check_inputs(const Workspace&) const;
   void run_rows(const Workspace&, const Step&, Index first, Index rows) const;
 };

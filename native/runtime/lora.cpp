@@ -5,10 +5,10 @@
 namespace headrace {
 namespace {
 
-constexpr Index kGroupsPerThread = 2;
+constexpr Index kBlocksPerThread = 2;
 
 // Rows that use one adapter and fit in one tile, as a range of the rows sorted by LoRA slot.
-struct Group {
+struct RowBlock {
   const LoraAdapter* adapter;
   Index first, count;
 };
@@ -25,16 +25,18 @@ void multiply(const Kernels& kernels, PrepareTask& source, const PackedWeight& w
   kernels.matmul(matmul_task(kernels, {source.output, source.count, 1, 0}, weight, column, output));
 }
 
-Index max_rank(std::span<const Group> groups) {
+Index max_rank(std::span<const RowBlock> blocks) {
   Index rank = 0;
-  for (const Group& group : groups) {
-    for (const auto& pair : *group.adapter) rank = std::max(rank, pair ? pair->up->inputs() : 0);
+  for (const RowBlock& block : blocks) {
+    for (const auto& pair : *block.adapter) rank = std::max(rank, pair ? pair->lora_b->inputs() : 0);
   }
   return rank;
 }
 
 }  // namespace
 
+// Sorts the rows by LoRA slot, and cuts them into blocks that share an adapter. A task then multiplies one block by
+// lora_A and the result by lora_B, for each part of the matrix.
 std::vector<const float*> lora_terms(const Workspace& workspace, const Matrix& weight, Rows input,
                                      std::span<const Index> slots) {
   const Kernels& kernels = workspace.device->kernels;
@@ -48,42 +50,42 @@ std::vector<const float*> lora_terms(const Workspace& workspace, const Matrix& w
   const Index tile_rows = kernels.matmul_config(Format::kFloat16).tile_rows, stride = padded_stride(weight.columns());
   float* const sums = workspace.intermediates.reserve<float>(std::ssize(order) * stride);
   std::vector<const float*> terms(slots.size());
-  std::vector<Group> groups;
+  std::vector<RowBlock> blocks;
   for (Index at = 0; at < std::ssize(order); ++at) {
     const LoraAdapter* adapter = weight.adapter(slots[order[at]]);
-    if (groups.empty() || groups.back().adapter != adapter || groups.back().count == tile_rows) {
-      groups.push_back({adapter, at, 0});
+    if (blocks.empty() || blocks.back().adapter != adapter || blocks.back().count == tile_rows) {
+      blocks.push_back({adapter, at, 0});
     }
-    ++groups.back().count;
+    ++blocks.back().count;
     terms[order[at]] = sums + at * stride;
   }
 
-  // One task computes all parts for a group, since they share their input, unless that would leave threads idle.
+  // One task computes all parts for a block, since they share their input, unless that would leave threads idle.
   const Index num_parts = std::ssize(weight.parts()), threads = workspace.device->pool.threads();
-  const Index tasks_per_group = std::ssize(groups) < kGroupsPerThread * threads ? num_parts : 1;
-  const Index hidden_stride = padded_stride(max_rank(groups));
+  const Index tasks_per_block = std::ssize(blocks) < kBlocksPerThread * threads ? num_parts : 1;
+  const Index hidden_stride = padded_stride(max_rank(blocks));
   const Index per_thread = tile_rows * (2 * hidden_stride + padded_stride(weight.inputs()));
   float* const scratch = workspace.lora.reserve<float>(threads * per_thread);
-  workspace.device->pool.run(std::ssize(groups) * tasks_per_group, [&](Index task, int thread) {
-    const auto [adapter, first, count] = groups[task / tasks_per_group];
+  workspace.device->pool.run(std::ssize(blocks) * tasks_per_block, [&](Index task, int thread) {
+    const auto [adapter, first, count] = blocks[task / tasks_per_block];
     const Rows output{sums + first * stride, stride}, hidden{scratch + thread * per_thread, hidden_stride};
     const auto operand_scratch = [&](Index n) {
       return reinterpret_cast<std::byte*>(hidden.data + n * tile_rows * hidden_stride);
     };
-    PrepareTask down_input{{}, count, 0, Operand::kFloat32, operand_scratch(2)};
-    for (Index i = 0; i < count; ++i) down_input.rows[i] = input.data + order[first + i] * input.stride;
+    PrepareTask a_input{{}, count, 0, Operand::kFloat32, operand_scratch(2)};
+    for (Index i = 0; i < count; ++i) a_input.rows[i] = input.data + order[first + i] * input.stride;
     for (Index part = 0, column = 0; part < num_parts; column += weight.parts()[part++]->outputs()) {
-      if (part % tasks_per_group != task % tasks_per_group) continue;
+      if (part % tasks_per_block != task % tasks_per_block) continue;
       const std::optional<LoraPair>& pair = (*adapter)[part];
       if (!pair) {
         for (Index i = 0; i < count; ++i)
           std::fill_n(output.data + i * stride + column, weight.parts()[part]->outputs(), 0);
         continue;
       }
-      multiply(kernels, down_input, *pair->down, 0, hidden);
-      PrepareTask up_input{{}, count, 0, Operand::kFloat32, operand_scratch(1)};
-      for (Index i = 0; i < count; ++i) up_input.rows[i] = hidden.data + i * hidden_stride;
-      multiply(kernels, up_input, *pair->up, column, output);
+      multiply(kernels, a_input, *pair->lora_a, 0, hidden);
+      PrepareTask b_input{{}, count, 0, Operand::kFloat32, operand_scratch(1)};
+      for (Index i = 0; i < count; ++i) b_input.rows[i] = hidden.data + i * hidden_stride;
+      multiply(kernels, b_input, *pair->lora_b, column, output);
     }
   });
   return terms;

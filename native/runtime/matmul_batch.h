@@ -52,10 +52,11 @@ class MatmulBatch {
   void run() const;
 
  private:
-  // One matmul, divided into tasks. Each task multiplies a group of panels by a block of tiles.
+  // One matmul, divided into tasks. Its tiles are divided evenly into `blocks` ranges, and each task multiplies one
+  // such range by `panels_per_task` panels.
   struct Entry {
     MatmulTask matmul;
-    Index blocks, group, first_task;
+    Index blocks, panels_per_task, first_task;
   };
 
   const Workspace& workspace_;

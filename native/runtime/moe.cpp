@@ -13,8 +13,8 @@ constexpr Index kChunkRows = 256;  // experts are added to a chunk until it has 
 
 // The step's routing, with its (token, expert) pairs sorted by expert.
 struct Dispatch {
-  std::vector<ExpertChoice> choices;  // [row][top_k]
-  std::vector<Index> sorted_indices;  // likewise: each pair's index after sorting
+  std::vector<ExpertChoice> choices;  // the chosen experts and their weights, as [row][top_k]
+  std::vector<Index> sorted_indices;  // the index of each choice after sorting, as [row][top_k]
   std::vector<Index> starts;          // each expert's first sorted index, and then the total
   std::vector<const float*> inputs;   // the input row of each sorted pair
 
@@ -65,7 +65,7 @@ void multiply(const Workspace& workspace, const ExpertChunk& chunk, std::span<co
   matmuls.run();
 }
 
-// Returns the experts' outputs.
+// Runs the MLP of each expert in the chunk on its rows, and returns the outputs in the same order.
 Rows run_chunk(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
                GatedActivation activation) {
   const Matrix& down = *chunk.experts[0]->down;

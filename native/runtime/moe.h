@@ -6,8 +6,8 @@
 namespace headrace {
 
 struct Expert {
-  MatrixRef up, down;
-  VectorRef up_bias, down_bias;  // or null
+  MatrixRef up, down;            // the fused gate and up projections, and the down projection
+  VectorRef up_bias, down_bias;  // the biases, each of which may be null
 };
 
 struct MoeWeights {
@@ -19,7 +19,7 @@ struct MoeWeights {
 struct FusedMoe {
   BufferRef input, logits;
   std::shared_ptr<const MoeWeights> weights;
-  BufferRef residual;  // or null; may be the output
+  BufferRef residual;  // the rows to add, or null; they may be the output
   BufferRef output;
 
   void check(const Workspace&) const;

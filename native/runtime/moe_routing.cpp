@@ -34,6 +34,8 @@ std::vector<Index> top_indices(std::span<const float> values, Index count) {
   return best;
 }
 
+// Applies DeepSeek's grouped routing. Groups are ranked by the sum of their two best scores, and the experts outside
+// the best `top_k_groups` groups get a score of -inf.
 void mask_groups(std::span<float> biased_scores, Index num_groups, Index top_k_groups) {
   const Index size = std::ssize(biased_scores) / num_groups;
   std::vector<float> sums(num_groups);

@@ -17,7 +17,7 @@ struct MoeRouting {
   MoeScoring scoring;
   bool renormalize;
   float scale;
-  VectorRef bias;  // or null
+  VectorRef bias;  // a bias on the scores that affects only which experts are chosen, or null
   Index num_groups, top_k_groups;
 
   void check(Index experts) const;

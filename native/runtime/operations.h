@@ -24,6 +24,7 @@ struct Embed {
 
 enum class TokenProperty { kPosition, kType };
 
+// Adds to each token the row of `table` that its position or its token type selects.
 struct AddEmbedding {
   BufferRef input;
   MatrixRef table;
@@ -38,7 +39,7 @@ struct AddEmbedding {
 struct RmsNorm {
   BufferRef input;
   NormWeights norm;
-  BufferRef residual;  // or null; may be the output
+  BufferRef residual;  // the rows to add, or null; they may be the output
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -94,13 +95,14 @@ struct MeanRows {
 struct AllReduce {
   BufferRef input;
   std::function<void(std::span<float>)> reduce;
-  BufferRef residual;  // or null
+  BufferRef residual;  // the rows to add, or null
   BufferRef output;    // may be the input or the residual
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 };
 
+// `ForwardPass` calls each operation through `std::visit`. A new one must be listed here, and bound in binding/.
 using Operation =
     std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, FusedMoe, RopeCosSin,
                  RopeStore, Attention, SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention>;

@@ -12,7 +12,7 @@ namespace headrace {
 struct PrefetchHint {
   struct Strips {
     std::uintptr_t first, second;  // the two strips are read side by side
-    Index bytes;                   // of each
+    Index bytes;                   // the size of each strip
   };
 
   static constexpr int kMaxStrips = 3;
@@ -48,7 +48,8 @@ class Prefetcher {
 
  private:
   static constexpr Index kLine = 64, kBytesPerCall = 6 * kLine;
-  static constexpr Index kMaxBytes = 128 << 10;  // of each strip; both stay in the level 2 cache
+  // A thread prefetches at most this much of each strip, so that both stay in the level 2 cache.
+  static constexpr Index kMaxBytes = 128 << 10;
 
   int thread_, threads_;
   PrefetchHint hint_;

@@ -22,6 +22,7 @@ std::uint64_t splitmix64(std::uint64_t z) {
   return z ^ z >> 31;
 }
 
+// Returns a number in [0, 1) that depends only on the seed, the sample index and the position, and not on the batch.
 double uniform(const SamplingParams& sampling, Index position) {
   const std::uint64_t bits = splitmix64(splitmix64(splitmix64(sampling.seed) ^ sampling.sample_index) ^ position);
   return static_cast<double>(bits >> 11) * 0x1p-53;
@@ -90,6 +91,8 @@ bool Sampler::process_logits(float* logits, const SamplingParams& sampling) cons
   return !sampling.history.empty() || !sampling.logit_bias.empty() || !sampling.banned.empty() || sampling.allowed;
 }
 
+// Applies top-k, top-p and min-p, and samples from the remaining tokens by their cumulative weight, in the order of
+// their ids. The likeliest token has a weight of 1, so min-p is simply a floor on the weights.
 Index Sampler::sample_token(const Distribution& row, const SamplingParams& sampling, double uniform) {
   if (sampling.top_k == 0 || sampling.top_k >= vocab_size_) {
     const double floor = sampling.top_p < 1 ? trim_to_nucleus(row, sampling.top_p) : kMinFloat;
@@ -115,7 +118,7 @@ Index Sampler::sample_token(const Distribution& row, const SamplingParams& sampl
 // Samples among the tokens whose weight is at least `floor`: first a run of tokens, and then one token of that run.
 Index Sampler::sample_above(float floor, double uniform) {
   constexpr Index kRun = 512;
-  masses_.assign(1, 0);  // cumulative: before each run, and after the last
+  masses_.assign(1, 0);  // the total weight before each run, and then after the last
   for (Index first = 0; first < vocab_size_; first += kRun) {
     masses_.push_back(masses_.back() +
                       kernels_.sum_at_least(&weights_[first], std::min(kRun, vocab_size_ - first), floor));

@@ -10,6 +10,7 @@
 
 namespace headrace {
 
+// This is returned in place of a token if a logit is NaN or +inf, or if no token is allowed.
 constexpr Index kNoToken = -2;
 
 using TokenValue = std::pair<Index, double>;
@@ -22,7 +23,7 @@ struct SamplingParams {
   double repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
   std::vector<TokenValue> logit_bias;
   std::vector<Index> history, banned;
-  std::optional<std::string> allowed;  // a bit for each token
+  std::optional<std::string> allowed;  // the grammar mask, with one bit for each token
 };
 
 struct LogprobOptions {
@@ -46,6 +47,9 @@ struct SampledToken {
 };
 
 // One thread's sampler, which keeps its working memory from row to row.
+//
+// It never sorts the vocabulary. Vectorized passes compute each token's weight, which is its unnormalized probability,
+// and find the few candidates that have to be ranked.
 class Sampler {
  public:
   Sampler(const Kernels& kernels, Index vocab_size) : kernels_(kernels), vocab_size_(vocab_size) {}
@@ -82,10 +86,10 @@ class Sampler {
 
   const Kernels& kernels_;
   Index vocab_size_;
-  std::vector<float> weights_;
+  std::vector<float> weights_;  // the weight of each token
   std::vector<double> masses_;
-  std::vector<Candidate> kept_;  // sorted by token id
-  std::vector<Candidate> ranking_;
+  std::vector<Candidate> kept_;     // the current candidates, in the order of their token ids
+  std::vector<Candidate> ranking_;  // a copy of `kept_` that may be reordered
 };
 
 }  // namespace headrace

@@ -9,9 +9,11 @@
 namespace headrace {
 namespace {
 
-constexpr Index kChunkBytes = 1 << 20;  // for each thread, so that gathered keys stay in its cache
+// A chunk's scratch takes about this many bytes for each thread, so that the gathered keys stay in cache.
+constexpr Index kChunkBytes = 1 << 20;
 constexpr Index kScoredKeysPerTask = 2048;
-constexpr Index kMinHeadsPerTask = 16;  // each task transposes all the keys to values again
+// Each task transposes all of a row's keys to values, so a task with fewer heads would mostly repeat that work.
+constexpr Index kMinHeadsPerTask = 16;
 
 const SparseKv& require_sparse(const Workspace& workspace, Index layer) {
   require(workspace.sparse != nullptr, "this operation needs the KV of a model with an indexer");
@@ -53,7 +55,9 @@ void fill_page(std::span<const std::byte* const> slots, Index size, std::byte* d
   }
 }
 
-// Runs `SparseAttention` on a chunk of rows at a time. All threads share each stage: score, select, gather and attend.
+// Runs `SparseAttention` on a chunk of rows at a time, in four stages that are each a parallel loop. `score` has the
+// indexer score every key of a row. `find_slots` selects the best top_k, and finds where they are stored. `gather`
+// copies those keys into temporary pages, and `attend` runs the ordinary attention kernel on them.
 class SparseAttentionRunner {
  public:
   SparseAttentionRunner(const SparseAttention& operation, const Workspace& workspace, std::vector<SparseToken> tokens)

@@ -69,6 +69,8 @@ SparseKv::LruEntry& SparseKv::lru_entry(Index layer, const SparseToken& token, I
   return *reinterpret_cast<LruEntry*>(lru_entries_.at(layer, token.device_pages, slot));
 }
 
+// Finds a buffered token's selected keys in two passes. The first pass records the keys that the buffer already holds.
+// The second copies the others from the host pool into the least recently used of the remaining slots.
 void SparseKv::fetch(Index layer, const SparseToken& token, std::span<const Index> positions,
                      const std::byte** slots) const {
   const auto now = static_cast<std::uint32_t>(2 * token.position + 1);

@@ -42,11 +42,11 @@ struct SparseToken {
   bool buffered;              // whether the device pages hold a buffer instead of the whole sequence
 };
 
-// Latent keys and index keys, under the same page numbers.
+// Holds each token's latent key and index key, in two pools that use the same page numbers.
 //
-// With a device pool (HiSparse), steps read latent keys only from it, and `latent` is the host pool. A prompt is stored
-// in its device pages in order. Once it has been copied to the host pool, the first `buffer` slots serve as an LRU
-// cache of that copy.
+// HiSparse adds a device pool. Steps then read latent keys only from the device pool, and `latent` is the host pool. A
+// prompt is first stored in its device pages in order. Once it has been copied to the host pool, the sequence's first
+// `buffer` device slots become an LRU cache of that copy. Such a sequence is called buffered.
 class SparseKv {
  public:
   SparseKv(Index layers, HeadShape heads, Indexer indexer, Index group, Index pages, Index device_group,
@@ -54,7 +54,8 @@ class SparseKv {
 
   const HeadShape heads;
   const Indexer indexer;
-  const Index group, device_group;  // the cache groups whose page tables address `latent` and `index`, and `device`
+  // The page tables of cache group `group` address `latent` and `index`, and those of `device_group` address `device`.
+  const Index group, device_group;
   const SlotPool latent, index, device;
 
   // Returns the slot for a new token's latent key. Call `write_back` after filling it.
@@ -69,8 +70,8 @@ class SparseKv {
   Index take_misses() const { return misses_.exchange(0); }
 
  private:
-  // The LRU record of a device slot. Every slot that a sequence has reached was last written for it, so none is
-  // cleared.
+  // The LRU record of a device slot. Records never need clearing, because a sequence overwrites a slot's record when it
+  // first reaches that slot.
   struct LruEntry {
     std::uint32_t last_used;  // 2 * the position of its last user, plus 1 if that token selected it
     std::uint32_t position;

@@ -12,8 +12,10 @@ constexpr Index kRotaryAxes = 3;
 
 // What one cache group needs in a step, beyond its page tables.
 struct GroupInput {
-  Index buffered = 0;                           // host-offloaded: the leading sequences that decode from a buffer
-  std::span<const std::int32_t> answer_starts;  // answer window: one for each sequence; otherwise empty
+  // In a host-offloaded group, this many sequences at the start of the batch decode from a buffer (see `SparseKv`).
+  Index buffered = 0;
+  // In an answer window group, these are the position at which each sequence's answer starts, and the window's size.
+  std::span<const std::int32_t> answer_starts;
   Index answer_window = 0;
 };
 
@@ -22,11 +24,11 @@ struct Batch {
   std::span<const std::int32_t> tokens, query_start_loc, start_positions, batch_slots;
   std::span<const std::int32_t> page_tables;  // [table_groups][table_slots][table_width]
   Index table_groups, table_slots, table_width;
-  std::vector<Index> logits_indices;               // indices into `tokens`
-  std::span<const std::int32_t> token_types;       // aligned with `tokens`, if the pass reads them
+  std::vector<Index> logits_indices;               // the indices in `tokens` of the positions that need logits
+  std::span<const std::int32_t> token_types;       // the type of each token, if the pass reads them
   std::span<const std::int32_t> lora_slots;        // a LoRA slot for each sequence, or empty if none has one
-  std::span<const std::int32_t> rotary_positions;  // [kRotaryAxes][tokens], or empty
-  std::span<const std::int32_t> long_rope;         // a flag for each token, or empty if none is set
+  std::span<const std::int32_t> rotary_positions;  // the M-RoPE positions as [kRotaryAxes][tokens], or empty
+  std::span<const std::int32_t> long_rope;         // whether each token uses longrope's long frequencies, or empty
   std::span<const std::int32_t> embedding_indices;
   std::span<const float> embedding_values;  // a row for each embedding index
   std::vector<GroupInput> group_inputs;     // one for each of `table_groups`
@@ -36,6 +38,9 @@ struct Batch {
 enum class RowKind { kTokens, kLogits };
 
 // A batch, validated and copied into the form that operations read. Only the input embeddings are borrowed.
+//
+// Operations trust a `Step`, so every index that a kernel will follow is checked when it is built. For each cache
+// group, it holds a `Query` for each token, which gives the token's position and the pages of its sequence.
 class Step {
  public:
   Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, Index vocab_size);
@@ -77,8 +82,9 @@ class Step {
   // The step's rows, with their pages in one group's KV pool.
   struct Group {
     std::vector<Index> page_offsets;
+    // `tokens` is indexed by row. The other two are in the order that `queries()` returns.
     std::vector<Query> tokens, token_queries, logits_queries;
-    Index buffered;
+    Index buffered;  // the number of buffered sequences, each of which has one row
     bool has_gaps;
   };
 

@@ -9,7 +9,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kMaxThreads = 4096;
-// About 10 microseconds, which outlasts most gaps between two loops. A loop that starts during a yield starts late.
+// A spinning thread yields after this many pauses, which take about 10 microseconds. That outlasts most gaps between
+// two loops, which matters because a loop that begins during a yield starts late.
 constexpr int kPausesPerYield = 512;
 // How long a thread spins before it sleeps: longer than the gap between two steps. In a virtual machine a sleeping core
 // is handed to another guest, and getting it back can take milliseconds.
@@ -109,6 +110,7 @@ void ThreadPool::run_tasks(int thread, Prefetcher& prefetcher) {
   for (int i = 0; i < threads(); ++i) {
     std::atomic<Range>& share = shares_[(thread + i) % threads()].range;
     for (Range range = share; range.begin < range.end;) {
+      // The first share (i == 0) is the thread's own, and it takes tasks from the front. It steals from the back.
       const Range rest = i == 0 ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
       if (!share.compare_exchange_weak(range, rest)) continue;
       execute(i == 0 ? range.begin : rest.end, thread);

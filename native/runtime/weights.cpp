@@ -43,10 +43,11 @@ void Matrix::set_adapter(Index slot, LoraAdapter adapter) {
   bool empty = true;
   for (std::size_t i = 0; i < adapter.size(); ++i) {
     if (!adapter[i]) continue;
-    const PackedWeight &down = *adapter[i]->down, &up = *adapter[i]->up;
-    require(down.inputs() == inputs() && down.outputs() == up.inputs() && up.outputs() == parts_[i]->outputs(),
-            "an adapter's shape does not match the part");
-    require(std::max(down.format(), up.format()) <= Format::kFloat32, "an adapter cannot be quantized");
+    const PackedWeight &lora_a = *adapter[i]->lora_a, &lora_b = *adapter[i]->lora_b;
+    require(
+        lora_a.inputs() == inputs() && lora_a.outputs() == lora_b.inputs() && lora_b.outputs() == parts_[i]->outputs(),
+        "an adapter's shape does not match the part");
+    require(std::max(lora_a.format(), lora_b.format()) <= Format::kFloat32, "an adapter cannot be quantized");
     empty = false;
   }
   adapters_.erase(slot);

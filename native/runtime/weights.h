@@ -9,6 +9,7 @@
 
 namespace headrace {
 
+// A float32 vector, such as a bias or a norm's weight, followed by the padding that kernels rely on.
 class Vector {
  public:
   explicit Vector(std::span<const float> values);
@@ -23,14 +24,16 @@ class Vector {
 
 using PackedWeightRef = std::shared_ptr<PackedWeight>;
 
-// Adds `up` times `down` times the input to one part's outputs. Neither factor is quantized.
+// The LoRA weights of one part of a matrix, which add lora_B @ lora_A @ input to its outputs. Neither is quantized.
 struct LoraPair {
-  PackedWeightRef down, up;
+  PackedWeightRef lora_a, lora_b;
 };
 
 using LoraAdapter = std::vector<std::optional<LoraPair>>;  // one for each part
 
-// Packed weights that share an input, stacked along their outputs. If `gated`, the parts are the gate and up weights.
+// A fused matrix, such as the QKV projection. Its parts are packed weights that share an input, stacked along their
+// outputs. If it is `gated`, the two parts are the gate and up projections, and the activation halves its `columns()`
+// to `outputs()`.
 class Matrix {
  public:
   Matrix(std::vector<PackedWeightRef> parts, bool gated);
@@ -42,7 +45,7 @@ class Matrix {
   bool gated() const { return gated_; }
   void read_row(Index row, float* output) const;
 
-  // Leaves the old weights in `other`, so that the caller chooses when they are freed.
+  // Replaces one part's weights. The old ones are left in `other`, so that the caller chooses when they are freed.
   void swap_part(Index index, PackedWeight& other);
 
   const LoraAdapter* adapter(Index slot) const;

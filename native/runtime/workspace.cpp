@@ -56,7 +56,8 @@ void require_packed(const Workspace& workspace, const Matrix& matrix, bool gated
 }
 
 Index task_size(const Workspace& workspace, Index work, Index min_size, Index max_size) {
-  constexpr Index kTasksPerThread = 4;  // at least, where the work allows: spare tasks even out the threads
+  // Each thread gets at least this many tasks if there is enough work, so that work stealing can even out the load.
+  constexpr Index kTasksPerThread = 4;
   const Index even_share = work / (kTasksPerThread * workspace.device->pool.threads());
   return static_cast<Index>(std::bit_floor<std::size_t>(std::max(min_size, std::min(even_share, max_size))));
 }

@@ -17,13 +17,17 @@ using BufferRef = std::shared_ptr<const Buffer>;
 using MatrixRef = std::shared_ptr<const Matrix>;
 using VectorRef = std::shared_ptr<const Vector>;
 
+// Everything that a forward pass runs on apart from its weights and activations: the device, the KV pools and the
+// scratch memory. Several passes can share one workspace, and `step_mutex` lets only one of them run at a time.
 struct Workspace {
   Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index max_tokens,
             std::shared_ptr<const SparseKv> sparse);
 
   std::shared_ptr<Device> device;
-  std::vector<KvPool> pools;               // one for each cache group
-  std::shared_ptr<const SparseKv> sparse;  // or null. The pools of its groups have no layers, and only number pages
+  std::vector<KvPool> pools;  // one for each cache group
+  // This is null unless the model has sparse attention. It holds the KV of its cache groups itself, so their entries in
+  // `pools` have no layers, and serve only to check page numbers.
+  std::shared_ptr<const SparseKv> sparse;
   Index max_tokens;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], intermediates, lora, states;
@@ -46,7 +50,8 @@ void require_shape(const Workspace& workspace, const Buffer& buffer, RowKind row
 void require_size(const VectorRef& vector, Index size);
 void require_packed(const Workspace& workspace, const Matrix& matrix, bool gated);
 
-// Returns the largest power of two, from `min_size` to `max_size`, that divides `work` into enough tasks.
+// Returns how many items of `work` one task should take: the largest power of two from `min_size` to `max_size` that
+// still gives each thread several tasks.
 Index task_size(const Workspace& workspace, Index work, Index min_size, Index max_size);
 
 // Calls `body(row, thread)` for each row. If the rows fit in one task, they run on the calling thread, with no barrier.

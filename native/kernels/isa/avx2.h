@@ -1,4 +1,4 @@
-// x86 with AVX2, FMA and F16C.
+// The primitives for x86 with AVX2, FMA and F16C. kernels/vector.h describes each one.
 #pragma once
 
 #include <immintrin.h>
@@ -6,14 +6,15 @@
 #include "kernels/kernels.h"
 
 #define HEADRACE_FEW_REGISTERS
-// Two products of 8-bit codes overflow `ByteDot`, and int16 activations are faster than any workaround.
+// With 8-bit weights, the sum of two products would overflow the 16 bits that `ByteDot` has for it. Such weights are
+// multiplied by int16 activations instead, which is faster than any workaround.
 #define HEADRACE_NO_8_BIT_DOTS
 
 namespace headrace::avx2 {
 
 constexpr Index kLanes = 8;
 constexpr int kRegisters = 16;
-constexpr int kTileRows = 6;
+constexpr int kFloatTileRows = 6;
 constexpr int kIntegerTileRows = 6;
 
 using Floats = float __attribute__((vector_size(32)));
@@ -23,11 +24,11 @@ inline Floats splat(float value) { return _mm256_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any_at_least(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)) != 0; }
 
-inline Floats load_halves(const Half* from) {
+inline Floats load_fp16(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-inline void store_halves(Half* to, Floats values) {
+inline void store_fp16(Half* to, Floats values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
@@ -36,25 +37,23 @@ inline void store_low_bytes(void* to, Ints values) {
   _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
 }
 
-// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
 }
 
-// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
-template <int CodeBits>
+template <int WeightBits>
 struct ByteDot {
-  static_assert(CodeBits < 8);
-  static constexpr int kZero = 0;
-  static constexpr bool kNarrow = CodeBits == 4;  // a whole block's products fit 16 bits
+  static_assert(WeightBits < 8);
+  static constexpr int kZeroPoint = 0;
+  static constexpr bool kNarrow = WeightBits == 4;  // a whole block's products fit 16 bits
 
   static Ints widen(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
-  static Ints begin(Ints start) { return kNarrow ? Ints{} : start; }
-  static Ints end(Ints sums, Ints start) { return kNarrow ? widen(__m256i(sums)) + start : sums; }
+  static Ints init_sums(Ints start) { return kNarrow ? Ints{} : start; }
+  static Ints finish_sums(Ints sums, Ints start) { return kNarrow ? widen(__m256i(sums)) + start : sums; }
 
-  static Ints add(Ints sums, Ints codes, Ints values) {
-    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(values));
+  static Ints add(Ints sums, Ints weights, Ints values) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(values));
     return kNarrow ? Ints(_mm256_add_epi16(__m256i(sums), pairs)) : sums + widen(pairs);
   }
 };

@@ -1,4 +1,5 @@
-// Any little-endian processor: the compiler's own vectors, with neither a fused multiply-add nor float16.
+// The primitives for any little-endian processor. They use the compiler's own vectors, and need neither a fused
+// multiply-add nor float16 instructions. kernels/vector.h describes each one.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -7,7 +8,7 @@ namespace headrace::portable {
 
 constexpr Index kLanes = 4;
 constexpr int kRegisters = 16;
-constexpr int kTileRows = 4;
+constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 2;
 
 using Floats = float __attribute__((vector_size(16)));
@@ -25,7 +26,7 @@ inline bool any_at_least(Floats a, Floats b) {
   return (found[0] | found[1] | found[2] | found[3]) != 0;
 }
 
-inline Floats load_halves(const Half* from) {
+inline Floats load_fp16(const Half* from) {
   const Ints halves = {from[0], from[1], from[2], from[3]};
   const Ints magnitude = halves & 0x7FFF;
   Ints bits = (magnitude << kExtraMantissaBits) + kExtraBias;
@@ -35,7 +36,7 @@ inline Floats load_halves(const Half* from) {
 }
 
 // Rounds to nearest even. The values must be NaN or within float16's range.
-inline void store_halves(Half* to, Floats values) {
+inline void store_fp16(Half* to, Floats values) {
   const Ints magnitude = Ints(values) & 0x7FFFFFFF;
   const Ints odd = (magnitude >> kExtraMantissaBits) & 1;
   Ints halves = (magnitude - kExtraBias + 0x0FFF + odd) >> kExtraMantissaBits;
@@ -50,7 +51,6 @@ inline void store_low_bytes(void* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<std::uint8_t*>(to)[lane] = values[lane] & 0xFF;
 }
 
-// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
   Bytes bytes = Bytes(nibbles);
@@ -58,18 +58,18 @@ inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   return Ints(bytes);
 }
 
-// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
-template <int CodeBits>
+template <int WeightBits>
 struct ByteDot {
-  static constexpr std::int16_t kZero = CodeBits == 8 ? 128 : 0;
+  static constexpr std::int16_t kZeroPoint = WeightBits == 8 ? 128 : 0;
 
-  static Ints begin(Ints start) { return start; }
-  static Ints end(Ints sums, Ints) { return sums; }
+  static Ints init_sums(Ints start) { return start; }
+  static Ints finish_sums(Ints sums, Ints) { return sums; }
 
-  static Ints add(Ints sums, Ints codes, Ints values) {
+  static Ints add(Ints sums, Ints weights, Ints values) {
     using Shorts = std::int16_t __attribute__((vector_size(16)));
-    const Shorts a = Shorts(codes), b = Shorts(values);
-    const Ints pairs = Ints(((a & 0xFF) - kZero) * (((b & 0xFF) ^ 0x80) - 0x80) + ((a >> 8 & 0xFF) - kZero) * (b >> 8));
+    const Shorts a = Shorts(weights), b = Shorts(values);
+    const Ints pairs =
+        Ints(((a & 0xFF) - kZeroPoint) * (((b & 0xFF) ^ 0x80) - 0x80) + ((a >> 8 & 0xFF) - kZeroPoint) * (b >> 8));
     return sums + (pairs >> 16) + (((pairs & 0xFFFF) ^ 0x8000) - 0x8000);
   }
 };
