@@ -80,7 +80,7 @@ class PackedWeight:
     def allocate_memory(self, device: Device, /) -> None: ...
 
 class LoraPair:
-    def __init__(self, down: PackedWeight, up: PackedWeight, /) -> None: ...
+    def __init__(self, lora_a: PackedWeight, lora_b: PackedWeight, /) -> None: ...
 
 class Matrix:
     def __init__(self, parts: Sequence[PackedWeight], gated: bool, /) -> None: ...
@@ -115,7 +115,7 @@ class Indexer:
     def __init__(self, heads: int, size: int, top_k: int, /) -> None: ...
 
 class SparseKv:
-    """The methods return views of the pools, each `[pages, layers, slots of a page, bytes]`."""
+    """The KV of sparse attention. A pool's view is `[pages, layers, slots of a page, bytes]`."""
 
     def __init__(
         self,

@@ -25,10 +25,12 @@ class CacheGroup(Struct, frozen=True):
     """Layers that keep their KV in the same way and have the same heads. See `core.cache_group`."""
 
     kind: CacheKind
-    layers: tuple[int, ...]  # the layers that store KV here, ascending
+    layers: tuple[int, ...]  # the layers that store their KV in this group, in ascending order
     heads: HeadShape
-    window: int = 0  # as in `PoolSpec`; with a sliding one, position `p` attends to positions above `p - window`
-    indexer: Indexer | None = None  # for sparse attention, in at most one latent group; excludes a diffusion block
+    # The window's size, as in `PoolSpec`. With a sliding window, position `p` attends to positions above `p - window`.
+    window: int = 0
+    # At most one latent group has an indexer, for sparse attention. It cannot be combined with a diffusion block.
+    indexer: Indexer | None = None
 
     @property
     def sliding_window(self) -> int:
@@ -39,8 +41,9 @@ class CacheGroup(Struct, frozen=True):
         return len(self.layers) * self.indexer.size * 2 if self.indexer else 0
 
     def bytes_per_token(self, int8: bool) -> int:
-        size, copies = self.heads.size, 1 if self.heads.latent else 2
-        return len(self.layers) * self.heads.kv * copies * (size + 4 if int8 else size * 2) + self.index_bytes_per_token
+        vectors = 1 if self.heads.latent else 2  # a key and a value, unless the key holds the value
+        vector_bytes = self.heads.size + 4 if int8 else self.heads.size * 2  # an int8 vector has a float32 scale
+        return len(self.layers) * self.heads.kv * vectors * vector_bytes + self.index_bytes_per_token
 
     def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
         return KvLayout(backend, dtype, len(self.layers), self.heads.kv, self.heads.size, head_bytes)
@@ -50,8 +53,12 @@ class KvShape(Struct, frozen=True):
     """The shape of a model's KV cache. A layer that reads another layer's KV is in no group."""
 
     groups: tuple[CacheGroup, ...]
-    int8: bool = False  # int8 with a float32 scale for each head's key and value; otherwise, and if latent, 16 bits
-    block: int = 1  # a token also attends ahead, to the next multiple of this in its sequence; excludes a window
+    # If this is set, each head's key and value are int8 with a float32 scale. Otherwise they take 16 bits an element,
+    # as latent heads always do.
+    int8: bool = False
+    # The block size of a diffusion model. A token also attends to later tokens, up to the next multiple of this in its
+    # sequence. It cannot be combined with a window.
+    block: int = 1
 
     @classmethod
     def uniform(cls, layers: int, heads: HeadShape, int8: bool = False) -> "KvShape":
@@ -92,7 +99,7 @@ class KvShape(Struct, frozen=True):
 class LogitsRequest(Struct, gc=False):
     """Asks for the logits at one of the batch's tokens, to sample the next token or get the logprob of a known one."""
 
-    index: int  # into `Batch.tokens`
+    index: int  # the token's index in `Batch.tokens`
     sampler_or_token: Sampler | int
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
@@ -101,7 +108,7 @@ class LogitsRequest(Struct, gc=False):
 class InputEmbeddings(Struct):
     """Embeddings that replace some tokens' rows of the embedding table. Those tokens' ids must still be valid."""
 
-    indexes: NDArray[np.int32]  # into `Batch.tokens`, ascending
+    indexes: NDArray[np.int32]  # the tokens' indexes in `Batch.tokens`, in ascending order
     values: NDArray[np.float32]  # [indexes, width], contiguous
 
 
@@ -111,7 +118,7 @@ class AnswerWindows(Struct):
     The KV slots in between may hold anything, and a page that lies entirely among them may be any page of the pool.
     """
 
-    window: int  # as in `PoolSpec`; it includes the token's own position
+    window: int  # the window's size, which includes the token's own position
     starts: NDArray[np.int32]  # for each sequence, the position at which its answer starts
 
 
@@ -131,20 +138,21 @@ class Batch(Struct):
     start_positions: NDArray[np.int32]  # the position of each sequence's first token in this step
     batch_slots: NDArray[np.int32]  # each sequence's row of `page_tables`
     page_tables: NDArray[np.int32]  # [cache groups, batch slots, pages]; the same array in every batch
-    logits_requests: list[LogitsRequest]  # by ascending index; from none to one for every token
+    logits_requests: list[LogitsRequest]  # at most one request for each token, in the order of the tokens
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the previous batch
-    token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; a `CompiledEmbedder` needs them
+    token_types: NDArray[np.int32] | None = None  # each token's type, which a `CompiledEmbedder` needs
     adapters: NDArray[np.int32] | None = None  # each sequence's LoRA slot, where 0 is none; None if all are 0
     input_embeddings: InputEmbeddings | None = None
     rotary_positions: NDArray[np.int32] | None = None  # M-RoPE positions, [3, tokens]; None means the KV positions
-    group_inputs: dict[int, GroupInput] = {}  # by cache group, for those that need more than page tables
+    group_inputs: dict[int, GroupInput] = {}  # the input of each cache group that needs more than page tables
     long_rope: NDArray[np.int32] | None = None  # for each token, 1 for longrope's long frequencies; None if all are 0
 
 
 class SamplerOutput(Struct):
     tokens: list[int]  # one for each logits request
-    logprobs: dict[int, TokenLogprob]  # by logits request, for those that asked for logprobs and got a token
-    group_outputs: Mapping[int, BufferMisses] = {}  # by cache group
+    # The logprobs of each logits request that asked for them and got a token, keyed by the request's index.
+    logprobs: dict[int, TokenLogprob]
+    group_outputs: Mapping[int, BufferMisses] = {}  # the output of each cache group that has one
 
 
 class PendingSamplerOutput(Protocol):
@@ -170,16 +178,19 @@ class CompiledModel(Protocol):
         With a host-offloaded group, neither its pages nor those of its host pool include index keys.
         """
 
-    def launch(self, batch: Batch) -> PendingSamplerOutput: ...
+    def launch(self, batch: Batch) -> PendingSamplerOutput:
+        """Starts one step. A CPU backend finishes it before returning, whereas a GPU backend only queues it."""
 
 
 class Backend(Protocol):
+    """Loads a model's weights through `ops`, and compiles the forward pass that is written against them."""
+
     @property
     def ops(self) -> LiveOps: ...
 
     @property
     def description(self) -> str:
-        """For the log and the info routes, such as "cpu (avx2, 2 threads)"."""
+        """A short description for the log and the info routes, such as "cpu (avx2, 2 threads)"."""
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         """Compiles a forward pass for batches of at most `limits.step_tokens` tokens."""

@@ -26,7 +26,8 @@ MoeWeights = NewType("MoeWeights", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
 HostMatrix = HostArray | Quantized
-WeightChange = Callable[[], None]  # prepared while steps run, and then called at most once, between two steps
+# A change is prepared while steps run. It is then called at most once, between two steps.
+WeightChange = Callable[[], None]
 # Sums a contiguous array over all ranks, in place. The array is NumPy float32 on a CPU, and a torch tensor on a GPU.
 AllReduceFn = Callable[[Any], None]
 # "silu" and "gelu_tanh" compute `f(gate) * up`. "clamped" first clamps `gate` from above and `up` on both sides to
@@ -51,10 +52,13 @@ class HeadShape(Struct, frozen=True):
 
 
 class Indexer(Struct, frozen=True):
-    """Selects the keys that a token attends to in sparse attention. It has its own query heads, and one key a token."""
+    """Selects the keys that a token attends to in sparse attention.
+
+    The indexer has its own query heads, and stores one index key for each token.
+    """
 
     heads: int
-    size: int  # even
+    size: int  # the size of an index head, which is even
     top_k: int  # how many keys each token selects
 
 
@@ -63,7 +67,7 @@ class IndexerInputs(Struct, frozen=True):
 
     queries: Tensor
     key: Tensor
-    weights: Tensor  # one for each head
+    weights: Tensor  # the weight of each index head
 
 
 class Norm(Struct, frozen=True):
@@ -83,15 +87,15 @@ class LayerNorm(Struct, frozen=True):
 class LoraWeights(Struct, frozen=True):
     """Adds `x @ down.T @ up.T * scale` to the outputs of one part of a matrix, before any activation."""
 
-    down: HostArray  # [rank, inputs]
-    up: HostArray  # [outputs, rank]
+    down: HostArray  # lora_A, as [rank, in_features]
+    up: HostArray  # lora_B, as [out_features, rank]
     scale: float
 
 
 class Expert(Struct, frozen=True):
     """One expert's MLP, `linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. LoRA does not apply."""
 
-    up: Matrix  # from `gated_matrix`
+    up: Matrix  # the fused gate and up projections, from `gated_matrix`
     down: Matrix
     up_bias: Vector | None = None
     down_bias: Vector | None = None
@@ -117,6 +121,13 @@ class MoeRouting(Struct, frozen=True):
 
 
 class Ops(Protocol):
+    """The operations that every backend provides.
+
+    The methods from `quantize` to `rotary` run at load time, and turn host arrays into handles. The others make up a
+    forward pass. The CPU backend calls a pass only once, to trace it, and a GPU replays captured calls. A pass must
+    therefore make the same calls for every batch.
+    """
+
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
         """Quantizes a matrix. `scheme` is one of `SCHEMES`, and its block size divides the number of inputs."""
 
@@ -193,7 +204,9 @@ class Ops(Protocol):
     def rope_queries(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
     ) -> Tensor:
-        """`rope_store` for a layer that stores no KV, and whose queries attend to that of the earlier `layer`."""
+        """Normalizes and rotates the queries of a layer that stores no KV, but reads that of the earlier
+        `layer`.
+        """
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm

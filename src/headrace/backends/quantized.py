@@ -1,4 +1,8 @@
-"""Block-quantized weights: small codes with a scale for each block of inputs. GGUF types are converted to these."""
+"""Block-quantized weights, to which GGUF types are also converted.
+
+A *code* is a quantized weight as it is stored: a small integer, or the bits of a small float. Each block of consecutive
+inputs has a scale, and in some schemes an offset, that turn its codes into weights.
+"""
 
 from typing import Final, Literal
 
@@ -12,8 +16,8 @@ from headrace.backends.dtypes import HostArray
 
 class Scheme(Struct, frozen=True):
     bits: int
-    block: int
-    offsets: bool
+    block: int  # the number of weights that share a scale, also known as the group size
+    offsets: bool  # whether each block has an offset, which makes the quantization asymmetric
     code: Literal["integer", "e4m3", "e2m1"] = "integer"
     a16: bool = False  # integer weights whose activations keep 16 bits (W4A16, W8A16) instead of being rounded to 8
 
@@ -77,16 +81,17 @@ class Quantized(Struct, frozen=True):
         offsets = None if self.offsets is None else self.offsets[rows]
         return Quantized(self.scheme, self.codes[rows], self.scales[rows], offsets, self.order)
 
-    def columns(self, span: range) -> "Quantized | None":
+    def columns(self, columns: range) -> "Quantized | None":
         """Returns a range of the columns, or None if the range would split a block or the columns are permuted."""
-        if self.order or span.start % INPUT_MULTIPLE or span.stop % INPUT_MULTIPLE:
+        if self.order or columns.start % INPUT_MULTIPLE or columns.stop % INPUT_MULTIPLE:
             return None
         scheme, scales = self.scheme, self.scales
-        if span.start % scheme.block or span.stop % scheme.block:
+        if columns.start % scheme.block or columns.stop % scheme.block:
+            # Only FP8's blocks of 128 can be split here. Each becomes four blocks of 32 with the same scale.
             scheme, scales = FP8_32, scales.repeat(FP8.block // FP8_32.block, axis=1)
-        blocks = slice(span.start // scheme.block, span.stop // scheme.block)
+        blocks = slice(columns.start // scheme.block, columns.stop // scheme.block)
         offsets = None if self.offsets is None else self.offsets[:, blocks]
-        return Quantized(scheme, self.codes[:, span.start : span.stop], scales[:, blocks], offsets)
+        return Quantized(scheme, self.codes[:, columns.start : columns.stop], scales[:, blocks], offsets)
 
 
 def input_permutation(order: bytes) -> NDArray[np.int32]:
@@ -100,6 +105,7 @@ def dequantize(values: HostArray | Quantized) -> HostArray:
         return values
     if values.order:
         return dequantize(replace(values, order=b"")).take(input_permutation(values.order).argsort(), axis=1)
+    # The codes become [outputs, blocks, weights of a block], and the scales [outputs, blocks, 1].
     blocks, scales = values.codes.reshape(*values.scales.shape, -1), values.scales[..., None]
     if values.scheme.code != "integer":
         return np.reshape(CODE_VALUES[values.scheme.code][blocks] * scales, values.shape)

@@ -38,11 +38,11 @@ class TokenMajorKvStore:
 class SparsePools(NamedTuple):
     """The cache groups that sparse attention uses, and the sizes of their pools."""
 
-    group: int
+    group: int  # the index of the group that has the indexer
     pages: int
     device_group: int | None  # the host-offloaded group, under HiSparse
     device_pages: int
-    buffer: int
+    buffer: int  # the device slots that a decoding request keeps under HiSparse
 
     @classmethod
     def of(cls, kv: KvShape, limits: Limits) -> "SparsePools | None":

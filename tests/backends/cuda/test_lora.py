@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from headrace.backends.cuda.batch_layout import AdapterLimits, _group_by_lora_slot
-from headrace.backends.cuda.kernels.lora import LoraGroups
+from headrace.backends.cuda.kernels.lora import LoraBlocks
 from headrace.backends.cuda.ops import CudaOps
 from headrace.backends.ops import LoraWeights
 from headrace.core.errors import HeadraceError
@@ -15,7 +15,7 @@ LIMITS = AdapterLimits(slots=12, max_rank=40)
 def added(matrix, before, x, slots):
     table = torch.from_numpy(_group_by_lora_slot(np.array(slots), len(slots), LIMITS)).to(x.device)
     out = before.clone()
-    matrix.add_adapters(out, x.clone(), LoraGroups(table, *LIMITS))
+    matrix.add_adapters(out, x.clone(), LoraBlocks(table, *LIMITS))
     return out.cpu()
 
 

@@ -31,7 +31,11 @@ from headrace.core.sampling import TokenLogprob
 
 
 class CpuBackend:
-    """Runs native kernels on `threads` threads, including the caller's. `instruction_set` defaults to the best one."""
+    """Runs native kernels on `threads` threads, including the caller's. `instruction_set` defaults to the best one.
+
+    Compiling calls the forward pass once, and `CpuOps` records each operation as a node. `prune_rows` and `lower` turn
+    the nodes into native operations over fixed buffers. A step is then a single call into C++.
+    """
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.threads = threads

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from headrace._native import _Operation
 
 Build: TypeAlias = Callable[..., "_Operation"]  # takes the buffers of the inputs, then that of the output
-FreeBuffers: TypeAlias = defaultdict[tuple[int, RowKind], list[Buffer]]  # by width and extent
+FreeBuffers: TypeAlias = defaultdict[tuple[int, RowKind], list[Buffer]]  # unused buffers, by width and row kind
 
 
 @dataclass(eq=False)
@@ -24,8 +24,8 @@ class Node:
     inputs: tuple[Node, ...]
     width: int
     row_kind: RowKind
-    row_wise: bool = False  # the operation has no side effects, and an output row depends only on the same input rows
-    in_place: bool = False  # the output may reuse the buffer of the last input
+    row_wise: bool = False  # whether each output row depends only on the same input row, with no side effects
+    in_place: bool = False  # whether the output may reuse the buffer of the last input
 
 
 def logits_rows_node(x: Node) -> Node:

@@ -40,6 +40,8 @@ _WHOLE_SEQUENCE: Final = 1 << 31  # a lookahead block longer than any sequence
 
 
 class CpuOps(CpuWeights):
+    """Records each operation as a `Node`, whose `build` makes the native operation once buffers are assigned."""
+
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
         values = cast(native.Vector, self.vector(frequencies.ravel()))
         return Rotary(RotaryParams(values, frequencies.shape[-1], scale, () if axes is None else tuple(axes.tolist())))

@@ -25,10 +25,12 @@ from headrace.backends.ops import (
 )
 from headrace.backends.quantized import FP8, FP8_32, MXFP4, SCHEMES, Quantized, Scheme
 
-_FLOAT_CODES: Final = {MXFP4: native.Format.mxfp4, FP8: native.Format.fp8, FP8_32: native.Format.fp8_by_32}
+_FLOAT_FORMATS: Final = {MXFP4: native.Format.mxfp4, FP8: native.Format.fp8, FP8_32: native.Format.fp8_by_32}
 
 
 class CpuWeights:
+    """The methods of the CPU backend's `Ops` that load and change weights. No forward pass calls them."""
+
     def __init__(self, device: native.Device, bfloat16_dots: bool) -> None:
         self._bfloat16_dots = bfloat16_dots
         self._device = device
@@ -108,14 +110,14 @@ class CpuWeights:
         )
 
     def _pack_lora(self, pair: LoraWeights, base: native.PackedWeight) -> native.LoraPair:
-        down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
+        lora_a, lora_b = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
         # If the base weight rounds its activations anyway, the adapter uses the faster bfloat16 arithmetic too.
         if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):
-            return native.LoraPair(self._pack(round_to_bfloat16(down)), self._pack(round_to_bfloat16(up)))
+            return native.LoraPair(self._pack(round_to_bfloat16(lora_a)), self._pack(round_to_bfloat16(lora_b)))
         # Scale both factors to the same magnitude, so that neither overflows or underflows float16.
-        shift = (np.frexp(np.abs(up).max())[1] - np.frexp(np.abs(down).max())[1]) // 2
-        down, up = np.ldexp(down, shift), np.ldexp(up, -shift)
-        return native.LoraPair(self._pack(down.astype(np.float16)), self._pack(up.astype(np.float16)))
+        shift = (np.frexp(np.abs(lora_b).max())[1] - np.frexp(np.abs(lora_a).max())[1]) // 2
+        lora_a, lora_b = np.ldexp(lora_a, shift), np.ldexp(lora_b, -shift)
+        return native.LoraPair(self._pack(lora_a.astype(np.float16)), self._pack(lora_b.astype(np.float16)))
 
 
 def _expert(expert: Expert) -> native.Expert:
@@ -134,6 +136,6 @@ def _float_format(values: HostArray) -> native.Format:
 
 
 def _quantized_format(scheme: Scheme) -> native.Format:
-    if scheme in _FLOAT_CODES:
-        return _FLOAT_CODES[scheme]
+    if scheme in _FLOAT_FORMATS:
+        return _FLOAT_FORMATS[scheme]
     return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_a16' if scheme.a16 else ''}"]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels.attention import MERGE_COLUMNS, SPLIT_COLUMNS, AttentionTile, padded_size
 from headrace.backends.ops import HeadShape
+from headrace.utils.integers import ceil_div
 
 Integers = NDArray[np.signedinteger]
 
@@ -16,14 +17,19 @@ _A100_SHARED_BYTES: Final = 163 << 10
 
 
 class AttentionPlan(NamedTuple):
+    """The work of one launch of the attention kernel. `kernels.attention` lists the columns of the two tables."""
+
     tile: AttentionTile
     splits: Integers
     merges: Integers
-    partials: int
+    partials: int  # the number of partial results to allocate
 
 
 class AttentionPlanner:
-    """Decode tokens get a narrow tile, which is memory-bound, and longer sequences get a wide one.
+    """Turns a batch's sequences into the tables of splits and merges that the attention kernels read.
+
+    Each sequence is cut into tiles of tokens. A decode token gets a narrow tile, which is memory-bound, and longer
+    sequences get a wide one. A tile with many keys is then cut into splits, so that all programs have similar work.
 
     In deterministic mode all sequences get the same tile and no key range is split. A row then goes through the same
     instructions over the same blocks of keys, whatever else is in the batch.
@@ -44,9 +50,9 @@ class AttentionPlanner:
         group = heads.query // heads.kv
         if heads.latent:  # accumulators for all query heads would not fit in registers
             group = max(count for count in range(1, 17) if group % count == 0)
-        # Tile sizes are for a head size of up to 128. Loading a page's number and loading its contents share the
-        # pipeline stages.
-        shrink = max(1, padded_size(heads.value_size) // 128)
+        # The tile sizes below are for a head size of up to 128, and shrink for larger heads.
+        head_size_factor = max(1, padded_size(heads.value_size) // 128)
+        # The pipeline is deep because its stages are shared between loading a page's number and loading its contents.
         narrow_stages = 5 if spec.shared_bytes >= _A100_SHARED_BYTES else 3
         # Before Hopper, a dot's operands are all in registers, and 64 keys with many rows would spill.
         wide_keys = 64 if spec.is_hopper else 32
@@ -56,7 +62,7 @@ class AttentionPlanner:
             rows: int, keys: int, warps: int, stages: int, skips_masks: bool, min_split_keys: int | None
         ) -> AttentionTile:
             rows = max(rows, 1 << (group - 1).bit_length())
-            keys = max(16, keys // shrink)
+            keys = max(16, keys // head_size_factor)
             return AttentionTile(rows // group, group, rows, keys, warps, stages, skips_masks, min_split_keys, *masking)
 
         if heads.latent:
@@ -65,10 +71,10 @@ class AttentionPlanner:
             self._narrow = self._wide = tile(64, wide_keys, 4, 3, False, None)
         else:
             self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
-            self._wide = tile(max(16, 128 // shrink), wide_keys, 8, 5, True, 1024)
+            self._wide = tile(max(16, 128 // head_size_factor), wide_keys, 8, 5, True, 1024)
         # The number of work items that fills the GPU. Splitting adds at most this many, and makes at most twice as many
         # partial results.
-        self._budget = max(2, -(-_PROGRAMS_PER_SM * spec.num_sms * group // heads.query))
+        self._target_splits = max(2, ceil_div(_PROGRAMS_PER_SM * spec.num_sms * group, heads.query))
 
     def plan(self, sequences: Integers) -> list[AttentionPlan]:
         """Returns a plan for each tile shape in use.
@@ -90,15 +96,17 @@ class AttentionPlanner:
             sequences = sequences.copy()
             sequences[:, 2] = _block_ends(sequences[:, 2] + 1, block, ends) - 1
         tile, splits, merges, _ = self._plan(self._narrow, sequences)
-        extra = self._budget if tile.min_split_keys else 0
+        extra = self._target_splits if tile.min_split_keys else 0
         return AttentionPlan(tile, padded(splits, size + extra), padded(merges, min(size, extra)), 2 * extra)
 
     def _plan(self, tile: AttentionTile, sequences: Integers) -> AttentionPlan:
-        sequence, tile_index = expand_counts(-(-sequences[:, 1] // tile.tokens))
+        # Cut the sequences into tiles. A row of `tiles` has the same four columns as a row of `sequences`.
+        sequence, tile_index = expand_counts((sequences[:, 1] + tile.tokens - 1) // tile.tokens)
         tiles, skipped = sequences[sequence], tile_index * tile.tokens
         tiles[:, 0] += skipped
         tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, tile.tokens)
         tiles[:, 2] += skipped
+        # Find the range of keys that each tile attends to.
         seen = sequences[sequence] if tile.bidirectional else tiles
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
         if tile.block > 1:
@@ -106,28 +114,33 @@ class AttentionPlanner:
         if tile.window and not tile.has_answer_window:
             begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 
-        span = 2**31
+        # Cut each range into splits, whose length is a multiple of `tile.keys` that gives about the target number.
+        keys_per_split = 2**31
         if tile.min_split_keys:
-            span = max(tile.min_split_keys, -(-int((ends - begins).sum()) // (self._budget * tile.keys)) * tile.keys)
-        parts = -((begins - ends) // span)
-        owner, part = expand_counts(parts)
-        is_split = parts[owner] > 1
+            total_keys = int((ends - begins).sum())
+            even_share = ceil_div(total_keys, self._target_splits * tile.keys) * tile.keys
+            keys_per_split = max(tile.min_split_keys, even_share)
+        num_splits = -((begins - ends) // keys_per_split)  # each tile's keys divided by `keys_per_split`, rounded up
+        split_tile, split_index = expand_counts(num_splits)
+        is_split = num_splits[split_tile] > 1
         partial = np.where(is_split, is_split.cumsum() - 1, -1)
 
-        splits = np.zeros((len(owner), SPLIT_COLUMNS.value), np.int64)
-        splits[:, :4] = tiles[owner]
-        splits[:, 4] = begins[owner] + part * span
-        splits[:, 5] = np.minimum(ends[owner], splits[:, 4] + span)
+        # Fill in the columns that `kernels.attention` lists. Only a tile with several splits needs a merge.
+        splits = np.zeros((len(split_tile), SPLIT_COLUMNS.value), np.int64)
+        splits[:, :4] = tiles[split_tile]
+        splits[:, 4] = begins[split_tile] + split_index * keys_per_split
+        splits[:, 5] = np.minimum(ends[split_tile], splits[:, 4] + keys_per_split)
         splits[:, 6] = partial
-        splits[:, 7] = part
-        merges = splits[is_split & (part == 0), : MERGE_COLUMNS.value]
-        merges[:, 2] = partial[is_split & (part == 0)]
-        merges[:, 3] = parts[parts > 1]
+        splits[:, 7] = split_index
+        merges = splits[is_split & (split_index == 0), : MERGE_COLUMNS.value]
+        merges[:, 2] = partial[is_split & (split_index == 0)]
+        merges[:, 3] = num_splits[num_splits > 1]
         longest_first = np.argsort(splits[:, 4] - splits[:, 5], kind="stable")
         return AttentionPlan(tile, splits[longest_first], merges, int(is_split.sum()))
 
 
 def _block_ends(ends: Integers, block: int, limits: Integers) -> Integers:
+    """Rounds each end position up to the end of its diffusion block, but not past its limit."""
     rounded: Integers = np.minimum(ends + -ends % block, limits)
     return rounded
 
@@ -139,6 +152,7 @@ def expand_counts(counts: Integers) -> tuple[Integers, Integers]:
 
 
 def padded(table: Integers, rows: int) -> Integers:
+    """Returns a copy of `table`, extended to `rows` rows with zeros."""
     result = np.zeros((rows, *table.shape[1:]), table.dtype)
     result[: len(table)] = table
     return result

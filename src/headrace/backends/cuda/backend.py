@@ -28,7 +28,12 @@ _LORA_MEMORY_FRACTION: Final = 0.05  # of the memory left after the weights
 
 
 class CudaBackend:
-    """The backend for NVIDIA GPUs. Decode steps of up to `graph_limit` tokens replay a CUDA graph."""
+    """The backend for NVIDIA GPUs.
+
+    `working_memory` measures the largest step with a tiny KV pool, so that the runner can size the real one. `compile`
+    then allocates that pool, captures the CUDA graphs and warms up the kernels. Decode steps of up to `graph_limit`
+    tokens replay a graph.
+    """
 
     def __init__(self, device: CudaDevice, *, deterministic: bool, graph_limit: int) -> None:
         self.ops = CudaOps(device, deterministic)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from headrace.backends.backend import AnswerWindows, Batch
 from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPlanner, Integers, expand_counts, padded
 from headrace.backends.cuda.kernels.attention import AttentionWork
-from headrace.backends.cuda.kernels.lora import GROUP_COLUMNS, GROUP_ROWS, LoraGroups, programs_for
+from headrace.backends.cuda.kernels.lora import BLOCK_COLUMNS, BLOCK_ROWS, LoraBlocks, programs_for
 from headrace.backends.cuda.kernels.rowwise import TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
+from headrace.utils.integers import ceil_div
 
 
 class AdapterLimits(NamedTuple):
@@ -35,23 +36,26 @@ class RowMetadata(NamedTuple):
     """Metadata for the rows of an activation tensor, which has a row for each token or for each logits request."""
 
     num_valid: torch.Tensor  # the first element counts the rows that are not padding
-    adapted: LoraGroups | None
+    lora_blocks: LoraBlocks | None
 
 
 class BatchTables(NamedTuple):
-    tokens: torch.Tensor  # with the columns that `kernels.rowwise` names
-    logits_requests: torch.Tensor  # indexes into `tokens`
+    tokens: torch.Tensor  # the token table, whose columns `kernels.rowwise` names
+    logits_requests: torch.Tensor  # each logits request's index in `tokens`
     slots: list[torch.Tensor]  # for each cache group, each token's KV slot
-    attention: list[list[AttentionWork]]  # for each cache group
+    attention: list[list[AttentionWork]]  # each cache group's attention launches
     token_rows: RowMetadata
     logits_rows: RowMetadata
 
 
 class BatchLayout:
-    """A batch's metadata tables on the host.
+    """The tables that tell the kernels about a batch: its tokens, KV slots, attention plans and LoRA blocks.
 
-    `size` is that of a CUDA graph. With it, each token attends as a sequence of its own and every table is padded, so
-    that all shapes depend on `size` alone.
+    The tables are built on the host. `flatten` joins them into one array for the upload, and `unflatten` cuts the
+    uploaded array into `BatchTables`. The two must list the tables in the same order.
+
+    `size` is the size of a CUDA graph. If it is given, each token attends as a sequence of its own and every table is
+    padded, so that all shapes depend on `size` alone.
     """
 
     def __init__(
@@ -61,7 +65,8 @@ class BatchLayout:
         sequence, offset = expand_counts(counts)
         batch_slots, positions = batch.batch_slots[sequence], batch.start_positions[sequence] + offset
         pages = batch.page_tables[: len(pools), batch_slots, positions // PAGE_TOKENS]
-        width = -(-(size or len(positions)) // 4) * 4  # of the tables that have one entry for each token
+        # A table with one entry for each token is padded to a multiple of 16 bytes. Padding writes to the scratch page.
+        width = ceil_div(size or len(positions), 4) * 4
         slots = np.repeat([[pool.scratch_page * PAGE_TOKENS] for pool in pools], width, axis=1)
         slots[:, : len(positions)] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
         axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
@@ -70,6 +75,7 @@ class BatchLayout:
         tokens = np.zeros((len(batch_slots), TOKEN_COLUMNS.value), np.int64)
         tokens[:, : len(columns)] = np.stack(columns, axis=1)
         logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
+        # Each count is repeated to fill 16 bytes, which keeps the next table aligned.
         num_valid = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
         self._plans: list[list[AttentionPlan]]
         if size is None:
@@ -90,26 +96,34 @@ class BatchLayout:
         # Keep at least one logits row, so that no operation gets an empty tensor.
         logits_rows = padded(logits_requests, size or max(len(logits_requests), 1))
         self._adapters = adapters
-        groups = []
+        block_tables = []
         if batch.adapters is not None or (size and adapters.slots):
             lora_slots = np.zeros_like(batch_slots) if batch.adapters is None else batch.adapters[sequence]
-            groups = [
+            block_tables = [
                 _group_by_lora_slot(lora_slots, len(tokens), adapters),
                 _group_by_lora_slot(lora_slots[logits_requests], len(logits_rows), adapters),
             ]
         self._planners = [planner for planner, _ in pools]
-        answers = []
+        answer_starts = []
         for group, planner in enumerate(self._planners):
             if planner and planner.has_answer_window:
                 windows = batch.group_inputs.get(group)
                 starts = (
                     windows.starts[sequence] if isinstance(windows, AnswerWindows) else positions + counts[sequence]
                 )
-                answers.append(padded(starts, width))
+                answer_starts.append(padded(starts, width))
         # The logits indexes go last. The rows of the other tables are multiples of 16 bytes, so every table stays
         # aligned.
         attention = [table for plans in self._plans for plan in plans for table in (plan.splits, plan.merges)]
-        self._tables: list[Integers] = [tokens, num_valid, *slots, *answers, *attention, *groups, logits_rows]
+        self._tables: list[Integers] = [
+            tokens,
+            num_valid,
+            *slots,
+            *answer_starts,
+            *attention,
+            *block_tables,
+            logits_rows,
+        ]
 
     def flatten(self) -> NDArray[np.int32]:
         return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
@@ -133,19 +147,20 @@ class BatchLayout:
             [work(plan, planner.heads, starts) for plan in plans] if planner else []
             for planner, plans, starts in zip(self._planners, self._plans, answer_starts, strict=True)
         ]
-        adapted: Sequence[LoraGroups | None] = [LoraGroups(table, *self._adapters) for table in remaining]
-        adapted = adapted or [None, None]
-        return BatchTables(tokens, logits_rows, slots, attention, *map(RowMetadata, num_valid, adapted))
+        lora_blocks: Sequence[LoraBlocks | None] = [LoraBlocks(table, *self._adapters) for table in remaining]
+        lora_blocks = lora_blocks or [None, None]
+        return BatchTables(tokens, logits_rows, slots, attention, *map(RowMetadata, num_valid, lora_blocks))
 
 
 def _group_by_lora_slot(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:
-    """Groups the rows that have an adapter by LoRA slot, in a table whose shape depends on `rows` alone."""
+    """Builds the block table of `kernels.lora` from each row's LoRA slot. Its shape depends on `rows` alone."""
+    # Sort the rows by slot, and drop those with no adapter. A block starts at every 16th row of each slot.
     order = np.argsort(slots, kind="stable")[np.count_nonzero(slots == 0) :]
     _, offset = expand_counts(np.bincount(slots[order]))
-    index_in_group = offset % GROUP_ROWS.value
-    group = np.cumsum(index_in_group == 0) - 1
-    max_groups = min(rows, rows // GROUP_ROWS.value + limits.slots)
-    table = np.full((max_groups + programs_for(rows), GROUP_COLUMNS.value), -1, np.int32)
-    table[group, index_in_group] = order
-    table[group, GROUP_ROWS.value] = slots[order]
+    index_in_block = offset % BLOCK_ROWS.value
+    block = np.cumsum(index_in_block == 0) - 1
+    max_blocks = min(rows, rows // BLOCK_ROWS.value + limits.slots)
+    table = np.full((max_blocks + programs_for(rows), BLOCK_COLUMNS.value), -1, np.int32)
+    table[block, index_in_block] = order
+    table[block, BLOCK_ROWS.value] = slots[order]
     return table

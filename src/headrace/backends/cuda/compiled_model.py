@@ -40,7 +40,7 @@ class _PendingOutput:
     ended: Event
     blocks: list[SampledBlock]
     staging: StagingBuffer
-    spare: list[StagingBuffer]
+    spare_staging: list[StagingBuffer]
     sampler_output: SamplerOutput | None = None
 
     def wait(self) -> SamplerOutput:
@@ -51,12 +51,17 @@ class _PendingOutput:
             for block in self.blocks:
                 block.add_to(self.sampler_output)
             self.staging.reset()
-            self.spare.append(self.staging)
+            self.spare_staging.append(self.staging)
         return self.sampler_output
 
 
 class CudaCompiledModel:
-    """`launch` only queues work on the stream, whose order keeps a step from overwriting the previous one's tensors."""
+    """A forward pass with its KV pools and CUDA graphs.
+
+    `launch` uploads the batch's tables, and replays the smallest graph that fits or else runs the pass eagerly. It then
+    computes logits and samples, a block of rows at a time. All of this is only queued on the stream, whose order keeps
+    a step from overwriting the previous one's tensors. The result's `wait` blocks until the step has ended.
+    """
 
     def __init__(
         self,
@@ -72,9 +77,9 @@ class CudaCompiledModel:
         self._state = state
         self._adapters = adapters
         self._groups = groups
-        self._graphs: list[_Graph] = []  # by rising size
+        self._graphs: list[_Graph] = []  # the captured graphs, smallest first
         self._histories = PenaltyHistories()
-        self._spare = [StagingBuffer(device), StagingBuffer(device)]
+        self._spare_staging = [StagingBuffer(device), StagingBuffer(device)]
 
     def __del__(self) -> None:
         """Returns the memory of the KV pool and the graphs to the driver. torch would otherwise keep it cached."""
@@ -93,7 +98,7 @@ class CudaCompiledModel:
 
     def _launch(self, batch: Batch) -> PendingSamplerOutput:
         self._device.activate()
-        staging = self._spare.pop() if self._spare else StagingBuffer(self._device)
+        staging = self._spare_staging.pop() if self._spare_staging else StagingBuffer(self._device)
         if batch.new_pages:
             indexes = np.array(batch.new_pages, np.int64)
             pages = staging.upload(batch.page_tables.ravel()[indexes])
@@ -114,7 +119,7 @@ class CudaCompiledModel:
                 layout.ends_sequence[block],
             )
             blocks.append(sample(logits, *block_inputs, self._state.last_tokens, self._histories, staging))
-        return _PendingOutput(self._device.record_event(), blocks, staging, self._spare)
+        return _PendingOutput(self._device.record_event(), blocks, staging, self._spare_staging)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
         if batch.input_embeddings or np.diff(batch.query_start_loc).max() > _MAX_GRAPH_SEQUENCE_TOKENS:

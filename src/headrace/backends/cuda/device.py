@@ -35,9 +35,8 @@ class GpuSpec(Struct, frozen=True):
 
     @property
     def is_hopper(self) -> bool:
-        """Whether this is Hopper or newer.
-
-        Earlier tensor cores keep both operands in registers, so tiles are smaller.
+        """Whether this is Hopper or newer, whose tensor cores allow larger tiles by reading operands from shared
+        memory.
         """
         return self.shared_bytes >= 227 << 10
 

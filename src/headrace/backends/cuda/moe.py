@@ -10,6 +10,8 @@ from headrace.backends.cuda.kernels import activations, fused_moe
 from headrace.backends.cuda.weights import DeviceMatrix, values_of
 from headrace.backends.ops import Expert, GatedActivation, MoeRouting
 
+_UP, _DOWN = 0, 1  # the indexes of the two projections
+
 
 class DeviceMoe:
     def __init__(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> None:
@@ -19,7 +21,8 @@ class DeviceMoe:
             [(cast(DeviceMatrix, each.up), values_of(each.up_bias)) for each in experts],
             [(cast(DeviceMatrix, each.down), values_of(each.down_bias)) for each in experts],
         )
-        shape, torch_device = (len(experts), fused_moe.ADDRESS_COLUMNS.value), self._projections[0][0][0].values.device
+        shape = len(experts), fused_moe.ADDRESS_COLUMNS.value
+        torch_device = cast(DeviceMatrix, experts[0].up).values.device
         self._addresses = [torch.empty(shape, dtype=torch.int64, device=torch_device) for _ in self._projections]
         self.update_addresses()
 
@@ -42,4 +45,5 @@ class DeviceMoe:
             )
             return fused_moe.multiply_experts(spec, inputs.to(matrix.dtype or inputs.dtype), assignment, expert_weights)
 
-        fused_moe.combine(residual, multiply(1, activations.gate(multiply(0, x), self._activation)), assignment)
+        hidden = activations.gate(multiply(_UP, x), self._activation)
+        fused_moe.combine(residual, multiply(_DOWN, hidden), assignment)

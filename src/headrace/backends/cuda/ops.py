@@ -53,11 +53,18 @@ class DeferredLinear:
     bias: Vector | None
     residual: torch.Tensor | None
     result: torch.Tensor | None = None
-    total: AllReduceFn | None = None  # runs before the residual add, so that the ranks exchange 16-bit values
+    # The all-reduce runs before the residual is added, so that the ranks exchange 16-bit values.
+    reduce: AllReduceFn | None = None
     cap: float | None = None  # the LM head's logit soft cap
 
 
 class CudaOps(WeightOps):
+    """The `Ops` of the CUDA backend. A `Tensor` handle holds either computed values or a `DeferredLinear`.
+
+    An operation that needs values calls `materialize`. A few operations look at a pending linear first: a norm fuses
+    its residual add, `select_logits_rows` drops rows before it runs, and `all_reduce` attaches itself to it.
+    """
+
     def __init__(self, device: CudaDevice, deterministic: bool) -> None:
         super().__init__(device)
         self._deterministic = deterministic
@@ -103,7 +110,7 @@ class CudaOps(WeightOps):
         return _with_values(x, activations.gate(self.materialize(self.linear(x, weight, bias)), activation))
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        values, heads = cast(DeviceMatrix, weight).values, len(cast(DeviceMatrix, weight).heights)
+        values, heads = cast(DeviceMatrix, weight).values, len(cast(DeviceMatrix, weight).part_widths)
         return _with_values(
             x, matmul(self._device.spec, self.materialize(x).to(values.dtype), values, None, values.dtype, heads)
         )
@@ -178,11 +185,11 @@ class CudaOps(WeightOps):
             return Tensor(replace(x, x=inputs, rows=tables.logits_rows, residual=residual_values))
         return Tensor(_Activations(self.materialize(x).index_select(0, indexes), tables.logits_rows))
 
-    def all_reduce(self, x: Tensor, total: AllReduceFn, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, reduce: AllReduceFn, residual: Tensor | None = None) -> Tensor:
         residual_values = self._residual_values(residual)
         if isinstance(x, DeferredLinear) and x.result is None and x.residual is None:
-            return Tensor(replace(x, residual=residual_values, total=total))
-        total(values := self.materialize(x))
+            return Tensor(replace(x, residual=residual_values, reduce=reduce))
+        reduce(values := self.materialize(x))
         return _with_values(x, values if residual_values is None else residual_values.add_(values))
 
     def materialize(self, x: Tensor) -> torch.Tensor:
@@ -199,6 +206,7 @@ class CudaOps(WeightOps):
     def _norm(self, x: Tensor, norm: Norm, bias: Vector | None, residual_values: torch.Tensor | None) -> Tensor:
         update = None
         if isinstance(x, DeferredLinear) and x.result is None and x.residual is not None:
+            # `add_norm` below adds the product to the residual in place, which makes the residual the linear's result.
             update, x.result = self._multiply(x), x.residual
         values = self.materialize(x)
         out = torch.empty_like(values, dtype=self.dtype) if residual_values is None else residual_values
@@ -234,10 +242,10 @@ class CudaOps(WeightOps):
         else:
             added = None if bias is None else cast(DeviceVector, bias).as_dtype(x.dtype)
             out = torch.nn.functional.linear(x, weight.values, added)
-        if deferred.rows.adapted:
-            weight.add_adapters(out, x, deferred.rows.adapted)
-        if deferred.total:
-            deferred.total(out)
+        if deferred.rows.lora_blocks:
+            weight.add_adapters(out, x, deferred.rows.lora_blocks)
+        if deferred.reduce:
+            deferred.reduce(out)
         return out
 
 

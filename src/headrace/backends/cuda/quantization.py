@@ -12,7 +12,7 @@ from headrace.backends.quantized import Quantized, Scheme
 DTYPES: Final = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "uint8")}
 
 _SLICE_VALUES: Final = 1 << 22  # a weight update quantizes in the little memory that steps leave free
-# Candidates for the code of a block's largest weight, as distances from the lowest code.
+# `_best_scales` tries mapping a block's largest weight to the lowest integer, shifted by each of these amounts.
 _CANDIDATE_OFFSETS: Final = (0, -1, -0.8, -0.65, -0.5, -0.4, -0.3, -0.2, -0.1, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
 
 
@@ -74,24 +74,27 @@ def quantize(values: HostArray, scheme: Scheme, torch_device: torch.device) -> Q
 
 
 def _quantized(blocks: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Quantizes `[blocks, weights of a block]`, and returns the codes, and each block's scale and offset."""
     low, high = blocks.aminmax(dim=1, keepdim=True)
-    top, zero = (1 << scheme.bits) - 1, 0 if scheme.offsets else 1 << scheme.bits - 1
+    max_code = (1 << scheme.bits) - 1
+    zero_point = 0 if scheme.offsets else 1 << (scheme.bits - 1)
     offsets = _half(low if scheme.offsets else torch.zeros_like(low))
     extreme = torch.where(-low > high, low, high)
     if scheme.offsets:
-        scales = (high - offsets) / top
+        scales = (high - offsets) / max_code
     else:
-        scales = extreme / (zero - 1) if scheme.bits == 8 else _best_scales(blocks, extreme, zero)
-    scales = _half(scales + (blocks * 0).sum(1, keepdim=True))  # a weight that is not finite stays so
-    codes = ((blocks - offsets) / scales).nan_to_num(0, 0, 0) + zero
-    return codes.round().clamp(0, top).to(torch.uint8), scales, offsets
+        scales = extreme / (zero_point - 1) if scheme.bits == 8 else _best_scales(blocks, extreme, zero_point)
+    # The added term is NaN if the block holds a weight that is not finite, so quantizing does not hide that weight.
+    scales = _half(scales + (blocks * 0).sum(1, keepdim=True))
+    codes = ((blocks - offsets) / scales).nan_to_num(0, 0, 0) + zero_point
+    return codes.round().clamp(0, max_code).to(torch.uint8), scales, offsets
 
 
-def _best_scales(blocks: torch.Tensor, extreme: torch.Tensor, zero: int) -> torch.Tensor:
+def _best_scales(blocks: torch.Tensor, extreme: torch.Tensor, zero_point: int) -> torch.Tensor:
     """Returns each block's best scale. Every candidate gives codes, and least squares fits a scale to them."""
-    best, best_fit = extreme / -zero, torch.zeros_like(extreme)
+    best, best_fit = extreme / -zero_point, torch.zeros_like(extreme)
     for candidate in _CANDIDATE_OFFSETS:
-        codes = (blocks * ((candidate + zero) / -extreme)).clamp(-zero, zero - 1).round()
+        codes = (blocks * ((candidate + zero_point) / -extreme)).clamp(-zero_point, zero_point - 1).round()
         products = (codes * blocks).sum(1, keepdim=True)
         scales = products / codes.square().sum(1, keepdim=True)
         better = products * scales > best_fit

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, LogitsRequest, SamplerOutput
 from headrace.backends.cuda.attention_planner import Integers
-from headrace.backends.cuda.kernels import logit_edits, sample_tokens, top_k_top_p
+from headrace.backends.cuda.kernels import logit_edits, rowwise, sample_tokens, top_k_top_p
 from headrace.backends.cuda.kernels.sampling_common import (
     BATCH_SLOT,
     LAST_RANK,
@@ -27,6 +27,7 @@ from headrace.backends.cuda.penalty_history import PenaltyHistories
 from headrace.backends.cuda.staging import StagingBuffer
 from headrace.backends.ops import HostArray
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
+from headrace.utils.integers import ceil_div
 
 _LOWEST: Final = float(np.finfo(np.float32).min)
 
@@ -38,35 +39,35 @@ class SampledBlock:
     logits_requests: Sequence[LogitsRequest]
     results: HostArray
     top_logits: HostArray | None
-    asked: HostArray | None  # the logits of every request's `token_ids`, concatenated
+    requested: HostArray | None  # the logits of every request's `token_ids`, concatenated
     vocabulary: int
 
     def add_to(self, sampler_output: SamplerOutput) -> None:
-        first, asked_so_far = len(sampler_output.tokens), 0
+        first, num_requested = len(sampler_output.tokens), 0
         sampler_output.tokens += self.results[:, 0].astype(np.int32).tolist()
         for index, logits_request in enumerate(self.logits_requests):
             if (options := logits_request.logprobs) is not None:
                 if sampler_output.tokens[first + index] != NO_TOKEN:
-                    sampler_output.logprobs[first + index] = self._token_logprob(index, options, asked_so_far)
-                asked_so_far += len(options.token_ids)
+                    sampler_output.logprobs[first + index] = self._token_logprob(index, options, num_requested)
+                num_requested += len(options.token_ids)
 
-    def _token_logprob(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
+    def _token_logprob(self, index: int, options: LogprobOptions, first_requested: int) -> TokenLogprob:
         token, logit, max_logit, denominator = self.results[index].tolist()
-        choose = self.logits_requests[index].sampler_or_token
-        temperature = (choose.temperature if isinstance(choose, Sampler) else 0) or 1
+        sampler = self.logits_requests[index].sampler_or_token
+        temperature = (sampler.temperature if isinstance(sampler, Sampler) else 0) or 1
         log_denominator = math.log(denominator)
 
         def logprob(logit: float) -> float:
             return max((logit - max_logit) / temperature - log_denominator, _LOWEST)
 
-        top, asked = [], []
+        top, requested = [], []
         if self.top_logits is not None:
             top = self.top_logits[index, : min(options.top, self.vocabulary)].tolist()
             top.sort(key=lambda entry: (-entry[1], entry[0]))
-        if self.asked is not None:
-            asked = self.asked[first_asked : first_asked + len(options.token_ids)].tolist()
+        if self.requested is not None:
+            requested = self.requested[first_requested : first_requested + len(options.token_ids)].tolist()
         possible = ((int(other), logprob(logit)) for other, logit in top if logit > -math.inf)
-        return TokenLogprob.packed(int(token), logprob(logit), possible, map(logprob, asked))
+        return TokenLogprob.packed(int(token), logprob(logit), possible, map(logprob, requested))
 
 
 def sample(
@@ -83,11 +84,12 @@ def sample(
     `tokens` holds each logits request's row of the step's token table.
     """
     vocabulary = logits.shape[1]
-    _edit(logits, logits_requests, tokens[:, 3].tolist(), last_tokens, history_cache, staging)
+    batch_slots = tokens[:, rowwise.BATCH_SLOT.value]
+    _edit(logits, logits_requests, batch_slots.tolist(), last_tokens, history_cache, staging)
     _mask(logits, logits_requests, staging)
     settings = _sampling_settings(logits_requests, tokens, vocabulary)
     # A sequence with draft tokens samples several times. Only its last sample can be the next step's pending token.
-    settings[:, BATCH_SLOT.value] = np.where(ends_sequence, tokens[:, 3], -1)
+    settings[:, BATCH_SLOT.value] = np.where(ends_sequence, batch_slots, -1)
     column_max = settings.max(axis=0)
     inputs = summarize(logits, staging.upload(settings))
 
@@ -101,12 +103,12 @@ def sample(
     results = sample_tokens.sample(
         inputs, cutoffs(TOP_K.value, TOP_P.value), last_tokens, all_greedy=not column_max[TEMPERATURE.value]
     )
-    top_logits = asked = None
+    top_logits = requested = None
     if width := int(column_max[TOP_LOGPROBS.value]):
         top_logits = staging.download(sample_tokens.top_logits(inputs, cutoffs(TOP_LOGPROBS.value), width))
     if indexes := _requested_logit_indexes(logits_requests, vocabulary):
-        asked = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(indexes, np.int64))))
-    return SampledBlock(logits_requests, staging.download(results), top_logits, asked, vocabulary)
+        requested = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(indexes, np.int64))))
+    return SampledBlock(logits_requests, staging.download(results), top_logits, requested, vocabulary)
 
 
 def _sampling_settings(
@@ -116,12 +118,12 @@ def _sampling_settings(
     values: list[float] = []
     seeds: list[int] = []
     for logits_request in logits_requests:
-        sampler, num_top = (
-            logits_request.sampler_or_token,
-            min(logits_request.logprobs.top, vocabulary) if logits_request.logprobs else 0,
-        )
+        sampler = logits_request.sampler_or_token
+        num_top = min(logits_request.logprobs.top, vocabulary) if logits_request.logprobs else 0
+        # A row has the columns that `kernels.sampling_common` lists. `UNIFORM` and `BATCH_SLOT` are filled in later.
         if isinstance(sampler, Sampler) and sampler.temperature:
-            top_k, top_p = sampler.top_k if sampler.top_k < vocabulary else 0, sampler.top_p if sampler.top_p < 1 else 0
+            top_k = sampler.top_k if sampler.top_k < vocabulary else 0
+            top_p = sampler.top_p if sampler.top_p < 1 else 0
             values += (sampler.temperature, top_k, top_p, sampler.min_p, 0, -1, 0, num_top)
             seeds += (sampler.seed, sampler.sample_index)
         else:
@@ -130,7 +132,7 @@ def _sampling_settings(
     if seeds:
         is_random = settings[:, TEMPERATURE.value] > 0
         seed, sample_index = np.array(seeds, np.uint64).reshape(-1, 2).T
-        position = tokens[is_random, 1].astype(np.uint64) + 1
+        position = tokens[is_random, rowwise.POSITION.value].astype(np.uint64) + 1
         settings[is_random, UNIFORM.value] = (
             _splitmix64(_splitmix64(_splitmix64(seed) ^ sample_index) ^ position) >> 11
         ) * 2.0**-53
@@ -178,7 +180,7 @@ def _edit(
 
 def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], staging: StagingBuffer) -> None:
     """Applies the grammars' token bitmasks."""
-    size = -(-logits.shape[1] // 8)
+    size = ceil_div(logits.shape[1], 8)
     masks = {
         index: logits_request.edits.allowed[:size].ljust(size, b"\0")
         for index, logits_request in enumerate(logits_requests)

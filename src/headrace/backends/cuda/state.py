@@ -20,9 +20,9 @@ class DeviceState:
     def __init__(
         self, torch_device: torch.device, kv: KvShape, limits: Limits, activations: torch.dtype, full: bool
     ) -> None:
-        """Unless `full`, each pool has one usable page.
+        """Allocates the pools. If `full` is false, each has one usable page, which is enough to measure a step.
 
-        Every pool ends with a scratch page, which padding writes to.
+        Every pool ends with a scratch page, which the padding rows of a step write to.
         """
         dtype = torch.bfloat16 if activations == torch.bfloat16 else torch.float16
         batch_slots = limits.max_running_requests
@@ -40,7 +40,9 @@ class DeviceState:
         tables = len(self.kv), batch_slots, pages_for(limits.max_request_tokens)
         self.page_tables = torch.zeros(tables, dtype=torch.int32, device=torch_device)
         self.group_tables = self.page_tables.unbind()
-        self.last_tokens = torch.zeros(batch_slots, dtype=torch.int32, device=torch_device)  # by batch slot
+        self.last_tokens = torch.zeros(
+            batch_slots, dtype=torch.int32, device=torch_device
+        )  # each batch slot's last token
 
 
 class DeviceEmbeddings(NamedTuple):

@@ -86,9 +86,9 @@ class WeightOps:
             return self._deferred(cast(DeviceVector, vector).prepare_update(start, values))
 
     def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        adapted = cast(DeviceMatrix, matrix)
+        device_matrix = cast(DeviceMatrix, matrix)
         with self._on_device():
-            return self._deferred(adapted.prepare_lora(slot, parts, adapted.dtype or self.dtype))
+            return self._deferred(device_matrix.prepare_lora(slot, parts, device_matrix.dtype or self.dtype))
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         with self._on_device():
@@ -118,4 +118,5 @@ class WeightOps:
             yield
 
     def _deferred(self, change: WeightChange) -> WeightChange:
+        """Wraps `change` so that it runs inside `_on_device` when it is called."""
         return self._on_device()(change)

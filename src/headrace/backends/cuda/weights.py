@@ -51,12 +51,16 @@ def values_of(vector: Vector | None) -> torch.Tensor | None:
 
 
 class DeviceMatrix:
-    """A matrix of stacked parts. Adjacent parts with the same quantization share a `WeightSlab`; most have one slab."""
+    """A fused matrix on the GPU, such as the QKV projection, with its LoRA adapters.
+
+    Its parts are stacked along their outputs. Adjacent parts with the same quantization scheme share a `WeightSlab`,
+    which one kernel launch multiplies. Most matrices have a single slab.
+    """
 
     def __init__(self, parts: Sequence[HostMatrix], torch_device: torch.device) -> None:
         self._torch_device = torch_device
         self.inputs = parts[0].shape[1]
-        self.heights = [part.shape[0] for part in parts]
+        self.part_widths = [part.shape[0] for part in parts]
         self.slabs: list[WeightSlab] = []
         self.schemes: list[Scheme | None] = []  # one for each slab
         self._part_locations: list[tuple[int, int]] = []  # each part's slab, and its first row there
@@ -70,8 +74,9 @@ class DeviceMatrix:
             quantization.fill(self._part(index), part)
         # The dtype that inputs must have, or None if every part is quantized and so accepts any.
         self.dtype = next((slab.values.dtype for slab in self.slabs if slab.scales is None), None)
-        self._entries: torch.Tensor | None = None  # the LoRA kernels' table, made by the first pass that needs it
-        # By LoRA slot: its table entries, and the tensors that they point to.
+        # The LoRA kernels' adapter table is made by the first pass that needs it.
+        self._adapter_table: torch.Tensor | None = None
+        # For each LoRA slot, this holds its entries in the adapter table, and the tensors that they point to.
         self._adapters: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}
 
     @property
@@ -87,16 +92,17 @@ class DeviceMatrix:
         """Returns `x @ weight.T + bias`. The result is batch-invariant: no row depends on another."""
         if self.is_unquantized:
             return matmul(spec, x, self.values, bias, dtype)
-        out, first = x.new_empty((len(x), sum(self.heights)), dtype=dtype), 0
+        out, first = x.new_empty((len(x), sum(self.part_widths)), dtype=dtype), 0
         for slab, scheme in zip(self.slabs, self.schemes, strict=True):
             quantized_matmul(spec, out, x, slab, scheme, bias, first)
             first += len(slab.values)
         return out
 
     def read_rows(self, part: int, rows: int) -> torch.Tensor:
-        (slab, first), count = self._part_locations[part], min(rows, self.heights[part])
+        (slab, first), count = self._part_locations[part], min(rows, self.part_widths[part])
         if self.schemes[slab] is None:
             return self._part(part).values[:count].cpu().to(torch.float32, copy=True)
+        # The embedding kernel dequantizes rows, so the row numbers are passed to it as token ids.
         tokens = torch.zeros((count, TOKEN_COLUMNS.value), dtype=torch.int32, device=self._torch_device)
         tokens[:, TOKEN.value] = torch.arange(first, first + count, device=self._torch_device)
         return embed(self.slabs[slab], self.schemes[slab], self.inputs, tokens, tokens, 1).cpu()
@@ -121,42 +127,43 @@ class DeviceMatrix:
     def prepare_lora(self, slot: int, parts: Sequence[LoraWeights | None], dtype: torch.dtype) -> WeightChange:
         """Uploads a LoRA adapter in `dtype`, that of the inputs, and returns the call that puts it in `slot`."""
         entries, lora_tensors = np.zeros((len(parts), lora.ENTRY_COLUMNS.value), np.int64), []
-        for entry, pair, height, end in zip(entries, parts, self.heights, accumulate(self.heights), strict=True):
+        for entry, pair, width, end in zip(entries, parts, self.part_widths, accumulate(self.part_widths), strict=True):
             if pair is not None:
                 lora_tensors.append(self._upload_lora(pair, dtype))
                 blocks = lora.padded_rank(len(pair.down)) // lora.RANK_BLOCK.value
                 entry[:] = (
                     lora_tensors[-1].data_ptr(),
                     blocks,
-                    end - height,
-                    height,
+                    end - width,
+                    width,
                     np.float32(pair.scale).view(np.int32),
                 )
         staged = torch.from_numpy(entries).to(self._torch_device)
 
         def adapt() -> None:
             self._adapters[slot] = staged, lora_tensors
-            if self._entries is not None:
-                self._entries[slot].copy_(staged)
+            if self._adapter_table is not None:
+                self._adapter_table[slot].copy_(staged)
 
         return adapt
 
-    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: lora.LoraGroups) -> None:
-        if self._entries is None:
-            shape = groups.slots + 1, len(self.heights), lora.ENTRY_COLUMNS.value
-            self._entries = torch.zeros(shape, dtype=torch.int64, device=self._torch_device)
+    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, blocks: lora.LoraBlocks) -> None:
+        if self._adapter_table is None:
+            shape = blocks.slots + 1, len(self.part_widths), lora.ENTRY_COLUMNS.value
+            self._adapter_table = torch.zeros(shape, dtype=torch.int64, device=self._torch_device)
             for slot, (entries, _) in self._adapters.items():
-                self._entries[slot].copy_(entries)
-        lora.add_lora(product, x, self._entries, self.heights, groups)
+                self._adapter_table[slot].copy_(entries)
+        lora.add_lora(product, x, self._adapter_table, self.part_widths, blocks)
 
     def _part(self, index: int) -> WeightSlab:
         slab, first = self._part_locations[index]
-        return _map_tensors(self.slabs[slab], lambda tensor: tensor[first : first + self.heights[index]])
+        return _map_tensors(self.slabs[slab], lambda tensor: tensor[first : first + self.part_widths[index]])
 
     def _move(self, torch_device: torch.device) -> None:
         self.slabs = [_map_tensors(slab, lambda tensor: tensor.to(torch_device, copy=True)) for slab in self.slabs]
 
     def _upload_lora(self, pair: LoraWeights, dtype: torch.dtype) -> torch.Tensor:
+        """Uploads lora_A and the transpose of lora_B as one flat tensor, with the rank of both padded with zeros."""
         padding = 0, 0, 0, lora.padded_rank(len(pair.down)) - len(pair.down)
         halves = (half.to(dtype) for half in (quantization.on_host(pair.down), quantization.on_host(pair.up).T))
         values = torch.cat([torch.nn.functional.pad(half, padding).ravel() for half in halves])

@@ -98,6 +98,7 @@ def attend(
     )
     for row, slots in zip(queries, step.slots(layer, block), strict=True):
         keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
-        values = kv.values[index, slots].transpose(1, 0, 2)
-        outputs.append((softmax.weights(row.reshape(heads.kv, -1, heads.size) @ keys) @ values).ravel())
+        values = kv.values[index, slots].transpose(1, 0, 2)  # [kv heads, positions, value size]
+        query = row.reshape(heads.kv, -1, heads.size)  # [kv heads, query heads of each, size]
+        outputs.append((softmax.weights(query @ keys) @ values).ravel())
     return np.stack(outputs)

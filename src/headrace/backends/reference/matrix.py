@@ -15,7 +15,7 @@ class StackedMatrix:
     def __init__(self, parts: Sequence[HostMatrix]) -> None:
         self.values = np.concatenate([widen(dequantize(part)) for part in parts])
         self._cuts = np.cumsum([part.shape[0] for part in parts])[:-1]
-        self.parts = np.split(self.values, self._cuts)  # views
+        self.parts = np.split(self.values, self._cuts)  # views of `values`
         self.adapters: dict[int, list[LoraWeights | None]] = {}
 
     def multiply(self, row: NDArray[np.float32], slot: int) -> NDArray[np.float32]:
@@ -38,10 +38,7 @@ def quantize(values: HostArray, scheme: Scheme) -> Quantized:
         scales = (np.ptp(blocks, axis=-1) / max_code).astype(np.float16)
         blocks, zero = blocks - offsets[..., None], 0
     else:
-        offsets, scales, zero = (
-            None,
-            (np.abs(blocks).max(axis=-1) / (max_code // 2)).astype(np.float16),
-            max_code // 2 + 1,
-        )
+        scales = (np.abs(blocks).max(axis=-1) / (max_code // 2)).astype(np.float16)
+        offsets, zero = None, max_code // 2 + 1
     codes = np.rint(blocks / np.where(scales == 0, 1, scales)[..., None]) + zero
     return Quantized(scheme, codes.clip(0, max_code).astype(np.uint8).reshape(values.shape), scales, offsets)

@@ -1,4 +1,4 @@
-"""A weights of experts, for one token."""
+"""Routes one token to its experts, and sums their outputs."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -32,10 +32,11 @@ class ReferenceMoe(Struct):
 def route(logits: Floats, routing: MoeRouting) -> tuple[NDArray[np.intp], Floats]:
     powers = np.exp(logits - logits.max())
     scores = powers / powers.sum() if routing.scoring == "softmax" else ACTIVATIONS["sigmoid"](logits)
-    biased_scores = (scores + (0 if routing.bias is None else cast(Floats, routing.bias))).reshape(
-        routing.num_groups, -1
-    )
-    biased_scores[_ranked(np.sort(biased_scores)[:, -2:].sum(axis=1))[routing.top_k_groups :]] = -np.inf
+    bias = 0 if routing.bias is None else cast(Floats, routing.bias)
+    biased_scores = (scores + bias).reshape(routing.num_groups, -1)  # [groups, experts of a group]
+    group_scores = np.sort(biased_scores)[:, -2:].sum(axis=1)
+    dropped_groups = _ranked(group_scores)[routing.top_k_groups :]
+    biased_scores[dropped_groups] = -np.inf
     chosen = _ranked(biased_scores.ravel())[: routing.top_k]
     weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.renormalize else 1)
     return chosen, np.asarray(weights * (np.nan if np.isnan(logits).any() else routing.scale), np.float32)

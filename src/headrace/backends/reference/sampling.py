@@ -39,9 +39,9 @@ def sample(
     return token, None if logits_request.logprobs is None else _logprobs(scores, token, logits_request.logprobs)
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
+def uniform(seed: int, sample_index: int, position: int) -> float:
     """Returns the random number in [0, 1) that selects a token. Every backend computes the same one."""
-    return (_splitmix64(_splitmix64(_splitmix64(seed) ^ choice) ^ position) >> 11) * 2.0**-53
+    return (_splitmix64(_splitmix64(_splitmix64(seed) ^ sample_index) ^ position) >> 11) * 2.0**-53
 
 
 def _splitmix64(z: int) -> int:

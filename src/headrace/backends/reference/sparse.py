@@ -19,7 +19,7 @@ Location = tuple[NDArray[np.int32], int, Indexes | int]  # pages, layer, and slo
 class SparseToken(NamedTuple):
     position: int
     host_table: NDArray[np.int32]  # the page table of the latent and index keys
-    device_table: NDArray[np.int32]  # that of the host-offloaded group, if there is one
+    device_table: NDArray[np.int32]  # the page table of the host-offloaded group, if there is one
     buffered: bool
 
     def on_host(self, layer: int, slots: Indexes | int) -> Location:
@@ -30,6 +30,13 @@ class SparseToken(NamedTuple):
 
 
 class SparseKv:
+    """Stores latent keys and index keys, and selects the keys that a token attends to.
+
+    Under HiSparse there is also a device pool, from which all latent keys are read. A prompt fills its device pages in
+    order. A *buffered* token belongs to a request that is decoding, whose first device slots are an LRU cache of its
+    keys in the host pool.
+    """
+
     def __init__(self, shape: KvShape, pools: SparsePools) -> None:
         group = shape.groups[pools.group]
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from headrace.backends.ops import CLAMPED_LIMIT, CLAMPED_SLOPE, GatedActivation, UngatedActivation
+from headrace.utils.integers import ceil_div
 
 LIMIT, SLOPE = tl.constexpr(CLAMPED_LIMIT), tl.constexpr(CLAMPED_SLOPE)
 ROOT_8_OVER_PI, ROOT_HALF = tl.constexpr(1.5957691216057308), tl.constexpr(0.7071067811865476)
@@ -49,7 +50,7 @@ def gate(gate_up: torch.Tensor, activation: GatedActivation) -> torch.Tensor:
     """Applies a gated activation. A row of `gate_up` holds the gate projection, then the up projection."""
     count, width, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty((count, width))
-    _gate[count, -(-width // block)](out, gate_up, width, block, activation)
+    _gate[count, ceil_div(width, block)](out, gate_up, width, block, activation)
     return out
 
 
@@ -64,5 +65,5 @@ def _activate(out, x, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATIO
 def activate(x: torch.Tensor, activation: UngatedActivation, scale: float = 1.0) -> torch.Tensor:
     """Returns `scale * activation(x / scale)`."""
     (count, width), block, out = x.shape, 1024, torch.empty_like(x)
-    _activate[count, -(-width // block)](out, x, float(scale), width, block, activation)
+    _activate[count, ceil_div(width, block)](out, x, float(scale), width, block, activation)
     return out

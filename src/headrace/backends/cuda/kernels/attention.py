@@ -28,27 +28,31 @@ MIN_SCORE = tl.constexpr(-1e30)  # finite, so that a row which sees no key of a 
 
 
 class AttentionTile(NamedTuple):
-    tokens: int
+    """The compile-time shape of `_attend`'s tile, and the kind of mask that it applies."""
+
+    tokens: int  # the most tokens in a tile
     heads: int  # query heads per token: all that share a KV head, or some of them with MLA
-    rows: int
-    keys: int
+    rows: int  # `tokens * heads`, padded to a power of two
+    keys: int  # the keys in one iteration of the online softmax
     warps: int
     stages: int
-    skips_masks: bool  # keys that every row sees get a separate loop without masks
+    skips_masks: bool  # whether the keys that every row sees get a separate loop without masks
     min_split_keys: int | None  # the fewest keys that are worth a split; None never splits
     window: int
     bidirectional: bool
     block: int  # the diffusion block size, as in `KvShape`
-    has_answer_window: bool  # `window` is an answer window: the prompt stays visible
+    has_answer_window: bool  # whether `window` is an answer window, so that the prompt stays visible
 
 
 class AttentionWork(NamedTuple):
+    """An `AttentionPlan` on the device, with the buffers for its partial results."""
+
     tile: AttentionTile
     splits: torch.Tensor
     merges: torch.Tensor
     partials: torch.Tensor  # [partial results, tile's tokens, query heads, value size]
     lse: torch.Tensor  # [partial results, tile's tokens, query heads]: the log-sum-exp, in base 2
-    answer_starts: torch.Tensor | None  # for each token, with an answer window
+    answer_starts: torch.Tensor | None  # with an answer window, the position at which each token's answer starts
 
 
 @triton.jit
@@ -61,36 +65,36 @@ def _is_visible(keys, oldest, prompt_length):
 
 @triton.jit
 def _online_softmax(
-    acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end,
-    scale, cap_scale,
-    KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
-    MASKED: tl.constexpr,
+    acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end, scale,
+    cap_scale,
+    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
+    WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Continues an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`.
+    """Continues an online softmax over keys `start` to `end`. `start` is a multiple of `BLOCK_N`.
 
     `oldest` is the first key that any row's window covers. Earlier slots may hold garbage, except for the first
     `prompt_length`, which every row sees.
     """
-    key_offsets = tl.arange(0, KEYS)
+    key_offsets = tl.arange(0, BLOCK_N)
     dims = tl.arange(0, query.shape[1])[None, :]
-    in_page = (key_offsets % PAGE * SIZE)[:, None] + dims
-    for first in range(start, end, KEYS):
+    in_page = (key_offsets % PAGE * HEAD_SIZE)[:, None] + dims
+    for first in range(start, end, BLOCK_N):
         if MASKED:
             present = first + key_offsets < end
             if WINDOW:
                 present &= _is_visible(first + key_offsets, oldest, prompt_length)
             page = tl.load(pages + first // PAGE + key_offsets // PAGE, present, 0)
         else:
-            present = tl.full((KEYS,), 1, tl.int1)
+            present = tl.full((BLOCK_N,), 1, tl.int1)
             page = tl.load(pages + first // PAGE + key_offsets // PAGE)
-        inside = present[:, None] & (dims < VALUE)
-        at = (page.to(tl.int64) * (KV * PAGE * SIZE))[:, None] + in_page
+        inside = present[:, None] & (dims < VALUE_SIZE)
+        at = (page.to(tl.int64) * (KV_HEADS * PAGE * HEAD_SIZE))[:, None] + in_page
         block = tl.load(keys + at, inside, 0.0)
         scores = tl.dot(query, tl.trans(block))
         if tail is not None:
-            rest = VALUE + tl.arange(0, tail.shape[1])[None, :]
-            tails = keys + (page.to(tl.int64) * (PAGE * SIZE) + key_offsets % PAGE * SIZE)[:, None] + rest
-            scores = tl.dot(tail, tl.trans(tl.load(tails, present[:, None] & (rest < SIZE), 0.0)), scores)
+            rest = VALUE_SIZE + tl.arange(0, tail.shape[1])[None, :]
+            tails = keys + (page.to(tl.int64) * (PAGE * HEAD_SIZE) + key_offsets % PAGE * HEAD_SIZE)[:, None] + rest
+            scores = tl.dot(tail, tl.trans(tl.load(tails, present[:, None] & (rest < HEAD_SIZE), 0.0)), scores)
         if cap_scale is not None:
             scores = tanh(scores * cap_scale)
         if MASKED:
@@ -114,17 +118,17 @@ def _online_softmax(
 def _attend(
     out, partials, lse, queries, keys, values, splits, page_tables, table_width, scale, cap_scale, sinks,
     answer_starts,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    NUM_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, BIDIRECTIONAL: tl.constexpr, DIFFUSION_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program handles one split for `HEADS` query heads.
+    """One program handles one split for `TILE_HEADS` query heads.
 
     A score is `scale * dot`, or with a soft cap, `scale * tanh(dot * cap_scale)`.
     """
-    first_head = tl.program_id(0) % (QUERY // HEADS) * HEADS
-    split = splits + tl.program_id(0) // (QUERY // HEADS) * SPLIT_COLUMNS
+    first_head = tl.program_id(0) % (NUM_HEADS // TILE_HEADS) * TILE_HEADS
+    split = splits + tl.program_id(0) // (NUM_HEADS // TILE_HEADS) * SPLIT_COLUMNS
     first_token = tl.load(split).to(tl.int64)
     count = tl.load(split + 1)
     position = tl.load(split + 2)
@@ -135,82 +139,91 @@ def _attend(
     if count == 0:
         return
 
-    tokens = tl.arange(0, ROWS) // HEADS
-    heads = tokens * QUERY + first_head + tl.arange(0, ROWS) % HEADS
+    # Row r of the tile is query head `r % TILE_HEADS` of token `r // TILE_HEADS`.
+    tokens = tl.arange(0, BLOCK_M) // TILE_HEADS
+    heads = tokens * NUM_HEADS + first_head + tl.arange(0, BLOCK_M) % TILE_HEADS
     dims = tl.arange(0, BLOCK)[None, :]
-    inside = (tokens < count)[:, None] & (dims < VALUE)
-    queries += first_token * (QUERY * SIZE) + heads[:, None] * SIZE
+    inside = (tokens < count)[:, None] & (dims < VALUE_SIZE)
+    queries += first_token * (NUM_HEADS * HEAD_SIZE) + heads[:, None] * HEAD_SIZE
     query = tl.load(queries + dims, inside, 0.0)
     tail = None
-    if VALUE < SIZE:
-        rest = VALUE + tl.arange(0, TAIL_BLOCK)[None, :]
-        tail = tl.load(queries + rest, (tokens < count)[:, None] & (rest < SIZE), 0.0)
-    keys += first_head // (QUERY // KV) * (PAGE * SIZE)
-    values += first_head // (QUERY // KV) * (PAGE * SIZE)
+    if VALUE_SIZE < HEAD_SIZE:
+        rest = VALUE_SIZE + tl.arange(0, TAIL_BLOCK)[None, :]
+        tail = tl.load(queries + rest, (tokens < count)[:, None] & (rest < HEAD_SIZE), 0.0)
+    keys += first_head // (NUM_HEADS // KV_HEADS) * (PAGE * HEAD_SIZE)
+    values += first_head // (NUM_HEADS // KV_HEADS) * (PAGE * HEAD_SIZE)
     positions, oldest = position + tokens, position - WINDOW + 1
     if BIDIRECTIONAL:
         position = end - 1
-        positions = position + tl.full((ROWS,), 0, tl.int32)
+        positions = position + tl.full((BLOCK_M,), 0, tl.int32)
     if DIFFUSION_BLOCK > 1:
         positions = tl.minimum((positions // DIFFUSION_BLOCK + 1) * DIFFUSION_BLOCK, end) - 1
     scale *= LOG2_E
 
-    acc = tl.full((ROWS, BLOCK), 0.0, tl.float32)
-    denominator = tl.full((ROWS,), 0.0, tl.float32)
-    row_max = tl.full((ROWS,), MIN_SCORE, tl.float32)
+    acc = tl.full((BLOCK_M, BLOCK), 0.0, tl.float32)
+    denominator = tl.full((BLOCK_M,), 0.0, tl.float32)
+    row_max = tl.full((BLOCK_M,), MIN_SCORE, tl.float32)
+    # A sink counts as one more key whose value is zero. Only a tile's first split may count it.
     if sinks is not None:
         is_first_split = tl.load(split + 7) == 0
         denominator = tl.where(is_first_split, 1.0, denominator)
-        row_max = tl.where(is_first_split, tl.maximum(tl.load(sinks + heads % QUERY) * LOG2_E, MIN_SCORE), row_max)
+        row_max = tl.where(is_first_split, tl.maximum(tl.load(sinks + heads % NUM_HEADS) * LOG2_E, MIN_SCORE), row_max)
+    # The keys are covered by up to three loops, so that masks are computed only where they are needed. With an answer
+    # window, the ranges are the prompt without masks, the prompt's end, and the window. Otherwise they are the edge of
+    # any sliding window, the keys that every row sees, and the causal diagonal.
     prompt_length = None
     if answer_starts is not None:
         prompt_length = tl.load(answer_starts + first_token)
         unmasked_end = start
         if SKIPS_MASKS:
-            unmasked_end = tl.maximum(start, tl.minimum(tl.minimum(end, prompt_length), position + 1) // KEYS * KEYS)
+            unmasked_end = tl.maximum(
+                start, tl.minimum(tl.minimum(end, prompt_length), position + 1) // BLOCK_N * BLOCK_N
+            )
             acc, denominator, row_max = _online_softmax(
                 acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
-                unmasked_end, scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, False,
+                unmasked_end, scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
             )  # fmt: skip
-        prompt_end = tl.maximum(unmasked_end, (tl.minimum(end, prompt_length) + KEYS - 1) // KEYS * KEYS)
+        prompt_end = tl.maximum(unmasked_end, (tl.minimum(end, prompt_length) + BLOCK_N - 1) // BLOCK_N * BLOCK_N)
         acc, denominator, row_max = _online_softmax(
-            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages,
-            unmasked_end, tl.minimum(prompt_end, end), scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
+            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, unmasked_end,
+            tl.minimum(prompt_end, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, True,
         )  # fmt: skip
-        start = tl.maximum(prompt_end, tl.maximum(oldest, 0) // KEYS * KEYS)
+        start = tl.maximum(prompt_end, tl.maximum(oldest, 0) // BLOCK_N * BLOCK_N)
     elif SKIPS_MASKS:
         if WINDOW:
-            unmasked_start = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + KEYS - 1) // KEYS * KEYS)
+            unmasked_start = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + BLOCK_N - 1) // BLOCK_N * BLOCK_N)
             acc, denominator, row_max = _online_softmax(
                 acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
-                tl.minimum(unmasked_start, end), scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
+                tl.minimum(unmasked_start, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW,
+                True,
             )  # fmt: skip
             start = unmasked_start
-        seen = tl.maximum(start, tl.minimum(end, position + 1) // KEYS * KEYS)
+        seen = tl.maximum(start, tl.minimum(end, position + 1) // BLOCK_N * BLOCK_N)
         acc, denominator, row_max = _online_softmax(
             acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, seen,
-            scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, False,
+            scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
         )  # fmt: skip
         start = seen
     acc, denominator, row_max = _online_softmax(
         acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end,
-        scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
+        scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, True,
     )  # fmt: skip
 
     denominator = tl.where(denominator == 0, 1.0, denominator)
     acc *= (1 / denominator)[:, None]
-    at = heads[:, None] * VALUE + dims
+    at = heads[:, None] * VALUE_SIZE + dims
     if partial < 0:
-        tl.store(out + first_token * (QUERY * VALUE) + at, acc, inside)
+        tl.store(out + first_token * (NUM_HEADS * VALUE_SIZE) + at, acc, inside)
     else:
-        tl.store(partials + partial * (TOKENS * QUERY * VALUE) + at, acc, inside)
-        tl.store(lse + partial * (TOKENS * QUERY) + heads, row_max + tl.log2(denominator), tokens < count)
+        tl.store(partials + partial * (TILE_TOKENS * NUM_HEADS * VALUE_SIZE) + at, acc, inside)
+        tl.store(lse + partial * (TILE_TOKENS * NUM_HEADS) + heads, row_max + tl.log2(denominator), tokens < count)
 
 
 @triton.jit
 def _merge(
     out, partials, lse, merges,
-    QUERY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr, PARTS: tl.constexpr,
+    NUM_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK: tl.constexpr, TILE_TOKENS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Merges the partial results of a tile's splits. One program handles one head of one token."""
     head = tl.program_id(0)
@@ -219,24 +232,24 @@ def _merge(
     count = tl.load(merge + 1)
     start = tl.load(merge + 2)
     end = start + tl.load(merge + 3)
-    if head >= count * QUERY:
+    if head >= count * NUM_HEADS:
         return
     dims = tl.arange(0, BLOCK)
     acc = tl.full((BLOCK,), 0.0, tl.float32)
     denominator = tl.full((), 0.0, tl.float32)
     row_max = tl.full((), MIN_SCORE, tl.float32)
-    for first in range(start, end, PARTS):
-        parts = first + tl.arange(0, PARTS)
-        at = parts.to(tl.int64) * (TOKENS * QUERY) + head
+    for first in range(start, end, BLOCK_SPLITS):
+        parts = first + tl.arange(0, BLOCK_SPLITS)
+        at = parts.to(tl.int64) * (TILE_TOKENS * NUM_HEADS) + head
         split_lse = tl.load(lse + at, parts < end, -float("inf"))
-        results = tl.load(partials + at[:, None] * SIZE + dims, (parts < end)[:, None] & (dims < SIZE), 0.0)
+        results = tl.load(partials + at[:, None] * HEAD_SIZE + dims, (parts < end)[:, None] & (dims < HEAD_SIZE), 0.0)
         new_max = tl.maximum(row_max, tl.max(split_lse))
         weights = tl.exp2(split_lse - new_max)
         rescale = tl.exp2(row_max - new_max)
         denominator = denominator * rescale + tl.sum(weights)
         acc = acc * rescale + tl.sum(results * weights[:, None], 0)
         row_max = new_max
-    tl.store(out + (first_token * QUERY + head) * SIZE + dims, acc / denominator, dims < SIZE)
+    tl.store(out + (first_token * NUM_HEADS + head) * HEAD_SIZE + dims, acc / denominator, dims < HEAD_SIZE)
 
 
 def padded_size(size: int) -> int:

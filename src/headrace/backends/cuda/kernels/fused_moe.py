@@ -15,14 +15,17 @@ from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, multiply_tile, scheme_constants, tile_for
 from headrace.backends.ops import MoeRouting
 from headrace.backends.quantized import Scheme
+from headrace.utils.integers import ceil_div
 
 ADDRESS_COLUMNS = tl.constexpr(5)  # int64 addresses per expert: its `WeightSlab`'s tensors, then its bias
 
 
 class ExpertAssignment(NamedTuple):
-    lengths: torch.Tensor  # of each expert's list
-    lists: torch.Tensor  # [experts, tokens], of `token * chosen + choice`
-    weights: torch.Tensor  # [tokens, chosen]
+    """The result of routing. A pair is numbered `token * top_k + choice`."""
+
+    lengths: torch.Tensor  # [experts]: the number of pairs in each expert's list
+    lists: torch.Tensor  # [experts, tokens]: each expert's pairs
+    weights: torch.Tensor  # [tokens, top_k]: each pair's routing weight
 
 
 class ExpertWeights(NamedTuple):
@@ -36,11 +39,13 @@ class ExpertWeights(NamedTuple):
 
 @triton.jit
 def _best_groups(biased_scores, present, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr):
+    """Returns whether each group is kept, ranking groups by the sum of their two best scores."""
     members, groups = tl.arange(0, biased_scores.shape[1])[None, :], tl.arange(0, biased_scores.shape[0])
     sums = tl.max(biased_scores, 1)
     if GROUP_SIZE > 1:
         best = tl.min(tl.where(present & (biased_scores == sums[:, None]), members, GROUP_SIZE), 1)
         sums += tl.max(tl.where(members == best[:, None], -float("inf"), biased_scores), 1)
+    # `ahead[i, j]` is whether group j ranks before group i.
     ahead = (sums[None, :] > sums[:, None]) | (sums[None, :] == sums[:, None]) & (groups[None, :] < groups[:, None])
     return tl.sum((ahead & (groups[None, :] < GROUPS)).to(tl.int32), 1) < KEPT_GROUPS
 
@@ -52,6 +57,7 @@ def _route(
     SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr, GROUP_SIZE_BLOCK: tl.constexpr, TOP_K_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Selects one token's experts, and appends its pairs to their lists. Scores are `[groups, experts of a group]`."""
     token = tl.program_id(0)
     if token >= tl.load(num_valid):  # routing a padding row would load more experts
         return
@@ -68,9 +74,8 @@ def _route(
     biased_scores = scores
     if bias is not None:
         biased_scores += tl.load(bias + experts, present, 0.0)
-    biased_scores = tl.where(
-        present & (biased_scores > -float("inf")), biased_scores, -float("inf")
-    )  # an infinite logit gives NaN
+    # An infinite logit makes a score NaN. Such scores, and the padding, rank last.
+    biased_scores = tl.where(present & (biased_scores > -float("inf")), biased_scores, -float("inf"))
     if KEPT_GROUPS < GROUPS:
         biased_scores = tl.where(
             _best_groups(biased_scores, present, GROUPS, KEPT_GROUPS, GROUP_SIZE)[:, None], biased_scores, -float("inf")
@@ -113,6 +118,7 @@ def route(
 
 @triton.jit
 def _pointer(address, like):
+    """Loads an address from a table, as an aligned pointer of the same type as `like`."""
     return tl.multiple_of(tl.load(address).to(like.dtype), 16)
 
 
@@ -120,18 +126,23 @@ def _pointer(address, like):
 def _multiply_experts(
     out, x, lengths, lists, addresses, values, highs, scales, offsets, bias, count,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, STEP: tl.constexpr,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
+    OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
-    COLUMNS: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    """The grouped matmul: multiplies a tile of one expert's pairs by `BLOCK_N` outputs of that expert's matrix.
+
+    The experts' tiles are numbered consecutively, and a program finds its expert from their cumulative counts. The grid
+    is sized for the worst case, so programs past the last tile return at once.
+    """
+    COLUMNS: tl.constexpr = (OUT_FEATURES + BLOCK_N - 1) // BLOCK_N
     tile, experts = tl.program_id(0) // COLUMNS, tl.arange(0, EXPERTS_BLOCK)
-    tiles = (tl.load(lengths + experts, experts < EXPERTS, 0) + TILE_ROWS - 1) // TILE_ROWS
+    tiles = (tl.load(lengths + experts, experts < EXPERTS, 0) + BLOCK_M - 1) // BLOCK_M
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32))
     if expert >= EXPERTS:
         return
-    list_indexes = (tile - tl.sum(tl.where(earlier, tiles, 0))) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
+    list_indexes = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     valid = list_indexes < tl.load(lengths + expert)
     pairs = tl.load(lists + expert.to(tl.int64) * count + list_indexes, valid, 0)
     addresses += expert * ADDRESS_COLUMNS
@@ -145,9 +156,9 @@ def _multiply_experts(
     if bias is not None:
         bias = _pointer(addresses + 4, bias)
     multiply_tile(
-        out + pairs.to(tl.int64) * OUTPUTS, x + (pairs // PAIRS_PER_ROW).to(tl.int64) * INPUTS, valid,
+        out + pairs.to(tl.int64) * OUT_FEATURES, x + (pairs // PAIRS_PER_ROW).to(tl.int64) * IN_FEATURES, valid,
         values, highs, scales, offsets, bias,
-        tl.program_id(0) % COLUMNS * TILE_OUTPUTS, OUTPUTS, INPUTS, TILE_OUTPUTS, STEP, BITS, BLOCK, CODE,
+        tl.program_id(0) % COLUMNS * BLOCK_N, OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE,
     )  # fmt: skip
 
 
@@ -155,17 +166,17 @@ def multiply_experts(
     spec: GpuSpec, x: torch.Tensor, assignment: ExpertAssignment, expert_weights: ExpertWeights
 ) -> torch.Tensor:
     """Returns a row for each pair. `x` has a row for each token or for each pair."""
-    count, chosen = assignment.weights.shape
+    count, top_k = assignment.weights.shape
     experts, outputs = len(assignment.lengths), len(expert_weights.first.values)
-    pairs = count * chosen
-    tile = tile_for(spec, triton.next_power_of_2(count) * chosen // experts, x, expert_weights.scheme)
+    pairs = count * top_k
+    tile = tile_for(spec, triton.next_power_of_2(count) * top_k // experts, x, expert_weights.scheme)
     max_tiles = min(pairs, pairs // tile.rows + experts)
     out = x.new_empty((pairs, outputs))
-    _multiply_experts[(max_tiles * -(-outputs // tile.outputs),)](
+    _multiply_experts[(max_tiles * ceil_div(outputs, tile.outputs),)](
         out, x, assignment.lengths, assignment.lists, expert_weights.addresses, *expert_weights.first,
         expert_weights.first_bias, count,
         experts, triton.next_power_of_2(experts), pairs // len(x), outputs, x.shape[1],
-        tile.rows, tile.outputs, tile.step, *scheme_constants(expert_weights.scheme),
+        tile.rows, tile.outputs, tile.block_k, *scheme_constants(expert_weights.scheme),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
@@ -186,6 +197,6 @@ def _combine(residual, results, weights, TOP_K: tl.constexpr, WIDTH: tl.constexp
 def combine(residual: torch.Tensor, results: torch.Tensor, assignment: ExpertAssignment) -> None:
     """Adds each token's weighted expert outputs to its row of `residual`, best expert first."""
     (count, width), block = residual.shape, 1024
-    _combine[count, -(-width // block)](
+    _combine[count, ceil_div(width, block)](
         residual, results, assignment.weights, assignment.weights.shape[1], width, block
     )

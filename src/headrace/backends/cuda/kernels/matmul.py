@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from headrace.backends.cuda.device import GpuSpec
+from headrace.utils.integers import ceil_div
 
 
 class _MatmulTile(NamedTuple):
@@ -21,7 +22,7 @@ class _MatmulTile(NamedTuple):
     stages: int
 
 
-_STEP: Final = 64
+_BLOCK_K: Final = 64
 _TILES: Final = (
     _MatmulTile(128, 256, 8, 4),
     _MatmulTile(128, 128, 8, 4),
@@ -35,32 +36,37 @@ GROUP_M = tl.constexpr(8)
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
     out, x, weight, bias, count,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
-    STEP: tl.constexpr, HEADS: tl.constexpr,
+    OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
+    """Computes one `[BLOCK_M, BLOCK_N]` tile of the output. The grid's second axis selects the head."""
     # Grouped launch order: neighbouring programs take `GROUP_M` row tiles, and share both operands in the L2 cache.
-    PER_GROUP: tl.constexpr = GROUP_M * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
+    PER_GROUP: tl.constexpr = GROUP_M * ((OUT_FEATURES + BLOCK_N - 1) // BLOCK_N)
     group_start = tl.program_id(0) // PER_GROUP * GROUP_M
-    group_height = tl.minimum((count + TILE_ROWS - 1) // TILE_ROWS - group_start, GROUP_M)
+    group_rows = tl.minimum((count + BLOCK_M - 1) // BLOCK_M - group_start, GROUP_M)
     in_group = tl.program_id(0) % PER_GROUP
-    rows = ((group_start + in_group % group_height) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    outputs = (in_group // group_height * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
-    steps = tl.arange(0, STEP)
+    rows = ((group_start + in_group % group_rows) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    outputs = (in_group // group_rows * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    k_offsets = tl.arange(0, BLOCK_K)
     head = tl.program_id(1) if HEADS > 1 else 0
-    x += (rows.to(tl.int64) * HEADS + head) * INPUTS + steps[None, :]
-    weight += (head * OUTPUTS + outputs % OUTPUTS).to(tl.int64) * INPUTS + steps[:, None]
-    acc = tl.full((TILE_ROWS, TILE_OUTPUTS), 0.0, tl.float32)
-    for start in range(0, INPUTS, STEP):
-        if INPUTS % STEP == 0:
-            left = tl.load(x + start, rows < count, 0.0)
-            right = tl.load(weight + start)
+    x += (rows.to(tl.int64) * HEADS + head) * IN_FEATURES + k_offsets[None, :]
+    weight += (head * OUT_FEATURES + outputs % OUT_FEATURES).to(tl.int64) * IN_FEATURES + k_offsets[:, None]
+    acc = tl.full((BLOCK_M, BLOCK_N), 0.0, tl.float32)
+    for start in range(0, IN_FEATURES, BLOCK_K):
+        if IN_FEATURES % BLOCK_K == 0:
+            activations = tl.load(x + start, rows < count, 0.0)
+            weights = tl.load(weight + start)
         else:
-            left = tl.load(x + start, (rows < count) & (start + steps[None, :] < INPUTS), 0.0)
-            right = tl.load(weight + start, start + steps[:, None] < INPUTS, 0.0)
-        acc = tl.dot(left, right, acc, input_precision="ieee")
+            activations = tl.load(x + start, (rows < count) & (start + k_offsets[None, :] < IN_FEATURES), 0.0)
+            weights = tl.load(weight + start, start + k_offsets[:, None] < IN_FEATURES, 0.0)
+        acc = tl.dot(activations, weights, acc, input_precision="ieee")
     if bias is not None:
-        acc += tl.load(bias + outputs, outputs < OUTPUTS)
-    tl.store(out + (rows.to(tl.int64) * HEADS + head) * OUTPUTS + outputs, acc, (rows < count) & (outputs < OUTPUTS))
+        acc += tl.load(bias + outputs, outputs < OUT_FEATURES)
+    tl.store(
+        out + (rows.to(tl.int64) * HEADS + head) * OUT_FEATURES + outputs,
+        acc,
+        (rows < count) & (outputs < OUT_FEATURES),
+    )
 
 
 @cache
@@ -68,10 +74,10 @@ def _tile(spec: GpuSpec, rows: int, outputs: int, value_bytes: int) -> _MatmulTi
     """Returns the largest tile that keeps most SMs busy. float32 has no tensor cores, and always gets the smallest."""
 
     def stages(tile: _MatmulTile) -> int:
-        return min(tile.stages, spec.shared_bytes // ((tile.rows + tile.outputs) * _STEP * value_bytes))
+        return min(tile.stages, spec.shared_bytes // ((tile.rows + tile.outputs) * _BLOCK_K * value_bytes))
 
     def suits(tile: _MatmulTile) -> bool:
-        programs = -(-rows // tile.rows) * -(-outputs // tile.outputs)
+        programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
         return value_bytes == 2 and tile.rows <= max(rows, 64) and stages(tile) > 2 and programs > 0.9 * spec.num_sms
 
     tile = next(filter(suits, _TILES), _TILES[-1])
@@ -88,8 +94,8 @@ def matmul(
     count, outputs, inputs = x.shape[0], weight.shape[0] // heads, weight.shape[1]
     tile = _tile(spec, 1 << (count - 1).bit_length(), outputs * heads, weight.itemsize)
     out = x.new_empty((count, outputs * heads), dtype=dtype)
-    _matmul[-(-count // tile.rows) * -(-outputs // tile.outputs), heads](
-        out, x, weight, bias, count, outputs, inputs, tile.rows, tile.outputs, _STEP, heads,
+    _matmul[ceil_div(count, tile.rows) * ceil_div(outputs, tile.outputs), heads](
+        out, x, weight, bias, count, outputs, inputs, tile.rows, tile.outputs, _BLOCK_K, heads,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out

@@ -12,10 +12,15 @@ import triton.language as tl
 
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.quantized import Scheme
+from headrace.utils.integers import ceil_div
 
 
 class WeightSlab(NamedTuple):
-    """Consecutive rows of a matrix that share a quantization scheme. Codes are packed from each byte's lowest bit."""
+    """Consecutive rows of a matrix that share a quantization scheme.
+
+    A *code* is a quantized weight as it is stored, before its scale is applied. Codes are packed into bytes, lowest
+    bits first.
+    """
 
     values: torch.Tensor  # unquantized weights, 8-bit codes, or the low 4 bits of narrower codes
     highs: torch.Tensor | None = None  # the remaining bits of 5-bit and 6-bit codes
@@ -28,22 +33,24 @@ class QuantizedTile(NamedTuple):
     outputs: int
     warps: int
     stages: int
-    step: int
+    block_k: int
 
 
+# The tokens, outputs and warps of each tile, smallest first.
 _TILES: Final = (16, 64, 4), (64, 64, 4), (128, 128, 8)
 
 
 def scheme_constants(scheme: Scheme | None) -> tuple[int, int, str]:
-    """Returns the kernel constants `BITS`, `BLOCK` and `CODE`."""
+    """Returns the kernel constants `BITS`, `QUANT_BLOCK` and `CODE`."""
     return (scheme.bits, scheme.block, scheme.code) if scheme else (0, 0, "")
 
 
 @triton.jit
-def _unpack_bits(plane, rows, step, INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr):
-    WIDTH: tl.constexpr = INPUTS * BITS // 8
-    at = step * (STEP * BITS // 8) + tl.arange(0, STEP * BITS // 8)[None, :]
-    fields = tl.load(plane + rows * WIDTH + at, at < WIDTH, 0)
+def _unpack_bits(packed, rows, step, IN_FEATURES: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr):
+    """Loads `BLOCK_K` fields of `BITS` bits for each row, by splitting bytes in half until the fields remain."""
+    WIDTH: tl.constexpr = IN_FEATURES * BITS // 8
+    at = step * (BLOCK_K * BITS // 8) + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
+    fields = tl.load(packed + rows * WIDTH + at, at < WIDTH, 0)
     for level in tl.static_range(3):
         if 4 >> level >= BITS:
             fields = tl.interleave(fields & (1 << (4 >> level)) - 1, fields >> (4 >> level))
@@ -54,11 +61,13 @@ def _unpack_bits(plane, rows, step, INPUTS: tl.constexpr, STEP: tl.constexpr, BI
 def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
     """Decodes by moving each code's bits into a float, which is faster than converting and needs no FP8 hardware."""
     if CODE == "integer":
+        # 0x4B000000 is the float32 2**23, whose lowest mantissa bit is worth 1. The OR therefore gives 2**23 + code.
         numbers = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
     else:
         SHIFT: tl.constexpr = 7 if CODE == "e4m3" else 9
         UNIT: tl.constexpr = 256.0 if CODE == "e4m3" else 16384.0  # corrects for float16's larger exponent bias
         wide = codes.to(tl.uint16)
+        # The code's sign goes to bit 15, and its exponent and mantissa go where a float16 has them.
         halves = wide >> BITS - 1 << 15 | (wide & (1 << BITS - 1) - 1) << SHIFT
         numbers = halves.to(tl.float16, bitcast=True).to(tl.float32) * UNIT
     return numbers
@@ -67,74 +76,81 @@ def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
 @triton.jit
 def load_weights(
     values, highs, scales, offsets, rows, step,
-    INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
+    IN_FEATURES: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
-    """Loads and dequantizes `STEP` columns of `rows`, from column `step * STEP`.
+    """Loads and dequantizes `BLOCK_K` columns of `rows`, from column `step * BLOCK_K`.
 
-    `rows` is an int64 column vector. Columns past `INPUTS` are zero.
+    `rows` is an int64 column vector. Columns past `IN_FEATURES` are zero.
     """
     if BITS == 0:
-        at = step * STEP + tl.arange(0, STEP)[None, :]
-        weights = tl.load(values + rows * INPUTS + at, at < INPUTS, 0.0)
+        at = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        weights = tl.load(values + rows * IN_FEATURES + at, at < IN_FEATURES, 0.0)
     else:
-        codes = _unpack_bits(values, rows, step, INPUTS, STEP, 8 if BITS == 8 else 4)
+        codes = _unpack_bits(values, rows, step, IN_FEATURES, BLOCK_K, 8 if BITS == 8 else 4)
         if highs is not None:
-            codes |= _unpack_bits(highs, rows, step, INPUTS, STEP, BITS - 4) << 4
+            codes |= _unpack_bits(highs, rows, step, IN_FEATURES, BLOCK_K, BITS - 4) << 4
         numbers = _decode(codes, BITS, CODE, 1 << BITS - 1 if offsets is None else 0)
-        blocks = step * (STEP // BLOCK) + tl.arange(0, STEP // BLOCK)[None, :]
-        at, inside = rows * (INPUTS // BLOCK) + blocks, blocks < INPUTS // BLOCK
-        scaled = tl.reshape(numbers, (rows.shape[0], STEP // BLOCK, BLOCK))
+        blocks = step * (BLOCK_K // QUANT_BLOCK) + tl.arange(0, BLOCK_K // QUANT_BLOCK)[None, :]
+        at, inside = rows * (IN_FEATURES // QUANT_BLOCK) + blocks, blocks < IN_FEATURES // QUANT_BLOCK
+        scaled = tl.reshape(
+            numbers, (rows.shape[0], BLOCK_K // QUANT_BLOCK, QUANT_BLOCK)
+        )  # [rows, blocks, weights of a block]
         scaled *= tl.load(scales + at, inside, 0.0).to(tl.float32)[:, :, None]
         if offsets is not None:
             scaled += tl.load(offsets + at, inside, 0.0).to(tl.float32)[:, :, None]
-        weights = tl.reshape(scaled, (rows.shape[0], STEP))
+        weights = tl.reshape(scaled, (rows.shape[0], BLOCK_K))
     return weights
 
 
 @triton.jit
 def multiply_tile(
     out, x, valid, values, highs, scales, offsets, bias, first_output,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, STEP: tl.constexpr,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
+    OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     """Computes one output tile. `out` and `x` are `[1, tokens]` pointers to the start of each token's row."""
-    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
-    rows = (outputs % OUTPUTS).to(tl.int64)
-    acc = tl.full((TILE_OUTPUTS, valid.shape[1]), 0.0, tl.float32)
-    for step in range((INPUTS + STEP - 1) // STEP):
-        at = step * STEP + tl.arange(0, STEP)[:, None]
-        right = tl.load(x + at, valid & (at < INPUTS), 0.0)
-        left = load_weights(values, highs, scales, offsets, rows, step, INPUTS, STEP, BITS, BLOCK, CODE)
-        acc = tl.dot(left.to(right.dtype), right, acc, input_precision="ieee")
+    outputs = first_output + tl.arange(0, BLOCK_N)[:, None]
+    rows = (outputs % OUT_FEATURES).to(tl.int64)
+    acc = tl.full((BLOCK_N, valid.shape[1]), 0.0, tl.float32)
+    for step in range((IN_FEATURES + BLOCK_K - 1) // BLOCK_K):
+        at = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        activations = tl.load(x + at, valid & (at < IN_FEATURES), 0.0)
+        weights = load_weights(
+            values, highs, scales, offsets, rows, step, IN_FEATURES, BLOCK_K, BITS, QUANT_BLOCK, CODE
+        )
+        acc = tl.dot(weights.to(activations.dtype), activations, acc, input_precision="ieee")
     if bias is not None:
         acc += tl.load(bias + rows)
-    tl.store(out + outputs, acc, valid & (outputs < OUTPUTS))
+    tl.store(out + outputs, acc, valid & (outputs < OUT_FEATURES))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _quantized_matmul(
     out, x, values, highs, scales, offsets, bias, count,
-    WIDTH: tl.constexpr, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, STEP: tl.constexpr,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
+    WIDTH: tl.constexpr, FIRST: tl.constexpr, OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
-    rows = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]).to(tl.int64)
+    """Computes one tile of a slab's outputs. The slab starts at column `FIRST` of `out`, which has `WIDTH` columns."""
+    rows = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]).to(tl.int64)
     if bias is not None:
         bias += FIRST
     multiply_tile(
-        out + rows * WIDTH + FIRST, x + rows * INPUTS, rows < count, values, highs, scales, offsets, bias,
-        tl.program_id(0) * TILE_OUTPUTS, OUTPUTS, INPUTS, TILE_OUTPUTS, STEP, BITS, BLOCK, CODE,
+        out + rows * WIDTH + FIRST, x + rows * IN_FEATURES, rows < count, values, highs, scales, offsets, bias,
+        tl.program_id(0) * BLOCK_N, OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE,
     )  # fmt: skip
 
 
 def tile_for(spec: GpuSpec, rows: int, x: torch.Tensor, scheme: Scheme | None) -> QuantizedTile:
     """Returns the tile for about `rows` tokens. float32 has no tensor cores, and always gets the smallest."""
+    # Before Hopper, the largest tile is used only for unquantized weights.
     largest = 0 if x.itemsize > 2 else 1 if scheme and not spec.is_hopper else 2
     rows, outputs, warps = _TILES[min((rows > 32) + (rows > 128), largest)]
-    step, weight_bytes = (128, 1) if scheme else (64, x.itemsize)
-    widened = outputs * step * x.itemsize if scheme else 0
-    stages = (spec.shared_bytes - widened) // (step * (rows * x.itemsize + outputs * weight_bytes))
-    return QuantizedTile(rows, outputs, warps, min(stages, 4), step)
+    block_k, weight_bytes = (128, 1) if scheme else (64, x.itemsize)
+    # As many pipeline stages are used as fit in shared memory, beside one tile of dequantized weights.
+    widened = outputs * block_k * x.itemsize if scheme else 0
+    stages = (spec.shared_bytes - widened) // (block_k * (rows * x.itemsize + outputs * weight_bytes))
+    return QuantizedTile(rows, outputs, warps, min(stages, 4), block_k)
 
 
 def quantized_matmul(
@@ -149,7 +165,7 @@ def quantized_matmul(
     """Writes the slab's columns of `out`, from column `first`. The tile changes only at powers of two of the rows."""
     (count, inputs), outputs = x.shape, len(slab.values)
     tile = tile_for(spec, count, x, scheme)
-    _quantized_matmul[-(-outputs // tile.outputs), -(-count // tile.rows)](
-        out, x, *slab, bias, count, out.shape[1], first, outputs, inputs, tile.rows, tile.outputs, tile.step,
+    _quantized_matmul[ceil_div(outputs, tile.outputs), ceil_div(count, tile.rows)](
+        out, x, *slab, bias, count, out.shape[1], first, outputs, inputs, tile.rows, tile.outputs, tile.block_k,
         *scheme_constants(scheme), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import triton.language as tl
 from headrace.backends.cuda.kernels.rowwise import AXES, LONG_ROPE, POSITION, TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
+from headrace.utils.integers import ceil_div
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
@@ -23,28 +24,28 @@ class RopeParams:
 
 
 @triton.jit
-def _cos_sin(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr, HAS_LONG: tl.constexpr):
+def _cos_sin(out, tokens, frequencies, axes, scale, PAIRS: tl.constexpr, BLOCK: tl.constexpr, HAS_LONG: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK)
-    inside = pairs < HALF
+    inside = pairs < PAIRS
     if axes is None:
         position = tl.load(tokens + index * TOKEN_COLUMNS + POSITION)
     else:
         position = tl.load(tokens + index * TOKEN_COLUMNS + AXES + tl.load(axes + pairs, inside, 0))
     if HAS_LONG:
-        frequencies += tl.load(tokens + index * TOKEN_COLUMNS + LONG_ROPE) * HALF
+        frequencies += tl.load(tokens + index * TOKEN_COLUMNS + LONG_ROPE) * PAIRS
     angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
-    tl.store(out + index * 2 * HALF + pairs, tl.cos(angles) * scale, inside)
-    tl.store(out + index * 2 * HALF + HALF + pairs, tl.sin(angles) * scale, inside)
+    tl.store(out + index * 2 * PAIRS + pairs, tl.cos(angles) * scale, inside)
+    tl.store(out + index * 2 * PAIRS + PAIRS + pairs, tl.sin(angles) * scale, inside)
 
 
 def cos_sin_for(tokens: torch.Tensor, rope_params: RopeParams) -> torch.Tensor:
     """Returns each token's cosines and then its sines, `[tokens, rotary size]`. All layers of a step share them."""
     frequencies, axes = rope_params.frequencies, rope_params.axes
-    count, half, has_long = tokens.shape[0], frequencies.shape[-1], frequencies.ndim == 2
-    out = frequencies.new_empty((count, 2 * half))
+    count, pairs, has_long = tokens.shape[0], frequencies.shape[-1], frequencies.ndim == 2
+    out = frequencies.new_empty((count, 2 * pairs))
     _cos_sin[(count,)](
-        out, tokens, frequencies, axes, float(rope_params.scale), half, _block(half), has_long, num_warps=2
+        out, tokens, frequencies, axes, float(rope_params.scale), pairs, _block(pairs), has_long, num_warps=2
     )
     return out
 
@@ -55,6 +56,7 @@ def _block(size: int) -> int:
 
 @triton.jit
 def _saturated(x, target):
+    """Clamps `x` to float16's range if `target` is float16, so that storing it cannot give an infinity."""
     if target.dtype.element_ty == tl.float16:
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
     return x
@@ -73,60 +75,69 @@ def _finite(value):
 @triton.jit
 def _rotate(
     target, source, inside, cos_sin, weight, eps,
-    SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`target` and `source` point to the start of each head."""
-    pairs = tl.arange(0, HALF_BLOCK)[None, :]
-    paired = pairs < HALF
+    """Applies the optional RMSNorm and then RoPE to some heads. `target` and `source` point to each head's start.
+
+    Element i is paired with element `i + PAIRS`. Elements from `2 * PAIRS` on are not rotated.
+    """
+    pairs = tl.arange(0, PAIRS_BLOCK)[None, :]
+    paired = pairs < PAIRS
     first = tl.load(source + pairs, inside & paired, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + pairs, inside & paired, 0.0).to(tl.float32)
+    second = tl.load(source + PAIRS + pairs, inside & paired, 0.0).to(tl.float32)
     squares = tl.sum(first * first + second * second, 1)
-    if 2 * HALF < SIZE:
-        dims = 2 * HALF + tl.arange(0, BLOCK)[None, :]
-        rest = tl.load(source + dims, inside & (dims < SIZE), 0.0).to(tl.float32)
+    if 2 * PAIRS < HEAD_SIZE:
+        dims = 2 * PAIRS + tl.arange(0, BLOCK)[None, :]
+        rest = tl.load(source + dims, inside & (dims < HEAD_SIZE), 0.0).to(tl.float32)
         squares += tl.sum(rest * rest, 1)
     if weight is not None:
-        factor = tl.rsqrt(squares / SIZE + eps)[:, None]
+        factor = tl.rsqrt(squares / HEAD_SIZE + eps)[:, None]
         first *= factor * tl.load(weight + pairs, paired)
-        second *= factor * tl.load(weight + HALF + pairs, paired)
-        if 2 * HALF < SIZE:
-            rest *= factor * tl.load(weight + dims, dims < SIZE)
+        second *= factor * tl.load(weight + PAIRS + pairs, paired)
+        if 2 * PAIRS < HEAD_SIZE:
+            rest *= factor * tl.load(weight + dims, dims < HEAD_SIZE)
     cos = tl.load(cos_sin + pairs, paired)
-    sin = tl.load(cos_sin + HALF + pairs, paired)
+    sin = tl.load(cos_sin + PAIRS + pairs, paired)
     tl.store(target + pairs, _saturated(first * cos - second * sin, target), inside & paired)
-    tl.store(target + HALF + pairs, _saturated(second * cos + first * sin, target), inside & paired)
-    if 2 * HALF < SIZE:
-        tl.store(target + dims, _saturated(rest, target), inside & (dims < SIZE))
+    tl.store(target + PAIRS + pairs, _saturated(second * cos + first * sin, target), inside & paired)
+    if 2 * PAIRS < HEAD_SIZE:
+        tl.store(target + dims, _saturated(rest, target), inside & (dims < HEAD_SIZE))
 
 
 @triton.jit
 def _rope_store(
     queries, keys, values, qkv, slots, cos_sin, query_weight, query_eps, key_weight, key_eps,
-    QUERY: tl.constexpr, KV: tl.constexpr, BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    NUM_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program handles one token's block of query heads, key heads or value heads."""
-    QUERY_BLOCKS: tl.constexpr = (QUERY + BLOCK_HEADS - 1) // BLOCK_HEADS
-    KV_BLOCKS: tl.constexpr = (KV + BLOCK_HEADS - 1) // BLOCK_HEADS
+    QUERY_BLOCKS: tl.constexpr = (NUM_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
     qkv += index * WIDTH
-    cos_sin += index * 2 * HALF
+    cos_sin += index * 2 * PAIRS
     if block < QUERY_BLOCKS:
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        target, source = queries + (index * QUERY + heads) * SIZE, qkv + heads * SIZE
-        _rotate(target, source, heads < QUERY, cos_sin, query_weight, query_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
+        target, source = queries + (index * NUM_HEADS + heads) * HEAD_SIZE, qkv + heads * HEAD_SIZE
+        _rotate(
+            target, source, heads < NUM_HEADS, cos_sin, query_weight, query_eps, HEAD_SIZE, PAIRS, PAIRS_BLOCK, BLOCK
+        )
     else:
         heads = (block - QUERY_BLOCKS) % KV_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         slot = tl.load(slots + index).to(tl.int64)
-        at = ((slot // PAGE * KV + heads) * PAGE + slot % PAGE) * SIZE
+        at = ((slot // PAGE * KV_HEADS + heads) * PAGE + slot % PAGE) * HEAD_SIZE
         if block < QUERY_BLOCKS + KV_BLOCKS:
-            key = qkv + (QUERY + heads) * SIZE
-            _rotate(keys + at, key, heads < KV, cos_sin, key_weight, key_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
+            key = qkv + (NUM_HEADS + heads) * HEAD_SIZE
+            _rotate(
+                keys + at, key, heads < KV_HEADS, cos_sin, key_weight, key_eps, HEAD_SIZE, PAIRS, PAIRS_BLOCK, BLOCK
+            )
         else:
             dims = tl.arange(0, BLOCK)[None, :]
-            inside = (heads < KV) & (dims < SIZE)
-            value = _saturated(tl.load(qkv + (QUERY + KV + heads) * SIZE + dims, inside).to(tl.float32), values)
+            inside = (heads < KV_HEADS) & (dims < HEAD_SIZE)
+            value = _saturated(
+                tl.load(qkv + (NUM_HEADS + KV_HEADS + heads) * HEAD_SIZE + dims, inside).to(tl.float32), values
+            )
             tl.store(values + at + dims, _finite(value), inside)
 
 
@@ -145,13 +156,13 @@ def rope_store(
     `pool` is one layer's keys and values, each `[pages, KV heads, tokens, head size]`. `slots` has each token's slot
     in it. With `queries_only`, `qkv` holds only queries, and nothing is stored.
     """
-    count, block_heads, half = qkv.shape[0], 8, cos_sin.shape[1] // 2
+    count, block_heads, pairs = qkv.shape[0], 8, cos_sin.shape[1] // 2
     queries = pool[0].new_empty((count, heads.query * heads.size))
-    blocks = -(-heads.query // block_heads) + (0 if queries_only else 2 * -(-heads.kv // block_heads))
+    blocks = ceil_div(heads.query, block_heads) + (0 if queries_only else 2 * ceil_div(heads.kv, block_heads))
     _rope_store[count, blocks](
         queries, *pool, qkv, slots, cos_sin, *query_norm, *key_norm,
         heads.query, heads.kv, block_heads, qkv.shape[1],
-        heads.size, half, _block(half), _block(heads.size), num_warps=2,
+        heads.size, pairs, _block(pairs), _block(heads.size), num_warps=2,
     )  # fmt: skip
     return queries
 
@@ -159,28 +170,29 @@ def rope_store(
 @triton.jit
 def _latent_store(
     out, keys, queries, key, slots, cos_sin, weight, eps,
-    QUERY: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
-    TAIL: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    NUM_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr,
+    TAIL: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program handles one token's block of query heads, or its latent key."""
     index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS
-    dims = tl.arange(0, RANK_BLOCK)[None, :]
-    cos_sin += index * 2 * HALF
-    if first < QUERY:
+    dims = tl.arange(0, LATENT_BLOCK)[None, :]
+    cos_sin += index * 2 * PAIRS
+    if first < NUM_HEADS:
         heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
-        at, inside = (index * QUERY + heads) * (RANK + TAIL), heads < QUERY
-        absorbed = tl.load(queries + at + dims, inside & (dims < RANK)).to(tl.float32)
-        tl.store(out + at + dims, _saturated(absorbed, out), inside & (dims < RANK))
-        _rotate(out + at + RANK, queries + at + RANK, inside, cos_sin, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+        at, inside = (index * NUM_HEADS + heads) * (LATENT + TAIL), heads < NUM_HEADS
+        absorbed = tl.load(queries + at + dims, inside & (dims < LATENT)).to(tl.float32)
+        tl.store(out + at + dims, _saturated(absorbed, out), inside & (dims < LATENT))
+        _rotate(out + at + LATENT, queries + at + LATENT, inside, cos_sin, None, eps, TAIL, PAIRS, PAIRS_BLOCK, BLOCK)
     else:
+        # This is a zero offset for one head. It gives the pointers the two dimensions that `_rotate` expects.
         one = tl.full((1, 1), 0, tl.int64)
-        source = key + (index + one) * (RANK + TAIL)
-        target = keys + (tl.load(slots + index) + one) * (RANK + TAIL)
-        value = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
-        value *= tl.rsqrt(tl.sum(value * value) / RANK + eps) * tl.load(weight + dims, dims < RANK)
-        tl.store(target + dims, _finite(_saturated(value, keys)), dims < RANK)
-        _rotate(target + RANK, source + RANK, one == 0, cos_sin, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+        source = key + (index + one) * (LATENT + TAIL)
+        target = keys + (tl.load(slots + index) + one) * (LATENT + TAIL)
+        value = tl.load(source + dims, dims < LATENT, 0.0).to(tl.float32)
+        value *= tl.rsqrt(tl.sum(value * value) / LATENT + eps) * tl.load(weight + dims, dims < LATENT)
+        tl.store(target + dims, _finite(_saturated(value, keys)), dims < LATENT)
+        _rotate(target + LATENT, source + LATENT, one == 0, cos_sin, None, eps, TAIL, PAIRS, PAIRS_BLOCK, BLOCK)
 
 
 def latent_store(
@@ -192,10 +204,11 @@ def latent_store(
     heads: HeadShape,
     norm: HeadNorm,
 ) -> torch.Tensor:
-    block_heads, tail, half = 8, heads.size - heads.latent, cos_sin.shape[1] // 2
+    """The MLA form of `rope_store`. Stores each token's latent key in `keys`, and returns the rotated queries."""
+    block_heads, tail, pairs = 8, heads.size - heads.latent, cos_sin.shape[1] // 2
     out = torch.empty_like(queries, dtype=keys.dtype)
-    _latent_store[len(queries), -(-heads.query // block_heads) + 1](
+    _latent_store[len(queries), ceil_div(heads.query, block_heads) + 1](
         out, keys, queries, key, slots, cos_sin, *norm, heads.query, block_heads,
-        heads.latent, _block(heads.latent), tail, half, _block(half), _block(tail),
+        heads.latent, _block(heads.latent), tail, pairs, _block(pairs), _block(tail),
     )  # fmt: skip
     return out

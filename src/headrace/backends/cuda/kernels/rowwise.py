@@ -7,6 +7,7 @@ import triton.language as tl
 from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, load_weights, scheme_constants
 from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
+from headrace.utils.integers import ceil_div
 
 # From `AXES` on, the table holds a rotary position for each of M-RoPE's three axes.
 TOKEN, POSITION, LONG_ROPE, BATCH_SLOT, AXES = map(tl.constexpr, range(5))
@@ -17,7 +18,7 @@ PENDING = tl.constexpr(PENDING_TOKEN)
 @triton.jit
 def _embed(
     out, values, highs, scales, offsets, tokens, last_tokens, scale,
-    WIDTH: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     index, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + index * TOKEN_COLUMNS + TOKEN)
@@ -25,8 +26,8 @@ def _embed(
         # A request that sampled no token has failed, so any embedding will do.
         token = tl.maximum(tl.load(last_tokens + tl.load(tokens + index * TOKEN_COLUMNS + BATCH_SLOT)), 0)
     row = token + tl.full((1, 1), 0, tl.int64)
-    weights = load_weights(values, highs, scales, offsets, row, step, WIDTH, STEP, BITS, BLOCK, CODE)
-    columns = step * STEP + tl.arange(0, STEP)[None, :]
+    weights = load_weights(values, highs, scales, offsets, row, step, WIDTH, BLOCK_K, BITS, QUANT_BLOCK, CODE)
+    columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + index * WIDTH + columns, weights.to(tl.float32) * scale, columns < WIDTH)
 
 
@@ -39,7 +40,7 @@ def embed(
     """
     count, step = tokens.shape[0], 1024
     out = tokens.new_empty((count, width), dtype=torch.float32)
-    _embed[count, -(-width // step)](
+    _embed[count, ceil_div(width, step)](
         out, *table, tokens, last_tokens, float(scale), width, step, *scheme_constants(scheme)
     )
     return out

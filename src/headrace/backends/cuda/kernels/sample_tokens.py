@@ -33,8 +33,9 @@ RESULT_COLUMNS = tl.constexpr(4)
 
 
 @triton.jit
-def _kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCABULARY: tl.constexpr):
-    x = read_logits(logits, row, ids, VOCABULARY)
+def _kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCAB_SIZE: tl.constexpr):
+    """Returns the weight of each token, or zero if the row's cutoff or its min-p excludes the token."""
+    x = read_logits(logits, row, ids, VOCAB_SIZE)
     probability = relative_probability(x, max_logit, read_inverse_temperature(settings, row))
     kept = (rank_of(x, ids) <= tl.load(cutoffs + row)) & (
         probability >= read_setting(settings, row, MIN_P).to(tl.float32)
@@ -45,22 +46,23 @@ def _kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCABULARY: tl
 @triton.jit
 def _sum_chunk_weights(
     logits, settings, summaries, cutoffs, weights,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     if read_setting(settings, row, TEMPERATURE) == 0:
         return
     ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     max_logit = tl.max(read_summaries(summaries, row, MAX_LOGIT, CHUNKS, BLOCK_CHUNKS))
-    total = tl.sum(_kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCABULARY))
+    total = tl.sum(_kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCAB_SIZE))
     tl.store(weights + row * CHUNKS + tl.program_id(1), total)
 
 
 @triton.jit
 def _sample(
     logits, settings, summaries, cutoffs, weights, results, last_tokens,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
+    """Chooses one row's token. Random sampling searches first the chunks' total weights, and then one chunk."""
     row = tl.program_id(0)
     chunks = tl.arange(0, BLOCK_CHUNKS)
     chunk_maxes = read_summaries(summaries, row, MAX_LOGIT, CHUNKS, BLOCK_CHUNKS)
@@ -74,16 +76,16 @@ def _sample(
         argmaxes = read_summaries(summaries, row, ARGMAX, CHUNKS, BLOCK_CHUNKS)
         token = tl.min(tl.where(chunk_maxes == max_logit, argmaxes, float("inf"))).to(tl.int32)
     else:
-        parts = tl.load(weights + row * CHUNKS + chunks, chunks < CHUNKS, 0)
-        point = read_setting(settings, row, UNIFORM) * tl.sum(parts).to(tl.float64)
-        chunk, wanted = search_cumsum(parts, point.to(tl.int64) + 1)
+        chunk_weights = tl.load(weights + row * CHUNKS + chunks, chunks < CHUNKS, 0)
+        point = read_setting(settings, row, UNIFORM) * tl.sum(chunk_weights).to(tl.float64)
+        chunk, wanted = search_cumsum(chunk_weights, point.to(tl.int64) + 1)
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
-        index, _ = search_cumsum(_kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCABULARY), wanted)
+        index, _ = search_cumsum(_kept_weights(logits, settings, cutoffs, row, ids, max_logit, VOCAB_SIZE), wanted)
         token = chunk * CHUNK + index
     exp_sums = tl.maximum(read_summaries(summaries, row, EXP_SUM, CHUNKS, BLOCK_CHUNKS), 0.0)
     result = results + row * RESULT_COLUMNS
     tl.store(result, token.to(tl.float32))
-    tl.store(result + 1, read_logits(logits, row, tl.maximum(token, 0), VOCABULARY))
+    tl.store(result + 1, read_logits(logits, row, tl.maximum(token, 0), VOCAB_SIZE))
     tl.store(result + 2, max_logit)
     tl.store(
         result + 3,
@@ -108,12 +110,13 @@ def sample(inputs: SamplingInputs, cutoffs: torch.Tensor, last_tokens: torch.Ten
 
 
 @triton.jit(do_not_specialize=["width"])
-def _collect_top(logits, settings, cutoffs, lists, lengths, width, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
+def _collect_top(logits, settings, cutoffs, lists, lengths, width, VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr):
+    """Appends one chunk's tokens that are within the row's cutoff, and their logits, to the row's list."""
     row = tl.program_id(0)
     if read_setting(settings, row, TOP_LOGPROBS) == 0:
         return
     ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    x = read_logits(logits, row, ids, VOCABULARY)
+    x = read_logits(logits, row, ids, VOCAB_SIZE)
     kept = rank_of(x, ids) <= tl.load(cutoffs + row)
     count = tl.sum(kept.to(tl.int32))
     if count > 0:

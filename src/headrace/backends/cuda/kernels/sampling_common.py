@@ -1,7 +1,8 @@
 """What the sampling kernels share. Each row of logits is split into chunks, and most programs handle one chunk.
 
-A token's weight is its probability relative to the likeliest token's, in fixed point. Sums of weights are therefore
-exact in any order.
+A token's *weight* is its probability relative to the likeliest token's, in fixed point. Sums of weights are therefore
+exact in any order. Its *rank* is a unique sort key (see `rank_of`). A row's *cutoff* is the rank of the last token that
+the filters keep.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+
+from headrace.utils.integers import ceil_div
 
 # The columns of a logits request's settings, in float64. Zero turns off the temperature, a filter or top logprobs.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, GIVEN_TOKEN, BATCH_SLOT, TOP_LOGPROBS, SETTING_COLUMNS = map(
@@ -34,18 +37,18 @@ class SamplingInputs(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """The constants `VOCABULARY`, `CHUNK`, `CHUNKS` and `BLOCK_CHUNKS`."""
-        vocabulary, chunks = self.logits.shape[1], self.summaries.shape[1]
-        return vocabulary, _chunk_size(vocabulary), chunks, 1 << (chunks - 1).bit_length()
+        """The constants `VOCAB_SIZE`, `CHUNK`, `CHUNKS` and `BLOCK_CHUNKS`."""
+        vocab_size, chunks = self.logits.shape[1], self.summaries.shape[1]
+        return vocab_size, _chunk_size(vocab_size), chunks, 1 << (chunks - 1).bit_length()
 
 
-def _chunk_size(vocabulary: int) -> int:
-    return min(4096, max(32, 1 << (vocabulary // 4).bit_length()))
+def _chunk_size(vocab_size: int) -> int:
+    return min(4096, max(32, 1 << (vocab_size // 4).bit_length()))
 
 
 @triton.jit
-def read_logits(logits, row, ids, VOCABULARY: tl.constexpr):
-    return tl.load(logits + row.to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, -float("inf"))
+def read_logits(logits, row, ids, VOCAB_SIZE: tl.constexpr):
+    return tl.load(logits + row.to(tl.int64) * VOCAB_SIZE + ids, ids < VOCAB_SIZE, -float("inf"))
 
 
 @triton.jit
@@ -97,21 +100,22 @@ def search_cumsum(amounts, wanted):
 
 
 @triton.jit
-def _summarize(logits, settings, summaries, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
+def _summarize(logits, settings, summaries, VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
     row = tl.program_id(0)
     ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    x = read_logits(logits, row, ids, VOCABULARY)
+    x = read_logits(logits, row, ids, VOCAB_SIZE)
     x = tl.where(x == x, x, float("inf"))  # a NaN would get lost in a maximum
     max_logit = tl.max(x)
     summary = summaries + (row * CHUNKS + tl.program_id(1)) * SUMMARY_COLUMNS
     tl.store(summary + MAX_LOGIT, max_logit)
-    tl.store(summary + ARGMAX, tl.min(tl.where(x == max_logit, ids, VOCABULARY)).to(tl.float32))
+    tl.store(summary + ARGMAX, tl.min(tl.where(x == max_logit, ids, VOCAB_SIZE)).to(tl.float32))
     tl.store(summary + EXP_SUM, tl.sum(relative_probability(x, max_logit, read_inverse_temperature(settings, row))))
 
 
 def summarize(logits: torch.Tensor, settings: torch.Tensor) -> SamplingInputs:
-    count, vocabulary = logits.shape
-    chunks = -(-vocabulary // _chunk_size(vocabulary))
+    """Computes each chunk's summary, which is the first pass of sampling."""
+    count, vocab_size = logits.shape
+    chunks = ceil_div(vocab_size, _chunk_size(vocab_size))
     inputs = SamplingInputs(logits, settings, logits.new_empty((count, chunks, SUMMARY_COLUMNS.value)))
     _summarize[inputs.grid](*inputs, *inputs.sizes[:3], num_warps=8)
     return inputs

@@ -52,6 +52,7 @@ def _pick_digit(
 
 @triton.jit
 def _amounts(x, matching, max_logit, inverse_temperature, BY_WEIGHT: tl.constexpr):
+    """Returns what each matching token adds to a histogram: its weight for top-p, or 1 for top-k."""
     return (
         tl.where(matching, weight_of(relative_probability(x, max_logit, inverse_temperature)), 0)
         if BY_WEIGHT
@@ -62,8 +63,9 @@ def _amounts(x, matching, max_logit, inverse_temperature, BY_WEIGHT: tl.constexp
 @triton.jit(do_not_specialize=["column", "level"])
 def _histogram(
     logits, settings, summaries, cutoffs, histograms, progress, column, level, BY_WEIGHT: tl.constexpr,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
+    """Runs one level of the search for one chunk. `progress` passes the digits found so far to the next level."""
     row = tl.program_id(0)
     chunk = tl.program_id(1)
     threshold = read_setting(settings, row, column)
@@ -71,19 +73,19 @@ def _histogram(
         return
     here = row * LEVELS + level
     prefix = tl.full((), 0, tl.int64)
-    part = tl.full((), 1, tl.int64)
+    chunk_amount = tl.full((), 1, tl.int64)
     if level > 0:
-        prefix, wanted, parts = _pick_digit(
+        prefix, wanted, chunk_amounts = _pick_digit(
             histograms, progress, row, level, threshold, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS
         )
-        part = tl.sum(tl.where(tl.arange(0, BLOCK_CHUNKS) == chunk, parts, 0))
+        chunk_amount = tl.sum(tl.where(tl.arange(0, BLOCK_CHUNKS) == chunk, chunk_amounts, 0))
         tl.store(progress + 2 * here, prefix, chunk == 0)
         tl.store(progress + 2 * here + 1, wanted, chunk == 0)
     digits = tl.arange(0, DIGITS)
     histogram = tl.full((DIGITS,), 0, tl.int64)
-    if part > 0:
+    if chunk_amount > 0:
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
-        x = read_logits(logits, row, ids, VOCABULARY)
+        x = read_logits(logits, row, ids, VOCAB_SIZE)
         ranks = rank_of(x, ids)
         known = ranks >> (ID_BITS + (LEVELS - 1 - level) * DIGIT_BITS)
         matching = (known >> DIGIT_BITS == prefix) & (ranks <= tl.load(cutoffs + row))
@@ -98,16 +100,19 @@ def _histogram(
 @triton.jit(do_not_specialize=["column"])
 def _break_ties(
     logits, settings, summaries, cutoffs, histograms, progress, column, BY_WEIGHT: tl.constexpr,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
+    """Picks the last digit, finds the last kept token among those with that exact logit, and stores its rank."""
     row = tl.program_id(0)
     threshold = read_setting(settings, row, column)
     if threshold == 0:
         return
-    order, wanted, parts = _pick_digit(histograms, progress, row, LEVELS, threshold, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS)
-    chunk, wanted = search_cumsum(parts, wanted)
+    order, wanted, chunk_amounts = _pick_digit(
+        histograms, progress, row, LEVELS, threshold, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS
+    )
+    chunk, wanted = search_cumsum(chunk_amounts, wanted)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
-    x = read_logits(logits, row, ids, VOCABULARY)
+    x = read_logits(logits, row, ids, VOCAB_SIZE)
     max_logit = tl.max(read_summaries(summaries, row, MAX_LOGIT, CHUNKS, BLOCK_CHUNKS))
     amounts = _amounts(
         x, rank_of(x, ids) >> ID_BITS == order, max_logit, read_inverse_temperature(settings, row), BY_WEIGHT
