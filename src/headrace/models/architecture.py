@@ -42,11 +42,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     overflows_float16: ClassVar[bool] = False  # activations can overflow float16, so a GPU defaults to bfloat16
     interleaved_experts: ClassVar[bool] = False  # whether an expert's gate and up rows alternate; see `map_tensor`
 
-    # The launch arguments set these two, never `config.json`. With `pooling`, the forward pass returns one vector for
-    # each input instead of logits.
+    # The next two fields come from the launch, and are not read from `config.json`. With `pooling`, the forward pass
+    # returns one vector for each input instead of logits.
     pooling: Pooling | None = field(default=None, name="$pooling")
     served_context: int | None = field(default=None, name="$context")  # the value of --context-length
-    # A tensor-parallel rank sets this to `cache_groups` with only its own heads. Elsewhere it is empty.
+    # Under tensor parallelism, this is the result of `cache_groups` with only this rank's heads. Otherwise it is empty.
     rank_groups: tuple[CacheGroup, ...] = field(default=(), name="$groups")
 
     vocab_size: Positive
@@ -124,34 +124,42 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return self.active_sliding_window if self.is_sliding_layer(layer) else None
 
     def kv_source(self, layer: int) -> int:
-        """Returns the layer whose KV `layer` attends to: itself, or an earlier one with the same heads and window."""
+        """Returns the index of the layer whose KV `layer` attends to.
+
+        That is `layer` itself, or an earlier layer with the same heads and the same sliding window.
+        """
         return layer
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        """Groups the layers that store KV by their window and heads, with the sliding-window groups last.
+        """Returns the model's cache groups, with the sliding-window groups last.
 
-        A sliding window that covers the whole context is treated as full attention.
+        A cache group is a set of layers that have the same head shape and the same sliding window, and so can share a
+        pool of KV pages. A layer that reads another layer's KV is in no group. A sliding window that covers the whole
+        context is treated as full attention.
         """
-        context = self.served_context or self.rope.context_length
+        context_length = self.served_context or self.rope.context_length
         # The layers of each group, keyed by sliding window and head shape. A window of 0 means full attention.
-        members: dict[tuple[int, HeadShape], list[int]] = {}
+        layers_by_key: dict[tuple[int, HeadShape], list[int]] = {}
         for layer in range(self.num_hidden_layers):
             if self.kv_source(layer) == layer:
-                window = self.layer_window(layer) or context
-                members.setdefault((window if window < context else 0, self.layer_heads(layer)), []).append(layer)
-        if all(window for window, _ in members):
-            # The first (primary) group must cover every position, so add a full-attention group with no layers.
-            members[0, self.layer_heads(0)] = []
+                window = self.layer_window(layer) or context_length
+                layers_by_key.setdefault(
+                    (window if window < context_length else 0, self.layer_heads(layer)), []
+                ).append(layer)
+        if all(window for window, _ in layers_by_key):
+            # Every layer has a sliding window. But the first (primary) cache group must have KV pages for every
+            # position of a sequence, so add a full-attention group with no layers.
+            layers_by_key[0, self.layer_heads(0)] = []
 
         def group(window: int, heads: HeadShape) -> CacheGroup:
-            layers = tuple(members[window, heads])
+            layers = tuple(layers_by_key[window, heads])
             if window:
                 return CacheGroup(CacheKind.SLIDING_WINDOW, layers, heads, window)
             if self.answer_window:
                 return CacheGroup(CacheKind.ANSWER_WINDOW, layers, heads, self.answer_window)
             return CacheGroup(CacheKind.LATENT if heads.latent else CacheKind.FULL, layers, heads)
 
-        return tuple(group(*key) for key in sorted(members, key=lambda key: key[0] > 0))
+        return tuple(group(*key) for key in sorted(layers_by_key, key=lambda key: key[0] > 0))
 
     @property
     def kv(self) -> KvShape:
@@ -199,7 +207,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def answer_window(self) -> int:
-        """The answer window of the layers that have no sliding window, or 0 for none."""
+        """The number of most recent output tokens that a token attends to besides the whole prompt, or 0 for no limit.
+
+        This limit, the answer window, is Unlimited-OCR's. It applies to the layers that have no sliding window.
+        """
         return 0
 
     def is_sliding_by_default(self, layer: int) -> bool:

@@ -31,6 +31,7 @@ _TOP_LEVEL_FIELDS: Final = (
     "eos_token_id",
     "pad_token_id",
 )
+# These keys are not fields of any family, but `_flatten_text_config` and `_resolve_aliases` translate them into fields.
 _ALIASES: Final = ("text_config", "rope_parameters", "compression_config")
 
 

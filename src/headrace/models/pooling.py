@@ -35,7 +35,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """The class's name. One from outside sentence-transformers keeps its full path, so it matches no known kind."""
+        """The module's class name. A class from another package keeps its full path, and so matches no known name."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -124,9 +124,9 @@ def _read_pooling_mode(source: ModelSource, folder: str) -> Pooling:
         raise LaunchError(f"{_MODULES_FILE} names {folder!r}, which is outside its folder")
     source.fetch([str(file)])
     fields = read_object(source.folder / file)
-    named = convert(fields, _PoolingConfig, file).pooling_mode
+    pooling_mode = convert(fields, _PoolingConfig, file).pooling_mode
     switches = [name.removeprefix("pooling_mode_") for name, on in fields.items() if "pooling_mode_" in name and on]
-    mode = named if isinstance(named, str) else " with ".join(named or switches or ["mean"])
+    mode = pooling_mode if isinstance(pooling_mode, str) else " with ".join(pooling_mode or switches or ["mean"])
     if mode not in _POOLINGS:
         raise LaunchError(f"{file}: pooling mode {mode!r} is not supported (supported: cls, mean, lasttoken)")
     return _POOLINGS[mode]

@@ -54,7 +54,7 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
 def find_family(architectures: Sequence[str], model_type: str) -> tuple[str, type[Architecture]]:
     """Returns the architecture's name and class.
 
-    `model_type` is only a fallback, because a classifier shares it with its base model.
+    `model_type` is used only if `architectures` is empty, because it does not tell a classifier from its base model.
     """
     for name, family in FAMILIES.items():
         if name in architectures or (not architectures and family.model_type == model_type):

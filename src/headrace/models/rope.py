@@ -59,7 +59,7 @@ class LinearRope(Rope, frozen=True, kw_only=True):
 
 
 class _Llama3Rope(Rope, frozen=True, kw_only=True):
-    """Divides the low frequencies by `factor`, keeps the high ones, and interpolates between them by wavelength."""
+    """Llama 3's scaling: divides the low frequencies by `factor`, keeps the high ones, and blends those in between."""
 
     factor: Factor
     low_freq_factor: Factor
@@ -73,7 +73,7 @@ class _Llama3Rope(Rope, frozen=True, kw_only=True):
 
 
 class _YarnRope(Rope, frozen=True, kw_only=True):
-    """YaRN: interpolates by dimension index, and scales attention up to compensate for the longer context."""
+    """YaRN: slows the low frequencies to stretch the context, and scales attention up to compensate."""
 
     original_max_position_embeddings: Positive
     factor: Factor | None = None
@@ -132,10 +132,11 @@ class _GgufRope(Rope, frozen=True, kw_only=True):
 
 
 class LongRope(Rope, frozen=True, kw_only=True):
-    """LongRoPE.
+    """LongRoPE, which divides each frequency by a factor that depends on the length of the sequence.
 
-    Sequences within the original length use `short_factor`, and longer ones use `long_factor` at every position.
-    `inv_freq` returns [2, rotary_dim / 2], short first.
+    A sequence of up to `original_max_position_embeddings` tokens uses `short_factor`. A longer sequence uses
+    `long_factor`, even for its first positions. `inv_freq` therefore returns [2, rotary_dim / 2], with the short
+    frequencies first.
     """
 
     original_max_position_embeddings: Annotated[int, Meta(ge=2)]

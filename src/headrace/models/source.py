@@ -56,11 +56,13 @@ class ModelSource(Struct, frozen=True):
             _download_file(self.name, self.folder.name, file)  # a snapshot's folder is named after its commit
 
     def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
-        """Like `fetch`, but remembers which files the hub lacks, so that later launches need no network.
+        """Downloads files that a model may lack, and remembers which it lacks, so that later launches need no network.
 
-        Most models have the `usual` files, and give wrong output without them. If one is not cached and the hub is
-        unreachable, this raises `LaunchError`, unless HF_HUB_OFFLINE says to trust the cache. A `rare` file is then
-        assumed not to exist. Whenever the hub is asked, files that match `pattern` are fetched too.
+        `usual` and `rare` differ only when a file is not cached and the hub is unreachable. Most models have the
+        `usual` files and give wrong output without them, so this raises `LaunchError`, unless HF_HUB_OFFLINE says to
+        trust the cache. A `rare` file is assumed not to exist.
+
+        Whenever the repository's files have to be listed, those that match the glob `pattern` are downloaded too.
         """
         # An empty file in this folder marks a file that the hub lacks. The hub's own client uses the same markers.
         no_exist_dir = self.folder.parent.parent / ".no_exist" / self.folder.name
@@ -68,7 +70,7 @@ class ModelSource(Struct, frozen=True):
         if not unknown:
             return
         try:
-            listed = _list_files(self.name, self.folder.name)
+            repo_files = _list_files(self.name, self.folder.name)
         except LaunchError as error:
             if (needed := [file for file in unknown if file in usual]) and not _is_offline():
                 raise LaunchError(
@@ -77,10 +79,10 @@ class ModelSource(Struct, frozen=True):
                 ) from error
             logger.info("Assuming that %s has no %s, since the hub is unreachable", self.name, " or ".join(unknown))
             return
-        self.fetch([file for file in listed if file in unknown or fnmatchcase(file, pattern)])
+        self.fetch([file for file in repo_files if file in unknown or fnmatchcase(file, pattern)])
         with suppress(OSError):  # the cache may be read-only
             no_exist_dir.mkdir(parents=True, exist_ok=True)
-            for file in set(unknown).difference(listed):
+            for file in set(unknown).difference(repo_files):
                 (no_exist_dir / file).touch()
 
 

@@ -1,7 +1,8 @@
 """Tokenizes a long text in overlapping chunks, because `tokenizers` needs about 500 bytes per input character.
 
-A cut changes only the tokens near it. So two chunks are joined in the middle of their overlap, and only if they have
-the same tokens there. If they do not, the first chunk grows.
+Cutting a text changes only the tokens near the cut. So two neighbouring chunks overlap, and if both have the same
+tokens in the middle of the overlap, their token lists are joined there. If the tokens differ, the first chunk is made
+longer and the join is tried again further on.
 """
 
 import re
@@ -17,8 +18,8 @@ from headrace.utils.cancellation import check_cancelled
 
 MAX_CHUNK_CHARS: Final = 1 << 17
 _CHUNK_CHARS: Final = 1 << 14
-# Two chunks overlap by three margins. Their tokens are compared in the middle margin. The outer two keep that
-# comparison away from the cuts.
+# Neighbouring chunks overlap by three stretches of this many characters, called margins. The chunks' tokens are
+# compared in the middle margin. The outer two margins keep that comparison away from the ends of the chunks.
 _MARGIN_CHARS: Final = 512
 _LOOKAHEAD_CHARS: Final = 64
 # The offsets to try for the start of the next chunk. In repetitive text, a prefix space or the grouping of digits can
@@ -75,9 +76,11 @@ class ChunkedText:
     def __init__(self, backend: tokenizers.Tokenizer, text: str) -> None:
         self._text = text
         self._encode = lru_cache(maxsize=2)(lambda part: backend.encode_batch([part], add_special_tokens=False)[0])
-        # Unigram chooses among all splits of a whole word, so agreement inside a word proves nothing.
+        # A Unigram tokenizer picks the best split of each whole word, so two chunks that agree on part of a word may
+        # both be wrong. Its chunks are joined only if a word starts in the compared margin.
         self._joins_inside_words = not isinstance(backend.model, tokenizers.models.Unigram)
-        # `_lookahead` remembers the last run that it measured, because one run may cover many chunks.
+        # `_lookahead` remembers the last run of whitespace or capitals that it measured, because a long run may cover
+        # many chunks.
         self._run_start = self._run_end = self._run_last_newline = -1
 
     def ids(self) -> Iterator[list[int]]:

@@ -34,7 +34,8 @@ class Detokenizer:
         for token in tokens:
             piece = self._bytes(token)
             if piece and self._prompt_tail is not None:
-                # The decoded text is discarded, but the decoder keeps the bytes of an unfinished character.
+                # This is the first output token. Pass the prompt's last bytes through the UTF-8 decoder and discard the
+                # text, so that the decoder holds the bytes of any character that the prompt left unfinished.
                 self._utf8.decode(self._prompt_tail)
                 piece = piece if self._prompt_tail else self._tokenizer.first_token_bytes(token)
                 self._prompt_tail = None

@@ -12,7 +12,7 @@ from headrace.text.tokenizer import Tokenizer, served_tokenizer
 class NoTokenizer(Tokenizer):
     """The empty tokenizer of `--skip-tokenizer-init`.
 
-    All output text is empty, and `require_tokenizer` rejects input.
+    Every token decodes to empty text. `require_tokenizer` rejects a request field that would have to be tokenized.
     """
 
     def __init__(self) -> None:

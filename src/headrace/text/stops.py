@@ -10,7 +10,8 @@ from headrace.core.sampling import StopMatch, StopRule
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 
-# RE2's worst case is the text's length times the program's size, so these two bound the work for one token.
+# In the worst case, an RE2 search costs the text's length times the size of the compiled pattern. The first two limits
+# therefore bound the time that a stop regex takes for each output token.
 MAX_REGEX_MATCH: Final = 1024  # the characters of earlier output that a pattern is searched in
 MAX_REGEX_PROGRAM: Final = 2048  # the compiled instructions of all of a request's patterns
 MAX_REGEX_LENGTH: Final = 2048  # the characters of one pattern
@@ -34,7 +35,7 @@ class TextStopMatcher:
         self._dropped_chars = 0  # the length of the text before `_tail`
 
     def feed(self, token: int) -> StopMatch | None:
-        """Adds a token, and returns the earliest match that ends in its text, if there is one."""
+        """Adds a token, and returns the earliest match that ends within the text that this token added, or None."""
         new = self._detokenizer.push([token])
         if not new:
             return None
@@ -53,7 +54,8 @@ class TextStopMatcher:
         return StopMatch(string, self._dropped_chars + start, self._dropped_chars + start + len(string))
 
     def _find_regex(self, pattern: str, text: str, old_chars: int) -> StopMatch | None:
-        # Once text has been dropped, the first character is only context, so that `^` cannot match there.
+        # Once earlier output has been dropped, `text` no longer begins where the output does. The search then starts at
+        # index 1 or later, so that `^` cannot match at the beginning of `text`.
         start = max(self._search_from[pattern] - self._dropped_chars, min(self._dropped_chars, 1))
         while found := self._regexes[pattern].search(text, start):
             if found.end() > old_chars:

@@ -23,13 +23,14 @@ from headrace.text.files import named_tokens, read_model_type, read_text, read_t
 from headrace.utils.cancellation import check_cancelled
 
 _MAX_UNCHUNKED_CHARS: Final = 1 << 15  # A longer text is encoded in chunks.
-# Decoding holds the GIL, so each call to the library gets about this many tokens.
+# Decoding holds the GIL, so a long list of ids is passed to the `tokenizers` library in batches of about this size.
 _DECODE_TOKENS: Final = 1 << 13
 # Matches the bytes of a token that is empty, or that begins in the middle of a UTF-8 character.
 _STARTS_NO_CHAR: Final = re.compile(rb"[\x80-\xbf]|$")
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-# For these model types, transformers takes `tokenizer.json` as it is, whatever class the checkpoint declares.
+# For these model types, transformers keeps the pre-tokenizer of `tokenizer.json`. For other types it may replace the
+# pre-tokenizer, depending on the `tokenizer_class` in `tokenizer_config.json`.
 _PRETOKENIZED_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
 
 # Before version 5, transformers let `add_bos_token` decide whether these classes add BOS. Their `tokenizer.json` may
@@ -92,18 +93,22 @@ class Tokenizer:
     def encode_parts(self, texts: list[str]) -> EncodedInput:
         """Encodes one text or a pair, with the special tokens around them."""
         encoded = EncodedInput([], [], [])
-        for marker, type_id, part in self._layout(len(texts)):
-            ids = [marker] if part is None else self.encode(texts[part], add_special_tokens=False)
+        for special_id, type_id, text_index in self._layout(len(texts)):
+            ids = [special_id] if text_index is None else self.encode(texts[text_index], add_special_tokens=False)
             encoded.ids.extend(ids)
             encoded.types.extend([type_id] * len(ids))
-            encoded.parts.extend([part] * len(ids))
+            encoded.parts.extend([text_index] * len(ids))
         return encoded
 
     def aliased_encoder(self, aliases: dict[int, str]) -> Callable[[str], list[int]]:
-        """Returns an encoder in which each added token of `aliases` is written as its alias.
+        """Returns an encoding function that recognizes certain added tokens only by a substitute spelling.
 
-        The usual text of such a token is encoded as ordinary characters. A caller can so mix real control tokens with
-        untrusted text that spells them. The encoder uses a second tokenizer, and maps its ids back to this one's.
+        `aliases` maps the id of each such token to its substitute spelling, or alias. If "<|im_end|>" has the alias
+        "xyz", then "xyz" is encoded as that token's id, and the text "<|im_end|>" is encoded as ordinary characters. A
+        caller can therefore mix real control tokens with untrusted text that spells them.
+
+        The function uses a second tokenizer, whose added tokens are the aliases, and maps the resulting ids back to
+        this tokenizer's ids.
         """
         model, added = self._backend.model, self._backend.get_added_tokens_decoder()
         backend = tokenizers.Tokenizer(model)  # Sharing the vocabulary makes the copy small.
@@ -111,23 +116,25 @@ class Tokenizer:
         for token, alias in aliases.items():
             added[token] = AddedToken(alias, lstrip=added[token].lstrip, rstrip=added[token].rstrip, normalized=False)
         backend.add_tokens(list(added.values()))
-        # These are the ids that the model gives for a character that is not in its vocabulary.
+        # `model` is the tokenizer's BPE or Unigram model. These are its ids for a character that is not in the
+        # vocabulary.
         unknown = {token.id for token in model.tokenize("\U0010fffd")}
-        # The base vocabulary may also produce an aliased token. That token is replaced with its single characters.
+        # An aliased token may also be in the base vocabulary, where ordinary text could still produce its id. Such an
+        # id is replaced with the ids of the token's single characters.
         replacements = {
             token: [each.id for char in piece for each in model.tokenize(char)]
             for token in aliases
             if (piece := model.id_to_token(token)) and token not in unknown
         }
         # The second tokenizer may have numbered the added tokens differently, so map them back by their text.
-        originals = {entry.content: token for token, entry in added.items()}
+        original_ids = {entry.content: token for token, entry in added.items()}
         replacements |= {
-            token: [originals[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()
+            token: [original_ids[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()
         }
-        renamed = Tokenizer(backend, eos_token=None)
+        alias_tokenizer = Tokenizer(backend, eos_token=None)
 
         def encode(text: str) -> list[int]:
-            ids = renamed.encode(text, add_special_tokens=False)
+            ids = alias_tokenizer.encode(text, add_special_tokens=False)
             return [each for token in ids for each in replacements.get(token, (token,))]
 
         return encode
@@ -140,8 +147,8 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
         texts: list[str] = []
-        # Decoders treat a text's first token differently. So each batch after the first is decoded behind a filler
-        # token, whose text is then cut off.
+        # The library decodes the first token of a text differently, for example by dropping its leading space. So a
+        # filler token is put in front of each batch after the first, and the filler's text is cut from the result.
         filler: list[int] = []
         for batch in self._batches(token for token in ids if 0 <= token < self.vocab_size and token not in skipped):
             text = self._backend.decode(filler + batch, skip_special_tokens=False)
@@ -180,15 +187,15 @@ class Tokenizer:
         check_cancelled()
         _check_encodable(text)
         if len(text) <= _MAX_UNCHUNKED_CHARS:
-            # The batch call is the one that releases the GIL and skips offsets.
+            # `encode_batch_fast` is used for one text because, unlike `encode`, it releases the GIL and skips offsets.
             yield self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return
         if not add_special_tokens:
             yield from ChunkedText(self._backend, text).ids()
             return
-        for marker, _, part in self._layout(1):
-            if part is None:
-                yield [marker]
+        for special_id, _, text_index in self._layout(1):
+            if text_index is None:
+                yield [special_id]
             else:
                 yield from ChunkedText(self._backend, text).ids()
 
@@ -197,17 +204,17 @@ class Tokenizer:
         interned = self._interned_ids
         return [interned[token] for token in ids] if max(ids, default=0) < len(interned) else ids
 
-    def _layout(self, texts: int) -> list[tuple[int, int, int | None]]:
+    def _layout(self, num_texts: int) -> list[tuple[int, int, int | None]]:
         """Finds where the tokenizer puts its special tokens around one text or a pair, by encoding a sample.
 
         Returns an entry of (token id, type id, text index) for each special token and each text, in order. A special
         token's text index is None, and a text's token id has no meaning.
         """
-        (sample,) = self._backend.encode_batch_fast(["a" if texts == 1 else ("a", "a")])
+        (sample,) = self._backend.encode_batch_fast(["a" if num_texts == 1 else ("a", "a")])
         layout: list[tuple[int, int, int | None]] = []
-        for token, type_id, part in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
-            if part is None or not layout or layout[-1][2] != part:
-                layout.append((token, type_id, part))
+        for token, type_id, text_index in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
+            if text_index is None or not layout or layout[-1][2] != text_index:
+                layout.append((token, type_id, text_index))
         return layout
 
     def _batches(self, ids: Iterator[int]) -> Iterator[list[int]]:
@@ -222,7 +229,10 @@ class Tokenizer:
             batch = following[cut:] or list(islice(ids, _DECODE_TOKENS))
 
     def _decode_token(self, token: int, after: list[str]) -> bytes:
-        """Returns the bytes that `token` adds after the pieces in `after`, which are one character each."""
+        """Returns the bytes that `token` adds to a text, when it follows the vocabulary pieces in `after`.
+
+        Each piece in `after` must decode to one character. Pass no pieces to decode `token` as the start of a text.
+        """
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.vocab_size else None
         if piece is None:
             return b""
@@ -245,9 +255,9 @@ def _check_encodable(text: str) -> None:
 
 def served_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
     """Loads the launch's tokenizer. With `--load-format dummy`, a checkpoint that has none gets a dummy one."""
-    may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
+    may_lack_tokenizer = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)
-    if may_lack_one and path.is_dir() and not (path / "tokenizer.json").is_file():
+    if may_lack_tokenizer and path.is_dir() and not (path / "tokenizer.json").is_file():
         return dummy_tokenizer(info.model.vocab_size)
     return load_tokenizer(info.tokenizer_folder)
 
@@ -315,7 +325,8 @@ def _pretokenize_as_declared_class(backend: tokenizers.Tokenizer, config: dict[s
     prefix_space = config.get("add_prefix_space")
     if declared == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
         steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", ())
-        # A file that brings its own regex belongs to another family, and only borrows the name.
+        # Only a file whose ByteLevel step uses GPT-2's built-in regex is changed. A file that splits with a regex of
+        # its own belongs to another family, and merely declares GPT-2's class.
         if any(step.get("use_regex") for step in steps):
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif declared == "LlamaTokenizer" and not _is_byte_level(backend):

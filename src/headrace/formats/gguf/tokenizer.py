@@ -45,7 +45,7 @@ class GgufTokenizer:
         tokens = set(vocabulary.tokens)
         if not tokens or len(tokens) != len(vocabulary.tokens):
             raise damaged(header.path, f"{PREFIX}tokens is empty, or holds a token twice")
-        # The tokenizers library panics on a merge that makes no token.
+        # The `tokenizers` library panics if the result of a merge is not in the vocabulary, so check that first.
         merged = {merge.replace(" ", "") for merge in vocabulary.merges}
         if vocabulary.model == "gpt2" and not (merged and merged <= tokens):
             raise damaged(header.path, f"{PREFIX}merges is empty, or has a result that is not a token")
@@ -73,7 +73,8 @@ class GgufTokenizer:
         vocabulary = self._vocabulary
         count = len(vocabulary.tokens)
         while count and vocabulary.token_type[count - 1] == TokenType.UNUSED:
-            count -= 1  # the converter invents these tokens for the embedding's padding rows
+            # llama.cpp's converter invents these tokens to fill the padding rows of the embedding matrix.
+            count -= 1
         document = _byte_level(vocabulary) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary)
         document["model"] |= {"type": "BPE", "vocab": dict(zip(vocabulary.tokens, range(count), strict=False))}
         return msgspec.json.encode({"version": "1.0", "added_tokens": _added_tokens(vocabulary)} | document)
@@ -121,7 +122,8 @@ def _sentencepiece(vocabulary: Vocabulary) -> Document:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = vocabulary.token(vocabulary.unknown_token_id)
     return {
-        # Without a scheme, a text and each part after a special token gain a space even if they begin with one.
+        # If the file names no `prepend_scheme`, a space is put in front of the text, and in front of each part that
+        # follows a special token, even if the text or the part already begins with a space.
         "normalizer": None if scheme else {"type": "Prepend", "prepend": _SPACE},
         "pre_tokenizer": {
             "type": "Metaspace",
@@ -136,7 +138,11 @@ def _sentencepiece(vocabulary: Vocabulary) -> Document:
 
 
 def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Derives BPE merges. SentencePiece merges the pair whose result scores best, and the leftmost on a tie."""
+    """Derives a ranked list of BPE merges from a SentencePiece vocabulary, which has only a score for each piece.
+
+    SentencePiece merges the adjacent pair whose result has the best score, and the leftmost such pair on a tie. So
+    every way to split a piece into two other pieces is a merge, ranked by the score of the whole piece.
+    """
     pieces, scores = vocabulary.of_type(TokenType.NORMAL), vocabulary.scores
     if len({scores[index] for index in pieces.values()}) == 1:
         # A converter that had only tokenizer.json gives every token the same score. The ids are still in merge order,

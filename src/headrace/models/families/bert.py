@@ -75,7 +75,7 @@ class BertClassifier(Bert, frozen=True, kw_only=True):
 
 
 def _root(weights: Weights) -> str:
-    """Returns the prefix of the encoder's tensor names, which a checkpoint with a head has."""
+    """Returns the prefix of the encoder's tensor names, which is "bert." in a checkpoint that has a task head."""
     return "bert." if weights.has("bert.embeddings.word_embeddings") else ""
 
 

@@ -102,7 +102,7 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
 class Gemma3Multimodal(Gemma3, frozen=True, kw_only=True):
     model_type = "gemma3"
 
-    final_logit_softcapping: None = None  # transformers would not apply a value here
+    final_logit_softcapping: None = None  # transformers does not apply this field in the multimodal class
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         return [] if _VISION.match(name) else super().map_weights(name, shape)

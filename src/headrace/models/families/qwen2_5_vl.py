@@ -121,8 +121,8 @@ class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
     def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         assert isinstance(info.layout, DynamicResolutionLayout)
         tokens = ceil_div(max(info.layout.min_pixels, info.layout.max_pixels), info.cell**2)
-        # Rounding can add a row and a column of tokens. Even at the largest aspect ratio, 200, that adds fewer than 15
-        # * sqrt(tokens).
+        # Resizing rounds an image's sides to whole tokens, which can add one row and one column of tokens. Even at the
+        # largest aspect ratio that is accepted, 200, those are fewer than 15 * sqrt(tokens) extra tokens.
         return _QwenVisionModel(self, weights, info, min(tokens + 15 * (math.isqrt(tokens) + 1), max_tokens))
 
 
@@ -163,7 +163,11 @@ class _QwenVisionModel:
         self._merger = stages.add_stage(merge, merged_size * (merged_size + config.hidden_size))
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
-        """Orders patches by merged token, and tokens by attention window, so that each window's rows are contiguous."""
+        """Encodes one image, and returns its tokens' embeddings in row-major order.
+
+        The patches are first reordered, so that the patches of each merged token are adjacent, and so are the tokens of
+        each attention window. Each window is then one contiguous sequence for the attention kernel.
+        """
         vision, info, (stages,) = self._vision, self._info, self.stage_groups
         merge, columns, window = info.merge_size, mm_item.width // info.cell, vision.window_size // info.cell
         # Sort the merged tokens by the attention window that each falls in.

@@ -139,7 +139,8 @@ class _SiglipVisionModel:
         side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge_size, self.stage_groups
         patches = normalize_patches(extract_patches(mm_item, self._info.patch_size).reshape(side**2, 3, -1), self._info)
         x = yield from stages.run_rowwise(self._patch_embed, patches.reshape(side**2, -1))
-        # The position embeddings were trained on a grid of another size, so each patch takes the one it falls in.
+        # The position embeddings may have been trained on a grid of another size. With both grids laid over the tile,
+        # each patch takes the embedding of the trained grid's cell that its top left corner falls in.
         nearest = np.arange(side) * trained // side
         position_table = self._ops.read_rows(self._position_embedding, 0, trained**2)
         x += position_table[(nearest[:, None] * trained + nearest).ravel()]

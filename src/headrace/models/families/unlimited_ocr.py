@@ -218,7 +218,11 @@ class _DeepEncoder:
         self._view_separator = weights.host_vector("model.view_seperator", hidden)
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
-        """Encodes each square tile of the item separately, then joins their token rows and ends each with a newline."""
+        """Encodes one item, which is either the whole image or one row of square tiles.
+
+        Each tile is encoded separately, into a square grid of tokens. The grids are then placed side by side, and each
+        row of tokens is ended with the learned `image_newline` embedding.
+        """
         info, tiles = self._info, []
         for left in range(0, mm_item.width, mm_item.height):
             patches = extract_patches(mm_item, info.patch_size, slice(left, left + mm_item.height))

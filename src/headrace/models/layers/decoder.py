@@ -37,7 +37,7 @@ class LayerSpec(Struct, frozen=True):
     index: int
     prefix: str  # the prefix of the layer's tensor names, such as "model.layers.3"
     rotary: Rotary
-    cache_group: CacheGroup  # the group that holds the KV that this layer attends to
+    cache_group: CacheGroup  # the cache group that holds the KV that this layer attends to
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps

@@ -1,7 +1,8 @@
 """Multi-head latent attention (MLA) with weight absorption.
 
-The KV cache holds each token's compressed latent. `kv_b_proj`, which would expand it into per-head keys and values, is
-applied to each head's query and attention output instead.
+The KV cache holds each token's *latent*, a low-rank vector from which `kv_b_proj` would compute every head's key and
+value. With absorption those keys and values are never computed. Instead, the key half of `kv_b_proj` is applied to each
+head's query, and the value half to each head's attention output, which gives the same result.
 """
 
 from typing import Final

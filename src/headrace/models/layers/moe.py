@@ -39,7 +39,11 @@ def check_top_k(top_k: int, num_experts: int) -> None:
 
 
 def check_groups(top_k: int, num_experts: int, n_group: int, topk_group: int, field: str) -> None:
-    """Validates group-limited routing. `field` is the config field that holds `num_experts`."""
+    """Validates group-limited routing. `field` is the name of the config field that holds `num_experts`.
+
+    The experts are divided into `n_group` equal groups. Each token first picks its `topk_group` best groups, and then
+    its `top_k` experts from within those groups.
+    """
     group_size, remainder = divmod(num_experts, n_group)
     if remainder or group_size < 2 or topk_group > n_group:
         raise LaunchError(f"n_group must be at least topk_group, and divide {field} into groups of 2 or more")

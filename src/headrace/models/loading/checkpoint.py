@@ -74,7 +74,8 @@ def _open_gguf(path: Path, args: ModelArgs) -> Checkpoint:
     header = read_header(path)
     family, raw_tensors = family_of(header), read_raw_tensors(header)
     files = ConfigFiles(config_fields(header, family, raw_tensors), path, generation_fields(header), path)
-    # The file acts as a folder with no optional files, so that nothing is read from the files beside it.
+    # The GGUF file's path is given as the model's folder. No optional config file can exist under that path, so the
+    # files that lie beside the GGUF file are never read.
     source = ModelSource(args.model_path, path)
     config = make_config(source, files, args.json_model_override_args, args.is_embedding, args.context_length)
     if not (args.tokenizer_path or args.skip_tokenizer_init):
@@ -116,13 +117,13 @@ def _fetch_weights(source: ModelSource) -> list[str]:
     if all((folder / file).is_file() for file in files):
         return files
     source.fetch_optional(rare=[GPTQ_FILE])
-    if renamed := gptq_weight_file(folder):
-        source.fetch([renamed])
+    if gptq_file := gptq_weight_file(folder):
+        source.fetch([gptq_file])
     return _weight_files(folder)
 
 
 def _weight_files(folder: Path) -> list[str]:
     """Returns the usual weight file names, or AutoGPTQ's if only that file exists."""
     usual = weight_files(folder)
-    renamed = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
-    return [renamed] if renamed and (folder / renamed).is_file() else usual
+    gptq_file = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
+    return [gptq_file] if gptq_file and (folder / gptq_file).is_file() else usual

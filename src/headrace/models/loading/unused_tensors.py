@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 
 # Captures the decoder layer, or the LM head, that a weight or bias belongs to.
 _IN_DECODER: Final = re.compile(r"((?:model\.)?layers\.\d+|lm_head)\.(?:.+\.)?(?:weight|bias)")
-# Older checkpoints save these buffers although the config determines them, and an embedding model skips these heads.
+# The first two are buffers that older checkpoints save, although the config determines their values. The others belong
+# to BERT's pooler or to the LM head, which an embedding model does not load.
 _IGNORABLE_SUFFIXES: Final = (
     "rotary_emb.inv_freq",
     "position_ids",
@@ -30,9 +31,11 @@ def is_ignorable_tensor(name: str) -> bool:
 
 
 def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> None:
-    """Raises if a layer in use ignores a tensor, which would give wrong output, and warns about other tensors.
+    """Raises `LaunchError` for an unread weight or bias in a decoder layer or LM head that the model uses.
 
-    If the user has `overridden` the config, dropping a tensor may be deliberate, so this only warns.
+    Ignoring such a tensor would give wrong output. Any other unread tensor only causes a warning. `loaded` has the
+    names of the tensors that the model did load. If the user has `overridden` the config, dropping a tensor may be
+    deliberate, so this only warns.
     """
     if not (names := sorted(name for name in tensors.unread if not is_ignorable_tensor(name))):
         return

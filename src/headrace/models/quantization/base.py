@@ -1,8 +1,9 @@
 """The parts that all quantization methods share.
 
 A *code* is one quantized weight, held here in a byte of its own. A *group* is a set of input features whose codes share
-a scale and a zero point. Each method unpacks its checkpoint layout into codes and scales, and the `*_matrix` functions
-repack those in a `Scheme` that the backends support. A scheme has one scale for each fixed-size *block*.
+a scale and a zero point in the checkpoint. Each method unpacks its checkpoint layout into codes and scales, and the
+`*_matrix` functions repack those in a `Scheme` that the backends support. A scheme has one scale for each *block*,
+which is a fixed number of adjacent input features. A group's scale is repeated for each of its blocks.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -78,7 +79,8 @@ def unpack(words: HostArray, bits: int) -> Codes:
 
 def group_indexes(name: str, length: int, count: int, group_sizes: Collection[int]) -> GroupIndexes:
     """Returns which of `count` scales each of `length` values uses. `group_sizes` are those in the config."""
-    # Try per-value scales, one scale for all, and the config's sizes. Sizes that divide `length` go first.
+    # Find the group size that gives `count` groups. The candidates are one scale for each value, one scale for all
+    # values, and the config's sizes. Sizes that divide `length` evenly are tried first.
     for size in sorted({1, length, *group_sizes}, key=lambda size: size < 1 or length % size > 0):
         if size > 0 and ceil_div(length, size) == count:
             return np.arange(length) // size
@@ -118,17 +120,18 @@ def integer_matrix(
     zeros = np.full(scales.shape, middle, np.uint8) if zeros is None else zeros
     # With GPTQ's activation order a group's columns are scattered. Sorting by group makes them adjacent.
     symmetric, order = bool((zeros == middle).all()), np.argsort(groups, kind="stable")
-    blocks = _block_groups(groups[order], INPUT_MULTIPLE)
-    # No scheme has blocks that span groups, or 8-bit codes with zero points, so such a matrix is dequantized.
-    if blocks is None or (bits == 8 and not symmetric):
+    group_of_block = _block_groups(groups[order], INPUT_MULTIPLE)
+    # A block has only one scale, so no scheme can hold a matrix in which a block would span two groups. Nor does any
+    # scheme have 8-bit codes with zero points. Such a matrix is dequantized.
+    if group_of_block is None or (bits == 8 and not symmetric):
         return (codes.astype(np.float32) - zeros[:, groups]) * scales[:, groups]
     in_order = bool((np.diff(groups) >= 0).all())
     fp16_scales = scales.astype(np.float16)
     return Quantized(
         integer_scheme(bits, symmetric),
         codes if in_order else codes.take(order, axis=1),
-        fp16_scales.take(blocks, axis=1),
-        None if symmetric else (-widen(fp16_scales) * zeros).astype(np.float16).take(blocks, axis=1),
+        fp16_scales.take(group_of_block, axis=1),
+        None if symmetric else (-widen(fp16_scales) * zeros).astype(np.float16).take(group_of_block, axis=1),
         b"" if in_order else order.astype(np.int32).tobytes(),
     )
 
@@ -138,8 +141,8 @@ def fp8_matrix(name: str, codes: Codes, scales: Floats, groups: GroupIndexes) ->
     if not np.isfinite(scales).all() or codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
         raise LaunchError(f"{name} holds values that are not finite")
     for scheme in (FP8, FP8_32):
-        if (blocks := _block_groups(groups, scheme.block)) is not None:
-            return Quantized(scheme, codes, scales.take(blocks, axis=1))
+        if (group_of_block := _block_groups(groups, scheme.block)) is not None:
+            return Quantized(scheme, codes, scales.take(group_of_block, axis=1))
     return CODE_VALUES["e4m3"][codes] * scales[:, groups]
 
 

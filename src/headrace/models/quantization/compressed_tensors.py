@@ -80,9 +80,9 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
                 out_features, in_features = files.read_raw(f"{name}_shape", (2,), "I64", "I32").tolist()
                 # An int32 holds four 8-bit codes or eight 4-bit codes, so the packed width shows which it is.
                 bits = 8 if 4 * files.shape(packed, axes=2)[1] >= in_features else 4
-                size = integer_scheme(bits, f"{name}_zero_point" not in files).bits_per_weight
+                bits_per_weight = integer_scheme(bits, f"{name}_zero_point" not in files).bits_per_weight
                 read = partial(self._read_integers, files, name, (out_features, in_features), bits)
-                yield QuantizedWeight(name, (out_features, in_features), size, read, sources)
+                yield QuantizedWeight(name, (out_features, in_features), bits_per_weight, read, sources)
             elif files.dtype(name) == "I8":
                 out_features, in_features = files.shape(name, axes=2)
                 read = partial(self._read_integers, files, name, (out_features, in_features), 8)
@@ -112,7 +112,11 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
         )
 
     def _zeros(self, files: Safetensors, name: str, shape: tuple[int, ...], bits: int) -> Codes | None:
-        """Returns the zero points, [out_features, groups], or None if symmetric. Newer releases pack them by output."""
+        """Returns the zero points, [out_features, groups], or None if the quantization is symmetric.
+
+        Newer releases of compressed-tensors pack them into int32 words along the out_features axis. Older releases
+        store one int8 for each.
+        """
         if name not in files and any(weights.symmetric for weights in self._weight_args):
             return None
         if files.dtype(name) == "I32":

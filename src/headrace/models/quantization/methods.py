@@ -43,7 +43,11 @@ def read_quantization_config(config: dict[str, Any]) -> QuantizationConfig | Non
 def find_quantized_weights(
     files: Safetensors, config: dict[str, Any]
 ) -> tuple[dict[str, QuantizedWeight], dict[str, Shape]]:
-    """Returns the quantized weights, and the shapes of all tensors once those weights replace their sources."""
+    """Returns the checkpoint's quantized weights by name, and the shape of every tensor that the model can load.
+
+    In the shapes, each quantized weight appears as one matrix, in place of the codes, scales and zero points that store
+    it.
+    """
     quantization = read_quantization_config(config)
     if quantization is None:
         return {}, files.shapes()

@@ -1,6 +1,11 @@
 """Splits a vision encoder's work into chunks of bounded size, so that the engine can run decode steps between them.
 
-An encoder is a generator. It does its reshaping in NumPy, and yields a chunk whenever the backend must run a stage.
+An encoder is divided into *stages*, such as one transformer layer each, which the backend compiles separately. A
+*chunk* is one stage applied to a bounded number of rows, where a row is the activation of one image patch. A *sequence*
+is a set of rows that attend to each other: a whole image, or one attention window.
+
+An encoder is written as a generator. It does its reshaping in NumPy, and yields a chunk whenever the backend must run a
+stage.
 """
 
 from collections.abc import Generator, Sequence
@@ -20,8 +25,8 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 FloatArray = NDArray[np.float32]
 IntArray = NDArray[np.int32]
 
-# This must be a multiple of the page size. It determines the order in which attention sums over a large image, so a
-# flag that changed it would change results.
+# The number of rows in a chunk, which must be a multiple of the KV page size. It is a constant and not a flag, because
+# it determines the order in which attention sums over a large image, and so affects the last bits of the results.
 CHUNK_ROWS: Final = 2048
 _MAX_CHUNK_SEQUENCES: Final = 64
 
@@ -68,7 +73,8 @@ class StageGroup:
         self.heads, self.kv = heads, KvShape.uniform(1, heads)
         chunk_rows = min(max_rows, CHUNK_ROWS + PAGE_TOKENS)
         context_length = pages_for(max_rows) * PAGE_TOKENS
-        # The pool must hold the longest sequence, or a chunk in which every sequence ends in a partly filled page.
+        # The KV pool must hold the longest sequence. It must also hold a chunk with the maximum number of sequences,
+        # each of which may waste part of its last KV page.
         pool_tokens = max(context_length, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
         self.limits = Limits(context_length, (PoolSpec(pool_tokens),), _MAX_CHUNK_SEQUENCES, chunk_rows)
         self._page_table = np.zeros((1, _MAX_CHUNK_SEQUENCES, pages_for(max_rows)), np.int32)
@@ -90,25 +96,31 @@ class StageGroup:
     ) -> Encoding:
         """Runs a layer with bidirectional attention within each sequence that `cu_seqlens` delimits. Overwrites `x`."""
         width = self.heads.query * self.heads.size  # `x` may be wider than the result
-        for group in _group_sequences(cu_seqlens):
-            row_range = slice(group[0], group[-1])
-            rows, group_positions = x[row_range], None if positions is None else positions[:, row_range]
+        for boundaries in _group_sequences(cu_seqlens):
+            row_range = slice(boundaries[0], boundaries[-1])
+            rows, chunk_positions = x[row_range], None if positions is None else positions[:, row_range]
             if len(rows) > CHUNK_ROWS:
-                yield from self._attend_in_slices(layer, rows, group_positions)
+                yield from self._attend_in_slices(layer, rows, chunk_positions)
             else:
-                rows[:, :width] = yield self._make_chunk(layer.forward, rows, group_positions, np.diff(group).tolist())
+                rows[:, :width] = yield self._make_chunk(
+                    layer.forward, rows, chunk_positions, np.diff(boundaries).tolist()
+                )
         return x[:, :width]
 
     def _attend_in_slices(
         self, layer: AttentionStages, x: FloatArray, positions: IntArray | None
     ) -> Generator[EncoderChunk, FloatArray, None]:
-        """Runs a sequence that is longer than a chunk. The first pass stores all its KV, and the second attends.
+        """Runs a layer over one sequence that is longer than a chunk, a slice of rows at a time. Overwrites `x`.
 
-        The attention kernel assumes that a batch's rows are the last tokens of their sequence. The order of the keys
-        does not matter here, so each slice runs with its own pages moved to the end of the page table.
+        Every row attends to every other, so a first pass over the slices only stores their keys and values. A second
+        pass then runs the whole layer on each slice.
 
-        A partly filled page can only come last in a page table. Every slice therefore includes that page's rows, and
-        only the final slice keeps their results.
+        The attention kernel assumes that a batch's rows are the last tokens of their sequence. With bidirectional
+        attention the order of the keys does not matter, so each slice runs with its own KV pages moved to the end of
+        the page table.
+
+        The sequence's last KV page may be partly filled, and such a page can only come last in a page table. Every
+        slice therefore also includes the rows of that page, and only the final slice keeps their results.
         """
 
         def make_slice(stage: EncoderStage, rows: IntArray, start: int, pages: IntArray) -> EncoderChunk:
@@ -121,15 +133,15 @@ class StageGroup:
         all_rows, pages = np.arange(len(x), dtype=np.int32), np.arange(pages_for(len(x)), dtype=np.int32)
         for start in range(0, len(x), CHUNK_ROWS):
             yield make_slice(layer.store_kv, all_rows[start : start + CHUNK_ROWS], start, pages)
-        full_rows = len(x) - len(x) % PAGE_TOKENS
-        for start in range(0, full_rows, CHUNK_ROWS):
-            end = min(start + CHUNK_ROWS, full_rows)
-            rows = np.concatenate([all_rows[start:end], all_rows[full_rows:]])
+        rows_in_full_pages = len(x) - len(x) % PAGE_TOKENS
+        for start in range(0, rows_in_full_pages, CHUNK_ROWS):
+            end = min(start + CHUNK_ROWS, rows_in_full_pages)
+            rows = np.concatenate([all_rows[start:end], all_rows[rows_in_full_pages:]])
             own_pages = rows[::PAGE_TOKENS] // PAGE_TOKENS
             result = yield make_slice(
                 layer.forward, rows, len(x) - len(rows), np.concatenate([np.delete(pages, own_pages), own_pages])
             )
-            kept = len(rows) if end == full_rows else end - start
+            kept = len(rows) if end == rows_in_full_pages else end - start
             x[rows[:kept], : result.shape[1]] = result[:kept]
 
     def _make_chunk(
@@ -156,7 +168,10 @@ class StageGroup:
 
 
 def _group_sequences(cu_seqlens: Sequence[int]) -> list[list[int]]:
-    """Groups sequences into chunks, and returns each chunk's boundaries. An oversized sequence gets its own group."""
+    """Packs consecutive sequences into chunks, and returns the part of `cu_seqlens` that delimits each chunk.
+
+    A sequence that is longer than `CHUNK_ROWS` gets an entry to itself.
+    """
     groups: list[list[int]] = []
     for start, end in pairwise(cu_seqlens):
         if not groups or end - groups[-1][0] > CHUNK_ROWS or len(groups[-1]) > _MAX_CHUNK_SEQUENCES:

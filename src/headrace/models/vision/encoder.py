@@ -1,4 +1,8 @@
-"""The interface of vision-language families, and the parts that their vision encoders share."""
+"""The interface of vision-language families, and the parts that their vision encoders share.
+
+`chunking.py` explains the stages and chunks in which an encoder runs. An *item* is a `MultiModalItem`: an image, or a
+part of an image that is encoded on its own. A *MAC* is one multiply-accumulate, the unit of a stage's cost.
+"""
 
 import logging
 import math

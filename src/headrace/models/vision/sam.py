@@ -21,8 +21,9 @@ PREFIX: Final = "model.sam_model"
 DOWNSAMPLE: Final = 4  # the number of patches along the side of one output feature
 
 _NECK_EPS: Final = 1e-6
-# The value of a key's one-hot entries. It is about as large as a key's norm, because all the values of a key share one
-# quantization scale.
+# The value of the one-hot entries that `_RelPosAttention` appends to each key. All the values of a key share one
+# quantization scale, so this is chosen to be about as large as a key's norm. The queries' bias entries are divided by
+# it, so it cancels in the dot product.
 _ONE_HOT: Final = 8.0
 
 
@@ -57,9 +58,11 @@ class SamConfig(Struct, frozen=True):
 class _RelPosAttention:
     """Attention within square grids of one size, with SAM's decomposed relative position bias.
 
-    The attention kernel takes no bias, so the bias is folded into wider heads. Each key gains a one-hot vector for its
-    row and another for its column. Each query gains its bias towards every row and every column. Their dot product then
-    adds exactly the two bias terms that apply to that pair.
+    SAM adds two terms to each attention score: one for the vertical distance between the query's patch and the key's
+    patch, and one for the horizontal distance. The attention kernel takes no bias, so the terms are folded into wider
+    heads. Each key gains a one-hot vector for its grid row and another for its grid column. Each query gains its bias
+    towards every grid row and every grid column. The dot product of the two then adds exactly the two terms that apply
+    to that pair.
     """
 
     def __init__(self, ops: EncoderOps, heads: HeadShape, side: int, max_rows: int) -> None:
@@ -93,13 +96,17 @@ class _RelPosAttention:
         queries, keys = wide[:, :, :, 0], wide[:, :, :, 1]
         queries[..., :head_dim] *= head_dim**-0.5
         tables = rel_pos_bias.reshape(*queries.shape[:-1], 2, -1)  # [grid, row, column, head, direction, distance]
-        # Fill in the entries for rows (axis 1) and then for columns (axis 2). They begin at `first` within a head.
-        for axis, first in (1, head_dim), (2, head_dim + side):
+        # Fill in the appended entries for grid rows (axis 1), and then for grid columns (axis 2).
+        for axis, offset_in_head in (1, head_dim), (2, head_dim + side):
+            # Resize the table to the 2 * side - 1 distances that this grid has, and reverse it. A query's biases
+            # towards rows (or columns) 0, 1, 2 and so on are then one contiguous slice of the table.
             table = _interpolate(tables[..., axis - 1, :], 2 * side - 1)[..., ::-1] / _ONE_HOT
             for index in range(side):
                 line = (slice(None),) * axis + (index,)  # selects one row, or one column, of every grid
-                queries[line][..., first : first + side] = table[line][..., side - 1 - index : 2 * side - 1 - index]
-                keys[line][..., first + index] = _ONE_HOT
+                queries[line][..., offset_in_head : offset_in_head + side] = table[line][
+                    ..., side - 1 - index : 2 * side - 1 - index
+                ]
+                keys[line][..., offset_in_head + index] = _ONE_HOT
         x = yield from self.stages.run_attention(
             self._layer, wide.reshape(len(qkv), -1), range(0, len(qkv) + 1, side**2)
         )
@@ -129,8 +136,10 @@ class _SamBlock(Struct, frozen=True):
 class Sam:
     """SAM's ViT, for square images. `sides` lists the possible numbers of patches along a side.
 
-    Most blocks attend within small windows, and a few attend to the whole image. Each grid size needs its own head
-    shape, and so its own `StageGroup` in `attention_groups`. The stages without attention are added to `stages`.
+    Most transformer blocks attend within small square windows of patches, and a few attend to the whole image.
+    `_RelPosAttention` widens the heads by an amount that depends on the side of the window or image, so each side needs
+    its own `StageGroup` in `attention_groups`. The stages without attention are added to `stages`. `chunking.py`
+    explains stages.
     """
 
     def __init__(self, config: SamConfig, weights: Weights, stages: StageGroup, sides: Iterable[int]) -> None:

@@ -11,9 +11,12 @@ _SAMPLED_VALUES: Final = 64
 
 
 def fingerprint(weights: Weights, ops: LiveOps) -> str:
-    """Hashes the first values of every parameter. Training changes some of them, but a narrow edit may not."""
-    # Flags can change RoPE, which changes the cached keys, so its frequencies are hashed too. They are rounded to two
-    # digits, because their last bits differ between machines.
+    """Returns a hash of the first few values of every parameter.
+
+    Training changes some of those values, so it changes the hash. An edit to only a few other values goes unnoticed.
+    """
+    # Flags can change RoPE, which changes the keys in the KV cache, so each RoPE's lowest frequency is hashed too. It
+    # is rounded to two digits, because its last bits differ between machines.
     digest = hashlib.blake2b(" ".join(f"{inv_freq:.1e}" for inv_freq in weights.min_inv_freqs).encode(), digest_size=8)
     for _, parameter in sorted(weights.parameters.items()):
         values = parameter.read_rows(ops, 1)[0] if isinstance(parameter, MatrixParameter) else parameter.values

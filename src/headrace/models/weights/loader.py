@@ -31,7 +31,9 @@ from headrace.models.weights.tensors import TensorSource
 logger = logging.getLogger(__name__)
 
 
-# A role says what a matrix is for. Only a "layer" takes LoRA adapters, and --quantization skips "unquantized" ones.
+# A role says what a matrix is for, and so how it is stored. A "layer" is an ordinary projection, and only this role
+# takes LoRA adapters. An "embedding" is the token embeddings or the LM head, which --quantization stores in int8. An
+# "expert" belongs to an MoE expert. An "unquantized" matrix, such as an MoE router, is always stored as floats.
 Role = Literal["layer", "embedding", "expert", "unquantized"]
 
 
@@ -41,7 +43,9 @@ class LinearLayer(Struct, frozen=True):
     ops: Ops
     weight: Matrix
     bias: Vector | None
-    order: Vector | None  # the input permutation of GPTQ's activation order; only a "layer" can have one
+    # GPTQ's activation order (act-order) stores the weight's columns in another order, so the input must be permuted to
+    # match. This is that permutation. Only a matrix with the role "layer" can have one.
+    order: Vector | None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(self._permute(x), self.weight, self.bias, residual)
@@ -189,7 +193,9 @@ class Weights:
         """Reads the parts of a fused matrix, converted where needed so that one matrix can hold them all."""
         parts = [self._source.read(name, shape) for name, shape in shapes.items()]
         orders = {storage_of(part).order for part in parts}
-        # The activation order permutes the input, so fused parts must share it, and only a "layer" can apply it.
+        # GPTQ's activation order is applied by permuting the layer's input. Fused parts share their input, so they must
+        # all have the same order, and only the role "layer" permutes its input at all. Otherwise the parts are
+        # dequantized, which restores their column order.
         loses_order = any(orders) and (len(orders) > 1 or role != "layer")
         if loses_order and not self._warned_of_order:
             self._warned_of_order = True

@@ -12,7 +12,8 @@ from headrace.backends.ops import HeadShape, HostMatrix
 from headrace.backends.quantized import Quantized
 
 Shape = tuple[int, ...]
-# For each fused module, such as "qkv_proj": the modules that it holds, and their rows.
+# Maps each module that a checkpoint stores fused, such as "qkv_proj", to the modules inside it, such as "q_proj", and
+# the rows of the fused weight that belong to each of them.
 FusedModules = Mapping[str, Mapping[str, slice]]
 
 # Each transformers release nests a multimodal checkpoint's decoder under a different prefix.
@@ -25,7 +26,11 @@ def _identity(values: HostMatrix) -> HostMatrix:
 
 
 class MappedTensor(Struct, frozen=True):
-    """A model parameter, obtained as `transform(source)`, or `transform(source[expert_index])` for stacked experts."""
+    """Describes how to get one of the model's parameters from a source tensor of a checkpoint or a trainer.
+
+    The parameter is `transform(source)`. If the source stacks all of a layer's experts, it is
+    `transform(source[expert_index])`.
+    """
 
     name: str
     shape: Shape
@@ -68,7 +73,8 @@ def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) 
         return _split(name, shape, fused)
     suffix = f"{stacked['module']}.{'bias' if stacked['bias'] else 'weight'}"
     expert_shape = shape[1:][::-1] if interleaved else shape[1:]
-    num_experts = 0 if 0 in shape else shape[0]  # an empty tensor could claim any number of experts
+    # A tensor with no values takes no space in the file, so its first axis could claim any number of experts.
+    num_experts = 0 if 0 in shape else shape[0]
     return [
         MappedTensor(
             mapped.name,

@@ -44,7 +44,11 @@ class MatrixParameter(Struct, frozen=True, eq=False):
         return partial(_apply_all, [ops.prepare_matrix_update(self.matrix, head, rows) for head, rows in heads])
 
     def prepare_lora_update(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        """Returns a function that installs an adapter in `slot`. `parts` has an entry for each part of `matrix`."""
+        """Returns a function that installs a LoRA adapter's weights in the adapter slot `slot`.
+
+        `parts` has the adapter's lora_A and lora_B for each part of `matrix`, or None for a part that it does not
+        adapt.
+        """
         if act_order := self.storage.order:
             # The layer permutes its input into GPTQ's activation order, so lora_A's columns must follow.
             columns = input_permutation(act_order)

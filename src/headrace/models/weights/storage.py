@@ -39,7 +39,10 @@ class StorageFormat(Struct, frozen=True):
         return int(count * self.scheme.bits_per_weight / 8) if self.scheme else count * self.dtype.itemsize
 
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
-        """Converts `values` to this format. Loads and updates both use it, so equal values give equal bits."""
+        """Converts `values` to this format. `name` is the tensor's name, for error messages.
+
+        The first load and later weight updates both call this method, so equal values are always stored as equal bits.
+        """
         if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
             return replace(values, order=b"")
         if self.order or self.scheme in FLOAT_SCHEMES:

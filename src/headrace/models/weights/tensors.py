@@ -78,8 +78,8 @@ def missing_file_error(folder: Path, file: str) -> LaunchError:
 class TensorFile:
     """An open weight file.
 
-    Tensors are copied out instead of memory-mapped, so that the file's pages do not stay in the process's memory. The
-    file stays open, so it can still be read if someone deletes it.
+    Tensors are copied out instead of memory-mapped, so that the file's contents do not stay in the process's resident
+    memory. The file stays open, so it can still be read if someone deletes it.
     """
 
     def __init__(self, path: Path) -> None:

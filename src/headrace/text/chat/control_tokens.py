@@ -1,8 +1,9 @@
-"""Keeps the text of a chat request from being tokenized as control tokens.
+"""Keeps the text of a chat request from being tokenized as control tokens, such as `<|im_end|>`.
 
-Before the chat template runs, each character that starts or ends a control token is *masked*: replaced with a
-placeholder. However the template then joins, trims or deletes text, it cannot form a control token from it. The
-placeholders are lone surrogates, which no request can contain. `encode` turns them back into ordinary text.
+Before the chat template runs, each character of the request that could start or end a control token, such as "<", is
+*masked*: replaced with a placeholder character. Whatever the template then joins, trims or deletes, it cannot form a
+control token from the request's text. The placeholders are lone surrogates, which no request can contain.
+`ControlTokens.encode` turns them back into ordinary text.
 """
 
 import re
@@ -24,7 +25,15 @@ _OUTER_PUNCTUATION: Final = re.compile(r"^\W+|\W+$")
 # A marker starts with punctuation and contains a letter. This excludes plain words, and runs of spaces or dashes.
 _MARKER: Final = re.compile(r"[^\w\s].*[^\W\d_].*", re.DOTALL)
 _PIPE_DELIMITED: Final = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+>")
-# The markers that a model writes inside its own turn, around its reasoning and its tool calls.
+# Matches the control tokens that a model writes inside its own turn, around its reasoning and its tool calls. The first
+# line rules out the markers of a tool's result, such as `<tool_response>`, which a model does not write. The second
+# line has fragments of the tokens' names:
+#   think, thought, reason, inner_     reasoning, as in <think>, [THINK] and <|inner_prefix|>
+#   tool_call, function_call, call_id  tool calls, as in <tool_call>, [TOOL_CALLS] and [CALL_ID]
+#   _action, invoke, python_           tool calls, as in Cohere's <|START_ACTION|> and Llama's <|python_tag|>
+#   arg_, args, param                  arguments, as in GLM's <arg_key> and Mistral's [ARGS]
+#   dsml, ▁sep                         DeepSeek's DSML token, and the separator inside its tool calls
+# The third line matches the two reasoning markers of Gemma 4.
 _INSIDE_A_TURN: Final = re.compile(
     r"^(?!.*(result|response|output))"
     r"(.*(think|thought|reason|inner_|(tool|function).?call|call.?id|_action|arg_|args|param|invoke|dsml|▁sep|python_)"
@@ -75,16 +84,19 @@ class ControlTokens:
         # The first and last punctuation marks of each control token, such as "<" and ">", are masked wherever they
         # occur.
         self._edge_chars = {found[at] for text in self._ids if (found := _PUNCTUATION.findall(text)) for at in (0, -1)}
-        # A control token with no punctuation is masked by its first character, and only where all of it occurs.
+        # A control token with no punctuation is masked by replacing its first character, and only where the whole token
+        # occurs.
         self._word_tokens = [text for text in self._ids if not _PUNCTUATION.search(text)]
         # A bare name is a control token without its brackets, such as "im_end". `_mask_name` looks for these.
         self._bare_names = {_OUTER_PUNCTUATION.sub("", text) for text in self._ids} - {""}
         masked = sorted(self._edge_chars | {text[0] for text in (*self._word_tokens, *self._bare_names)})
         self._placeholders = {character: chr(_FIRST_PLACEHOLDER + index) for index, character in enumerate(masked)}
+        # For each marker that an assistant message may keep, this maps the masked form back to the marker.
         self._assistant_markers = {
             self._mask_text(text): text for text in self._ids if _INSIDE_A_TURN.search(text) and text in marker_text
         }
-        self._any_normalized = not tokenizer.normalized_ids.isdisjoint(self._ids.values())
+        # Whether the tokenizer looks for any control token only after its Unicode normalizer has run.
+        self._matched_after_normalizer = not tokenizer.normalized_ids.isdisjoint(self._ids.values())
         self._alias_prefix = secrets.token_hex(8)
 
     def mask(self, value: Any) -> Any:
@@ -98,19 +110,23 @@ class ControlTokens:
         return list(map(self.mask, value)) if isinstance(value, list | tuple) else value
 
     def mask_message(self, normalized: Message) -> Message:
-        """Masks a normalized message. Assistant text keeps its reasoning and tool-call markers, which end no turn."""
-        message: Message = self.mask(normalized)
-        if message["role"] not in ROLES:
-            message["role"] = self._mask_name(message["role"])
-        for call in message.get("tool_calls", ()):
+        """Masks a message that has been through `normalize_messages`.
+
+        An assistant message keeps its reasoning and tool-call markers unmasked. The model wrote them as control tokens,
+        and they cannot end a turn.
+        """
+        masked_message: Message = self.mask(normalized)
+        if masked_message["role"] not in ROLES:
+            masked_message["role"] = self._mask_name(masked_message["role"])
+        for call in masked_message.get("tool_calls", ()):
             if isinstance(function := call.get("function"), dict) and "arguments" in function:
                 function["arguments"] = self._mask_keys(function["arguments"])
-        if message["role"] == "assistant":
+        if masked_message["role"] == "assistant":
             for key in ("content", "reasoning_content", "thinking", "reasoning"):
-                if isinstance(message.get(key), _Masked):
+                if isinstance(masked_message.get(key), _Masked):
                     for masked, marker in self._assistant_markers.items():
-                        message[key] = message[key].replace(masked, marker)
-        return message
+                        masked_message[key] = masked_message[key].replace(masked, marker)
+        return masked_message
 
     def unmask(self, text: str) -> str:
         return text if text.isascii() else _by_block(text, lambda block: _replace(block, self._originals))
@@ -122,7 +138,7 @@ class ControlTokens:
 
     def encode(self, prompt: str) -> list[int]:
         """Tokenizes a rendered prompt. Unmasked control tokens get their ids, and masked ones are encoded as text."""
-        if self.unmask(prompt) == prompt and not self._appear_when_normalized(prompt):
+        if self.unmask(prompt) == prompt and not self._normalizer_changes_control_tokens(prompt):
             return self._tokenizer.encode(prompt, add_special_tokens=False)
         parts: list[str] = []
         done = 0
@@ -152,13 +168,16 @@ class ControlTokens:
         return _by_block(text, lambda block: _replace(block, self._replacements))
 
     def _mask_name(self, name: Any) -> Any:
-        """Masks a role or an argument name that would form a control token inside the template's own brackets."""
+        """Masks a role or an argument name that would form a control token inside the template's own brackets.
+
+        For example, a template that writes "<|" + role + "|>" would turn the role "im_end" into `<|im_end|>`.
+        """
         if (
             not isinstance(name, str)
-            or (core := _OUTER_PUNCTUATION.sub("", name[: self._max_token_chars])) not in self._bare_names
+            or (bare_name := _OUTER_PUNCTUATION.sub("", name[: self._max_token_chars])) not in self._bare_names
         ):
             return name
-        return _Masked(name.replace(core[0], self._placeholders[core[0]], 1))
+        return _Masked(name.replace(bare_name[0], self._placeholders[bare_name[0]], 1))
 
     def _mask_keys(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -176,15 +195,17 @@ class ControlTokens:
                     done = found.end()
                     yield found
 
-    def _appear_when_normalized(self, text: str) -> bool:
-        """Returns whether normalizing `text` changes its control tokens.
+    def _normalizer_changes_control_tokens(self, text: str) -> bool:
+        """Returns whether the tokenizer's Unicode normalizer would change which control tokens `text` contains.
 
         This can happen when the normalizer turns a lookalike character, such as a full-width "<", into the real one.
         """
-        if not self._any_normalized:
+        if not self._matched_after_normalizer:
             return False
         for start in range(0, len(text), _BLOCK_CHARS):
             check_cancelled()
+            # Blocks overlap, so that a control token may cross the end of a block. The normalizer can merge several
+            # characters into one, so the overlap allows four characters of input for each character of the token.
             block = text[start : start + _BLOCK_CHARS + 4 * self._max_token_chars]
             if self._pattern.findall(self._tokenizer.normalize(block)) != self._pattern.findall(block):
                 return True

@@ -61,13 +61,15 @@ def as_parts(content: str) -> list[dict[str, str]]:
 
 
 def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
-    """Removes the image marks, and finds which occurrences of `marker` the template wrote for an image.
+    """Removes each `IMAGE_MARK` from the prompt, and finds which occurrences of `marker` stand for an image.
 
-    Returns the prompt and the index of each such occurrence. Any other occurrence comes from a user's text.
+    `marker` is the model's own image token, such as `<image>`, and `count` is the number of images. Returns the cleaned
+    prompt, and for each image, which occurrence of `marker` is that image's, counting from 0. Any other occurrence
+    comes from a user's text.
     """
     pieces = prompt.split(IMAGE_MARK)
-    markers = [piece.count(marker) for piece in pieces[:-1]]
-    if len(markers) != count or not all(markers):
+    markers_per_piece = [piece.count(marker) for piece in pieces[:-1]]
+    if len(markers_per_piece) != count or not all(markers_per_piece):
         raise InvalidRequestError(("The chat template does not show every image of ", Field("messages"), "."))
-    # The marker of an image is the last one before its mark.
-    return "".join(pieces), [total - 1 for total in accumulate(markers)]
+    # `as_parts` put an `IMAGE_MARK` right after each image, so an image's `marker` is the last one before that mark.
+    return "".join(pieces), [total - 1 for total in accumulate(markers_per_piece)]

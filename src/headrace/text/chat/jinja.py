@@ -29,7 +29,8 @@ class _RenderBudget:
         self._next_check = 0.0
 
     def check(self) -> None:
-        # The monotonic clock is much cheaper to read than the thread's CPU clock, so it decides when to check.
+        # The monotonic clock is much cheaper to read than the thread's CPU clock, so the monotonic clock decides when
+        # it is time to read the other.
         if (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + _CHECK_EVERY_SECONDS
@@ -103,7 +104,8 @@ def _check_budget(*_: object) -> None:
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that output."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
-    # Lone surrogates stay as they are, because they stand for images and masked characters.
+    # Lone surrogates are not escaped, because they are the placeholders for images and for masked characters; see
+    # `control_tokens.py`.
     return _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
 
 

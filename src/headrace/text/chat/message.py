@@ -100,8 +100,9 @@ def _normalize_call(call: Any, where: str) -> dict[str, Any]:
         return call
     arguments = function["arguments"]
     try:
-        # Some clients encode the arguments twice. They must be fully decoded now, because text that is decoded after
-        # control tokens have been masked could contain new ones.
+        # Some clients encode the arguments as JSON twice. They must be fully decoded before `ControlTokens` masks the
+        # control tokens in the request, because decoding escapes later could produce control tokens that are not
+        # masked.
         while isinstance(arguments, str):
             arguments = msgspec.json.decode(arguments.strip() or "{}")
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

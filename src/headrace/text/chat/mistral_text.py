@@ -1,7 +1,8 @@
-"""Restores the text that a Mistral model wrote before its calls, which the older templates drop.
+"""Restores the text that a Mistral model wrote before its tool calls, which Mistral's older templates drop.
 
-Those templates make roles alternate, so the text cannot have a turn of its own. A tag in the name of the message's
-first call shows where the text belongs in the prompt.
+Those templates require roles to alternate, so the text cannot be given an assistant message of its own. Instead, a
+random tag is put in front of the function name in the message's first tool call. After rendering, the tag shows where
+in the prompt the text belongs.
 """
 
 import re

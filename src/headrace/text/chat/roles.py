@@ -39,6 +39,7 @@ class RoleAdapter:
 
 
 def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
+    """Returns whether the template rejects a conversation in which a `role` message precedes a user message."""
     question = {"role": "user", "content": "a"}
     return bool(template.probe([question])) and not template.probe([question | {"role": role}, question])
 
@@ -60,7 +61,11 @@ def _merge_same_roles(messages: list[Message]) -> list[Message]:
 
 
 def _without_late_system(messages: list[Message]) -> list[Message]:
-    """Merges each mid-conversation system message, as agents send them, into a neighbour so that roles alternate."""
+    """Removes the system messages that come in the middle of a conversation, as coding agents send them.
+
+    The text of such a message is appended to the message before it. After an assistant message, it starts a user
+    message instead, which also takes in a user message that follows directly. Roles therefore keep alternating.
+    """
     turns: list[list[Message]] = []
     for message in messages:
         after_assistant = not turns or turns[-1][0]["role"] == "assistant"

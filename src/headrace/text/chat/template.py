@@ -16,8 +16,9 @@ from headrace.text.files import named_tokens, read_text, read_tokenizer_config
 
 log = logging.getLogger(__name__)
 
-# This is appended to a message that is to be continued, and the prompt is cut where it appears. If its final space is
-# missing from the prompt, the template trims messages, so the text before the cut is trimmed too.
+# For `continue_final_message`, this text is appended to the last message, and the rendered prompt is cut where the text
+# appears. If its trailing space is missing from the prompt, the template strips whitespace from messages, so the
+# whitespace before the cut is stripped too.
 _CONTINUE_MARK: Final = "HEADRACE_CONTINUES_HERE "
 _PROBE_TOOL: Final = {
     "name": "probe_name",
@@ -45,7 +46,8 @@ class ChatTemplate:
         self.source = "".join(sources[name] for name in self._templates)
         self._special_tokens = special_tokens
         self._images = images
-        # `_shows_strings` renders a message, which reads this attribute, so it needs a value first.
+        # Whether every message's content is passed to the template as a list of parts, even if it has no image.
+        # `_shows_strings` calls `render`, which reads this attribute, so the attribute needs a value first.
         self._always_parts = False
         self._always_parts = images and not self._shows_strings()
 
@@ -85,7 +87,8 @@ class ChatTemplate:
         except TemplateTooSlowError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
-            cause = str(error).encode(errors="ignore").decode()  # This drops image marks and placeholders.
+            # Encoding drops the lone surrogates that stand for images and masked characters; see `control_tokens.py`.
+            cause = str(error).encode(errors="ignore").decode()
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
@@ -98,7 +101,11 @@ class ChatTemplate:
             return ""
 
     def marker_text(self) -> str:
-        """Returns text that contains every marker the template writes, even one that it builds from a role."""
+        """Returns text that contains every marker, such as `<|im_start|>`, that the template can write.
+
+        The template's source is not enough, because a template may build a marker from a role's name. So the text also
+        includes a few rendered conversations.
+        """
         turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
         samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])
         return "\n".join((self.source, *self._special_tokens.values(), *map(self.probe, samples)))

@@ -30,7 +30,7 @@ _EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
 _MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-# A conversation that shows what a template does with tools.
+# A sample conversation with a tool call and its result. Rendering it shows which of those parts a template writes.
 _PROBE_CALL: Final = {"name": "probe_name", "arguments": {"key": "probe_argument"}}
 _PROBE: Final[list[Message]] = [
     {"role": "user", "content": "a"},
@@ -66,8 +66,9 @@ class ToolMessageAdapter:
         self._tool_format = tool_format
         self.lists_tools = "probe_description" in template.probe(_PROBE[:1])
         self._writes_calls = "probe_argument" in template.probe(_PROBE)
-        # DeepSeek's templates need the arguments as a JSON string. They write calls in DeepSeek's format, so they are
-        # used only if that is also the format described to the model.
+        # DeepSeek's templates can write an earlier tool call only if its arguments are a JSON string, and not an
+        # object. They write the call in DeepSeek's format, so they are allowed to only if `tool_format`, in which the
+        # model is asked to make new calls, is DeepSeek's too.
         self.arguments_as_text = tool_format.name.startswith("deepseek") and not self._writes_calls
         if self.arguments_as_text:
             self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
@@ -108,7 +109,8 @@ class ToolMessageAdapter:
     def _describe(self, tools: list[dict[str, Any]], first: Message, writes_calls: bool) -> None:
         """Adds the tools' descriptions to the first message.
 
-        A separate system message would displace the template's default one, and some templates accept none.
+        The descriptions do not get a system message of their own. Such a message would displace the template's default
+        system prompt, and some templates accept no system message at all.
         """
         functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         wrapping = "" if writes_calls else " inside <tool_response> tags"

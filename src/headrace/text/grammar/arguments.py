@@ -46,30 +46,37 @@ def _arguments(schema: Schema, syntax: _Syntax) -> Node:
         raise GrammarError(f"{syntax.description} cannot enforce `{unknown[0]}` at the top of `parameters`")
     if _REF_OUTSIDE_DEFS.search(json.dumps(schema)):
         raise GrammarError(f"in {syntax.description}, a `$ref` must point into `$defs`")
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or not all(isinstance(x, str) for x in required):
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if (
+        not isinstance(properties, dict)
+        or not isinstance(required, list)
+        or not all(isinstance(x, str) for x in required)
+    ):
         raise GrammarError("`properties` must be an object, and `required` a list of names")
-    others = schema.get("additionalProperties", True)
-    if not listed and not required and others is not False:
-        argument = syntax.argument(read_regex(r"[A-Za-z_][A-Za-z0-9_]*"), others, schema)
+    additional = schema.get("additionalProperties", True)
+    if not properties and not required and additional is not False:
+        argument = syntax.argument(read_regex(r"[A-Za-z_][A-Za-z0-9_]*"), additional, schema)
         return Repeat(Concat([argument, Repeat(Concat([literal(syntax.separator), argument]), 0, None)]), 0, 1)
-    return _in_order(listed | {name: others for name in required if name not in listed}, set(required), schema, syntax)
+    return _in_order(
+        properties | {name: additional for name in required if name not in properties}, set(required), schema, syntax
+    )
 
 
-def _in_order(listed: dict[str, Any], required: set[str], root: Schema, syntax: _Syntax) -> Node:
+def _in_order(properties: dict[str, Any], required: set[str], root: Schema, syntax: _Syntax) -> Node:
     """Returns a node for the listed arguments in their order, in which those that are not required may be absent."""
-    # The loop goes from the last argument backwards. `first` matches the remaining arguments when none has been
-    # written yet, and `later` matches them when a separator must come first.
-    first: Node = Concat([])
-    later: Node = Concat([])
-    for name, schema in reversed(listed.items()):
+    # The node is built from the last argument backwards, in two versions. Both match the arguments that the loop has
+    # visited so far. `at_start` is for when no argument has been written yet. `after_argument` is for when an argument
+    # has been written, so the next argument needs a separator in front.
+    at_start: Node = Concat([])
+    after_argument: Node = Concat([])
+    for name, schema in reversed(properties.items()):
         if not name or not NAME.fullmatch(name):
             raise GrammarError(f"the parameter {name[:80]!r} cannot be a keyword of {syntax.description}")
-        present = Rule(Concat([syntax.argument(literal(name), schema, root), later]))
+        present = Rule(Concat([syntax.argument(literal(name), schema, root), after_argument]))
         separated = Concat([literal(syntax.separator), present])
-        first = present if name in required else Rule(Alternatives([present, first]))
-        later = separated if name in required else Rule(Alternatives([separated, later]))
-    return first
+        at_start = present if name in required else Rule(Alternatives([present, at_start]))
+        after_argument = separated if name in required else Rule(Alternatives([separated, after_argument]))
+    return at_start
 
 
 def _keyword_argument(name: Node, schema: object, root: Schema) -> Node:
@@ -92,7 +99,8 @@ def _xml_argument(name: Node, schema: object, root: Schema) -> Node:
         return Concat([opening, FreeText((), xml.PARAMETER_CLOSE, lazy=True), literal("\n")])
     values = _listed_values(schema, root)
     texts = list(map(xml.format_value, values))
-    # Each value must parse back to itself, and none may contain what could be the start of a tag.
+    # XML strings have no quotes, so the XML parser must read each allowed value back as that same value. No value may
+    # contain "<" either, which could be the start of a tag.
     if not values or [xml.parse_value(text, types) for text in texts] != values or "<" in "".join(texts):
         raise GrammarError("an XML call cannot enforce this kind of string")
     return Concat([opening, choice([literal(text + _XML_END) for text in texts])])
@@ -119,13 +127,13 @@ def _listed_values(schema: object, root: Schema) -> list[object]:
 def _branches(schema: object, root: Schema) -> list[Schema]:
     """Returns the branches of a bare `anyOf`, or else the schema, with annotations removed and `$ref` resolved."""
 
-    def bare(each: object) -> Schema:
-        if not isinstance(each, dict):
-            return {} if each is True else {"not": {}}
-        return {key: value for key, value in each.items() if key not in _ANNOTATIONS}
+    def bare(subschema: object) -> Schema:
+        if not isinstance(subschema, dict):
+            return {} if subschema is True else {"not": {}}
+        return {key: value for key, value in subschema.items() if key not in _ANNOTATIONS}
 
-    def followed(each: object) -> Schema:
-        return bare(resolve(each, root) if bare(each).keys() == {"$ref"} else each)
+    def followed(subschema: object) -> Schema:
+        return bare(resolve(subschema, root) if bare(subschema).keys() == {"$ref"} else subschema)
 
     top = followed(schema)
     return list(map(followed, top["anyOf"])) if top.keys() == {"anyOf"} and isinstance(top["anyOf"], list) else [top]

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MAX_CACHED: Final = 256
 MAX_CACHED_BYTES: Final = 128 << 20
-# The limit on all compiled grammars that requests or the cache still hold.
+# The limit on the total size of the compiled grammars that unfinished requests or the cache still refer to.
 MAX_LIVE_BYTES: Final = 1 << 30
 THREADS: Final = 2  # With two threads, one slow grammar does not hold up the others.
 COMPILE_SECONDS: Final = 60.0  # The time limit starts when a thread takes the grammar.
@@ -34,8 +34,10 @@ _IDLE_SECONDS: Final = 2.0
 
 
 class _Compiled(Struct, frozen=True):
-    grammar: "CompiledGrammar | None"
-    masks: ReasoningMasks | None
+    """The compiled parts of a `Grammar`, which all requests with the same cache key share."""
+
+    grammar: "CompiledGrammar | None"  # None if the request has only a reasoning budget
+    masks: ReasoningMasks | None  # the token masks for the reasoning markers; None if the output has no reasoning
 
     def start(self, thinking: Thinking | None) -> Constraint:
         matcher = self.grammar.start() if self.grammar else None
@@ -58,7 +60,7 @@ class GrammarCompiler:
     """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._model = tokenizer, vocab_size, eos_token_ids
+        self._vocabulary_args = tokenizer, vocab_size, eos_token_ids
         self._vocabulary: GrammarVocabulary | None = None
         self._vocabulary_lock = threading.Lock()
         self._lock = threading.Lock()
@@ -66,8 +68,9 @@ class GrammarCompiler:
         self._jobs = CompileQueue()
         self._num_threads = 0
         self._live_bytes = 0
-        # The sizes of grammars that have been freed. A finalizer can run in a thread that holds `_lock`, so it reports
-        # here instead of updating `_live_bytes` itself.
+        # The sizes of compiled grammars that have been garbage-collected. The finalizer that reports a size can run in
+        # a thread that already holds `_lock`, so it puts the size here instead of taking the lock to update
+        # `_live_bytes`.
         self._freed: SimpleQueue[int] = SimpleQueue()
 
     def compile(self, grammar: Grammar, call: str = "") -> Future[Constraint]:
@@ -107,16 +110,17 @@ class GrammarCompiler:
         threading.Thread(target=watch, name="headrace-grammar-warm-up", daemon=True).start()
         return cancelled.set
 
-    def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, requested: Grammar) -> None:
-        if grammar not in self._jobs and self._num_threads < THREADS:
+    def _enqueue(self, key: Grammar, call: str, waiter: Waiter, grammar: Grammar) -> None:
+        """Makes `waiter` wait for the job that compiles `key`, which is the cache key of the request's `grammar`."""
+        if key not in self._jobs and self._num_threads < THREADS:
             try:
                 self._start_thread()
             except RuntimeError as error:  # Running out of threads must not stop the engine.
                 if not self._num_threads:
                     waiter.set_exception(error)
                     return
-        job = self._jobs.join(grammar, call)
-        job.waiters[waiter] = requested
+        job = self._jobs.join(key, call)
+        job.waiters[waiter] = grammar
         waiter.add_done_callback(partial(self._remove_if_cancelled, job))
 
     def _start_thread(self) -> None:
@@ -156,17 +160,17 @@ class GrammarCompiler:
             waiters = self._jobs.close(job)
             if not isinstance(outcome, Exception):
                 self._cache.put(job.grammar, outcome, _size(job.grammar, outcome))
-        for waiter, requested in waiters.items():
-            _resolve(waiter, requested, outcome)
+        for waiter, grammar in waiters.items():
+            _resolve(waiter, grammar, outcome)
 
     def _compile(self, grammar: Grammar) -> _Outcome:
         try:
             check_grammar(grammar)
             vocabulary = self._load_vocabulary()
-            masks = vocabulary.marker_masks(grammar.thinking) if grammar.thinking else None
+            reasoning_masks = vocabulary.marker_masks(grammar.thinking) if grammar.thinking else None
             if compiled := vocabulary.compile(grammar):
                 self._track_memory(compiled)
-            return _Compiled(compiled, masks)
+            return _Compiled(compiled, reasoning_masks)
         except InvalidRequestError as error:
             return error.parts
         except GrammarError as error:
@@ -192,12 +196,16 @@ class GrammarCompiler:
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = GrammarVocabulary(*self._model)
+                self._vocabulary = GrammarVocabulary(*self._vocabulary_args)
             return self._vocabulary
 
 
 def _cache_key(grammar: Grammar) -> Grammar:
-    """Returns the cache key. Requests that differ only in reasoning budget or starting phase share a compilation."""
+    """Returns the grammar without the reasoning settings that do not affect its compilation.
+
+    Requests that differ only in their reasoning budget, or in whether the prompt has already begun the reasoning,
+    therefore share one compilation.
+    """
     thinking = grammar.thinking
     return replace(grammar, thinking=Thinking(thinking.start, thinking.end, begun=True)) if thinking else grammar
 

@@ -37,17 +37,18 @@ def read_ebnf(text: str) -> Node:
     bodies = parser.read()
     if "root" not in bodies:
         raise GrammarError("it has no rule named `root`")
-    rules = {parser.rules[name]: name for name in bodies}
+    rule_names = {parser.rules[name]: name for name in bodies}
     for name, rule in parser.rules.items():
         if name not in bodies:
             raise GrammarError(f"the rule `{name}` is not defined")
         rule.body = bodies[name]
-    terminating = _fixed_point(list(rules), _can_terminate)
-    if endless := [name for rule, name in rules.items() if rule not in terminating]:
+    terminating = _fixed_point(list(rule_names), _can_terminate)
+    if endless := [name for rule, name in rule_names.items() if rule not in terminating]:
         raise GrammarError(f"the rule `{endless[0]}` can never end")
-    # A rule that leads to no cycle is replaced by its body, and so may become part of a lexeme.
-    inlined = _fixed_point(list(rules), lambda body, done: all(rule in done for rule in _rules_in(body)))
-    for rule in [*inlined, *(rule for rule in rules if rule not in inlined)]:
+    # A rule that leads to no recursion is replaced by its body. The body can then become part of a lexeme, which
+    # llguidance matches much faster than a rule; see `lexemes.py`.
+    inlined = _fixed_point(list(rule_names), lambda body, done: all(rule in done for rule in _rules_in(body)))
+    for rule in [*inlined, *(rule for rule in rule_names if rule not in inlined)]:
         rule.body = _inline(rule.body, inlined)
     return _inline(parser.rules["root"], inlined)
 

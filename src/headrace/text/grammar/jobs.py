@@ -23,8 +23,9 @@ class CompileJob:
 class CompileQueue:
     """Serves API calls round-robin, so a call with many grammars delays another by at most one compilation.
 
-    Each API call has its own queue of jobs. A grammar that several calls need is one job in all of their queues, and
-    runs when the first of them reaches it. The class is not thread-safe.
+    An API call is one request from a client, which may hold many prompts, each with its own grammar. Each API call has
+    its own queue of jobs. A grammar that several API calls need is a single job that waits in all of their queues, and
+    starts when it is first taken from any of them. The class is not thread-safe.
     """
 
     def __init__(self) -> None:

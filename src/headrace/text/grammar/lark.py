@@ -18,8 +18,8 @@ from headrace.text.grammar.tree import (
     SpecialToken,
 )
 
-# By default llguidance tokenizes ahead through any text that the grammar leaves no choice about. That text can be of
-# any length, and all the work would fall on one mask.
+# When the grammar allows only one continuation, llguidance by default tokenizes all of that forced text ahead. The text
+# can be of any length, and all the work would fall on one token mask, so this option turns the feature off.
 _OPTIONS: Final = '%llguidance {"no_forcing": true}'
 _ANYTHING: Final = "(?s:.*)"
 
@@ -31,7 +31,8 @@ def to_lark(root: Node) -> str:
 class _Writer:
     """Writes one definition per node, so shared nodes are not repeated and deep trees need no recursion.
 
-    `lexical` says that a node is written as a lexeme or part of one. A shared node may need a definition of each kind.
+    The `lexical` argument says that a node is written as a lexeme, or as part of a lexeme, and not as a parser rule.
+    `lexemes.py` explains the difference. A node with several parents may need one definition of each kind.
     """
 
     def __init__(self, is_lexeme: Callable[[Node], bool]) -> None:

@@ -1,11 +1,13 @@
-"""Chooses the parts of a tree that llguidance may match as one lexeme, with a regex instead of its parser.
+"""Chooses the parts of a grammar tree that llguidance may match as one lexeme.
 
-A mask inside a long lexeme is far cheaper than one that calls the parser at every character. But the lexer is greedy
-and never backtracks: it does not end a lexeme while any lexeme can take the next byte. With the lexemes `[0-9]+` and
-`[0-9]x` in a row, it would never accept `12x`.
+llguidance has a lexer, which matches *lexemes* with regular expressions, and a parser, which matches sequences of
+lexemes. A token mask is far cheaper to compute inside one long lexeme than when the parser runs at every character. But
+the lexer is greedy and never backtracks: it does not end a lexeme while any lexeme can take the next byte. With the
+lexemes `[0-9]+` and `[0-9]x` in a row, it would never accept `12x`.
 
-So each regular subtree starts as one lexeme. If it could take a byte that might also begin a new lexeme, it is split
-into its children, and the check is repeated. A lexeme of one character is never split, so the process ends.
+So each subtree that can be written as a regular expression starts as one lexeme. If that lexeme could consume a byte
+that might also begin a new lexeme, it is split into its children, and the check is repeated. A lexeme of one character
+is never split, so the process ends.
 """
 
 from collections import defaultdict
@@ -37,7 +39,7 @@ _SPECIAL_TOKEN: Final = 1 << 0xFF
 
 
 def choose_lexemes(root: Node) -> Callable[[Node], bool]:
-    """Returns a predicate that says whether a node is a lexeme. It is valid for nodes outside any other lexeme."""
+    """Returns a predicate that says whether a node is a lexeme. Do not ask it about a node inside a lexeme."""
     split: set[Node] = set()
 
     def is_lexeme(node: Node) -> bool:
@@ -78,9 +80,10 @@ class _NfaState:
 
 
 class _Automaton:
-    """An NFA that accepts all that the tree does, and possibly more.
+    """A nondeterministic finite automaton (NFA) that accepts every text that the tree accepts, and possibly more.
 
-    It ignores repeat counts, and lets a rule return to any of its callers. That can only cause a needless split.
+    The automaton ignores repeat counts, and lets a rule return to any place that uses the rule. Accepting too much is
+    safe: at worst, a lexeme is split that could have stayed whole.
     """
 
     def __init__(self, is_lexeme: Callable[[Node], bool], budget: _StepBudget) -> None:

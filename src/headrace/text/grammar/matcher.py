@@ -35,9 +35,10 @@ _LIMITS: Final = {
     "step_max_items": 200_000,
 }
 
-# The limits above miss most of the work in a very ambiguous grammar, so each request also has an allowance of CPU time.
-# It starts at `ALLOWANCE_SECONDS`. Each mask adds `SECONDS_PER_MASK` up to that maximum, and subtracts the time that it
-# took. A typical mask takes a hundredth of what it adds.
+# The limits above miss most of the work in a very ambiguous grammar, so each request also has an allowance of CPU time,
+# and fails when the allowance runs out. The allowance starts at `ALLOWANCE_SECONDS`. Computing a token mask adds
+# `SECONDS_PER_MASK` to it, up to the starting value, and then subtracts the time that the mask took. A typical mask
+# takes a hundredth of `SECONDS_PER_MASK`.
 ALLOWANCE_SECONDS: Final = 0.25
 SECONDS_PER_MASK: Final = 0.025
 
@@ -66,13 +67,13 @@ class GrammarVocabulary:
         adapter = _TokenizerAdapter(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
         self._tokens = LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(self.eos_ids))
         self.mask_bytes = (size + 7) // 8
-        self._model = tokenizer, size, self.eos_ids
+        self._vocabulary_args = tokenizer, size, self.eos_ids
         self._marker_masks: dict[tuple[str, str], ReasoningMasks] = {}
 
     def marker_masks(self, thinking: Thinking) -> ReasoningMasks:
         key = thinking.start, thinking.end
         if key not in self._marker_masks:
-            self._marker_masks[key] = ReasoningMasks(*self._model, thinking)
+            self._marker_masks[key] = ReasoningMasks(*self._vocabulary_args, thinking)
         return self._marker_masks[key]
 
     def compile(self, grammar: Grammar) -> "CompiledGrammar | None":
@@ -174,8 +175,8 @@ class GrammarMatcher:
         self._allowance = ALLOWANCE_SECONDS
         self._history: list[tuple[int, float]] = []  # each token, with the allowance before it
         self._pending_token: int | None = None  # the last token, if llguidance has not consumed it yet
-        # Whether an EOS token has ended the text. llguidance never sees that token, so rolling it back only clears this
-        # flag.
+        # Whether an EOS token has ended the text. llguidance is never given the EOS token, so rolling that token back
+        # only clears this flag.
         self._ended = False
 
     def mask(self) -> bytes:
@@ -219,7 +220,8 @@ class GrammarMatcher:
 
     def _next_mask(self) -> bytes:
         if self._pending_token is not None:
-            # If this fails, the matcher stays in its error state, and `_mask` raises below.
+            # If llguidance rejects the token, the matcher stays in its error state, and the call to `_mask` below
+            # raises.
             self._matcher().consume_token(self._pending_token)
             self._pending_token = None
         started = time.thread_time()

@@ -1,4 +1,8 @@
-"""Suspends a grammar while the model reasons, and forces the end marker when the reasoning budget is spent."""
+"""Suspends a grammar while the model reasons, and forces the end marker when the reasoning budget is spent.
+
+Reasoning is the text between a start marker and an end marker, such as `<think>` and `</think>`. The reasoning budget
+is the number of tokens that a request allows for it. A mask has one bit for each token, set if the token is allowed.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -30,7 +34,8 @@ class ReasoningMasks:
         }
         self.opening = [self._mask(_continuing_marker(start[at:], pieces)) for at in range(len(start))]
         self.closing = [self._mask(_longest_prefix_token(end[at:], pieces)) for at in range(len(end))]
-        # While reasoning, forbid EOS and any token that runs past the end marker into text the grammar never saw.
+        # While the model reasons, forbid EOS. Also forbid any token that completes the end marker and goes on with more
+        # text, because that text would belong to the answer without having been checked by the grammar.
         self.reasoning = [
             self._mask([*eos_ids, *_overshooting(end[:at], end, pieces)], inverted=True) for at in range(len(end))
         ]
@@ -40,14 +45,19 @@ class ReasoningMasks:
         return (bits ^ ((1 << self._size) - 1) if inverted else bits).to_bytes((self._size + 7) // 8, "little")
 
 
-def _continuing_marker(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
-    return [token for token, piece in pieces.items() if rest.startswith(piece) or piece.rstrip(b"\n") == rest]
+def _continuing_marker(rest_of_marker: bytes, pieces: dict[int, bytes]) -> list[int]:
+    return [
+        token
+        for token, piece in pieces.items()
+        if rest_of_marker.startswith(piece) or piece.rstrip(b"\n") == rest_of_marker
+    ]
 
 
 def _longest_prefix_token(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
     """Returns a list with the longest token that is a prefix of `rest`, or an empty list if there is none.
 
-    Of two tokens with the same bytes, the higher id wins, because that is the added token that the model knows.
+    If two tokens have the same bytes, the higher id wins. That id is the added token, which is the form of the marker
+    that the model was trained on.
     """
     fitting = [(len(piece), token) for token, piece in pieces.items() if rest.startswith(piece)]
     return [token for _, token in sorted(fitting)[-1:]]
@@ -62,7 +72,8 @@ class _HistoryEntry(Struct, frozen=True, gc=False):
     reasoning_state: ReasoningState
     token: int = -1  # the token that led to this state
     grammar_tokens: int = 0  # how many tokens the grammar has consumed
-    fits_grammar: bool = True  # False once the output can only be the beginning of the start marker
+    # False if the output so far has already broken the grammar, so that it is valid only as part of the start marker.
+    fits_grammar: bool = True
 
 
 class ReasoningConstraint:
@@ -103,7 +114,8 @@ class ReasoningConstraint:
         reasoning_state = self._tracker.step(state.reasoning_state, token)
         if self._grammar is None or ReasoningPhase.THINKING in (state.reasoning_state.phase, reasoning_state.phase):
             if self._grammar:
-                self._grammar.roll_back(state.grammar_tokens)  # Those tokens were the start marker.
+                # Any tokens that the grammar has consumed so far have turned out to be the start marker.
+                self._grammar.roll_back(state.grammar_tokens)
             self._states.append(_HistoryEntry(reasoning_state, token))
             return False
         undecided = reasoning_state.phase is ReasoningPhase.UNDECIDED
@@ -116,8 +128,9 @@ class ReasoningConstraint:
 
     def roll_back(self, tokens: int) -> None:
         kept = len(self._states) - tokens
-        # In an undecided state the grammar had consumed tokens, which it has dropped if the start marker followed. To
-        # return to such a state, go back to the beginning and replay its tokens.
+        # The state to return to may be UNDECIDED, in which the output could be either the start marker or the answer.
+        # If the start marker followed, the grammar has since been rolled back past the tokens that it had consumed in
+        # that state. So go back to the beginning of the output, and replay the tokens that are kept.
         restart = 1 if self._states[kept - 1].reasoning_state.phase is ReasoningPhase.UNDECIDED else kept
         replayed = [state.token for state in self._states[restart:kept]]
         if self._grammar:

@@ -86,10 +86,11 @@ def _chars(ranges: Ranges, negated: bool, flags: int) -> Chars:
 
 
 def _category(name: str, negated: bool, ascii_only: bool) -> Ranges:
-    """Returns the code points of a category such as `\\d` or `\\S`, in a character class that may be `negated`.
+    """Returns the code points of a category, such as CATEGORY_DIGIT, in a character class that may be `negated`.
 
     A pattern that allows digits or spaces gets only the ASCII ones, because its author does not want Tamil digits or an
-    em space. A pattern that excludes them excludes all of Unicode's, so that the output still satisfies `re.fullmatch`.
+    em space. A pattern that excludes digits or spaces excludes all of Unicode's, so that the output still satisfies
+    `re.fullmatch`.
     """
     inverted = "_NOT_" in name
     escape = _CATEGORIES[name.rpartition("_")[2]]

@@ -19,7 +19,8 @@ T = TypeVar("T")
 MAX_ATTEMPTS: Final = 100
 _MAX_LOGGED: Final = 10
 
-# What llguidance is known to refuse is dropped at once, which saves compilations. `_KeywordSearch` finds the rest.
+# llguidance is known to refuse these keywords, so they are dropped before compiling again. `_KeywordSearch` finds
+# any other keywords that it refuses.
 _UNSUPPORTED: Final = frozenset(
     """
     contains dependencies dependentRequired dependentSchemas else if maxContains minContains not propertyNames then
@@ -42,8 +43,9 @@ _ANNOTATIONS: Final = frozenset(("title", "description", "default", "examples", 
 # Finds word boundaries and lookaround in a pattern. Other escapes and character classes are matched only to skip them.
 _REGEX_TOKEN: Final = re.compile(r"(?P<assertion>\\[bB]|\(\?<?[=!])|\\.|\[(?:\\.|[^\]\\])*+")
 
-# Each value here applies to whatever its key does not cover. If the key is dropped, the value must be dropped too, or
-# it would start to constrain the properties or items that the key described.
+# In JSON Schema, `additionalProperties` applies to the properties that `patternProperties` does not cover, and `items`
+# to the items that `prefixItems` does not cover. If the keyword on the left is dropped, the keyword on the right must
+# be dropped too, or it would start to constrain the properties or items that the dropped keyword described.
 _COMPLEMENTS: Final = {"patternProperties": "additionalProperties", "prefixItems": "items"}
 
 
@@ -55,7 +57,8 @@ class _Keyword(NamedTuple):
     parent: Schema
     key: str
     value: Any
-    # True for an entry of `properties` or a similar map. Its name must stay, so removing it makes it accept any value.
+    # Whether this is an entry of `properties` or a similar map, and not a true keyword. The entry's name must stay in
+    # the map, so `remove` replaces its schema with `true`, which accepts any value.
     is_entry: bool = False
 
     def remove(self) -> None:
@@ -78,7 +81,8 @@ def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: Gramm
     candidates: list[_Keyword] = []
     for tool in rules.functions:
         if not tool.strict:
-            # Without these keywords an object takes only its listed keys, so keep it open in case they are dropped.
+            # `read_tools` forbids unlisted keys unless the schema has one of the `OPEN_ENDED` keywords. Those keywords
+            # may be dropped below, so allow unlisted keys explicitly.
             if OPEN_ENDED & tool.parameters.keys():
                 tool.parameters.setdefault("additionalProperties", True)
             normalize(tool.parameters)
@@ -109,11 +113,15 @@ class _KeywordSearch(Generic[T]):
         for keyword in self._keywords:
             keyword.remove()
         # If this fails too, the fault is in a strict tool or in the response schema, and the error goes to the client.
-        self._best = self._compile()
+        self._last_compiled = self._compile()
         self._restore(self._keywords)
-        return self._best
+        return self._last_compiled
 
     def _restore(self, keywords: list[_Keyword]) -> None:
+        """Puts back as many of `keywords` as will compile, and adds the others to `dropped`.
+
+        All of them are tried together first. If that fails, each half is tried in turn.
+        """
         self._attempts += 1
         for keyword in keywords:
             keyword.restore()
@@ -121,7 +129,7 @@ class _KeywordSearch(Generic[T]):
             if keyword.key in _COMPLEMENTS and not keyword.is_entry:
                 keyword.parent.pop(_COMPLEMENTS[keyword.key], None)
         try:
-            self._best = self._compile()
+            self._last_compiled = self._compile()
             return
         except GrammarError as error:
             if self._attempts >= MAX_ATTEMPTS:
@@ -139,7 +147,8 @@ def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
     for path, schema in subschemas(tool.parameters):
         for key in [key for key in schema if _is_unsupported(key, schema, tool.parameters)]:
             yield _Keyword(tool, path, schema, key, schema.pop(key))
-        # A `oneOf` that is still here may have overlapping branches. `anyOf` at least requires one of them to hold.
+        # `normalize` has already rewritten each `oneOf` whose branches cannot overlap. For the others, `anyOf` is the
+        # nearest keyword that can be enforced: it requires at least one branch to match, instead of exactly one.
         if "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
             yield _Keyword(tool, path, schema, "oneOf", schema["anyOf"])

@@ -10,7 +10,8 @@ from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.tree import JsonValue
 from headrace.text.schemas import Schema, resolve
 
-# These replace any llguidance options in the client's schema, since one such option would skip unsupported keywords.
+# The llguidance options for every schema. They replace any `x-guidance` options in the client's schema, because a
+# client could otherwise tell llguidance to skip the keywords that it cannot enforce.
 _OPTIONS: Final = {
     "whitespace_pattern": r" |\n[ \t]{0,40}",  # This allows the usual layouts, but no endless whitespace.
     "json_allowed_escapes": 'bfnrt"\\',  # With `\u`, a key could avoid matching its entry in `properties`.
@@ -27,7 +28,8 @@ SUBSCHEMA_KEYWORDS: Final = (
 )
 SCHEMA_MAP_KEYWORDS: Final = ("properties", "patternProperties", "$defs", "definitions")
 
-# An old `$schema` would switch newer keywords off. The others constrain nothing, but hinder a recursive `$ref`.
+# These keywords are deleted. A `$schema` that names an old draft would switch newer keywords off. The other two
+# constrain nothing, but hinder a recursive `$ref`.
 _DROPPED: Final = ("$schema", "discriminator", "deprecated")
 
 # With one of these values, a keyword rules nothing out, so it can be deleted.
@@ -102,7 +104,11 @@ def _simplify(schema: Schema) -> None:
 
 
 def _one_of_to_any_of(schema: Schema, root: Schema) -> None:
-    """Rewrites `oneOf` as `anyOf` if the branches cannot overlap: they differ in type, or in a discriminator."""
+    """Rewrites `oneOf` as `anyOf` if no value can match two branches, in which case both keywords mean the same.
+
+    That holds if all branches differ in type, or if they have a *discriminator*: a property whose allowed values differ
+    between all of them. The discriminator is then made a required property of each branch.
+    """
     branches = schema.get("oneOf")
     if not isinstance(branches, list) or not branches or "anyOf" in schema:
         return
@@ -151,9 +157,9 @@ def _discriminator(branches: list[Any]) -> str | None:
     for name in branches[0]["properties"]:
         values: list[str | int] = []
         for branch in branches:
-            if not (own := _discriminator_values(branch["properties"].get(name))):
+            if not (branch_values := _discriminator_values(branch["properties"].get(name))):
                 break
-            values += own
+            values += branch_values
         else:
             if len(set(values)) == len(values):
                 return str(name)

@@ -1,4 +1,9 @@
-"""Parses a structural tag: free text, with constrained sections between markers."""
+"""Parses a structural tag: free text, with constrained sections between markers.
+
+A *format* is one node of the structural tag's JSON; `tag_formats.py` defines them. A *tag* is a format that puts its
+content between a `begin` string and an `end` string. A *trigger* is a prefix of some `begin` strings: once the model
+writes a trigger in free text, it must go on to write one of those tags.
+"""
 
 import re
 from collections.abc import Mapping
@@ -23,8 +28,9 @@ from headrace.text.grammar.tree import (
 )
 from headrace.utils.cancellation import check_cancelled
 
-# The strings that may come right after a format and close it. "" stands for the end of the output. None means that what
-# follows is not a known string, so the format cannot end in free text.
+# The strings of which one must come right after a format. Free text needs them to know where it ends. The empty string
+# stands for the end of the output. None means that what follows is not a known string, so the format cannot end in free
+# text.
 _Ends = tuple[str, ...] | None
 
 
@@ -40,7 +46,7 @@ def read_structural_tag(document: object, special_tokens: Mapping[str, int]) -> 
 
 
 class MarkerBuilder:
-    """Builds grammar nodes for markers, which may contain special tokens."""
+    """Builds grammar nodes for markers: fixed strings, such as `<tool_call>`, that may contain special tokens."""
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self._special_ids = special_tokens
@@ -48,7 +54,7 @@ class MarkerBuilder:
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def marker(self, text: str) -> Node:
-        """Returns a node for `text`. A special token in it may be its own id, or be spelled in ordinary tokens."""
+        """Returns a node for `text`. The model may write a special token in it as one id, or spell it out in text."""
         items: list[Node] = []
         for piece in filter(None, self._special.split(text)):
             token = self._special_ids.get(piece)
@@ -121,6 +127,7 @@ class _TagTranslator:
             element = pending.pop()
             if not pending:
                 return concat([*items, self.read(element, ends)])
+            # A constant string ends the element before it, which may be free text, so the two are built together.
             if isinstance(closer := pending[-1], formats.ConstString) and closer.value:
                 items.append(self.read(element, (closer.value,)))
                 pending.pop()
@@ -133,12 +140,12 @@ class _TagTranslator:
         self._num_tags += 1
         if self._num_tags > MAX_TAGS:
             raise GrammarError(f"it has more than the limit of {MAX_TAGS} tags")
-        own = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
-        if not any(own):
+        tag_ends = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
+        if not any(tag_ends):
             return self.read(tag.content, ends)
-        if all(own) or ends == ("",):
-            return Concat([self.read(tag.content, own), self._end(ends)])
-        return Concat([self.read(tag.content, None), self._end(own), self._end(ends)])
+        if all(tag_ends) or ends == ("",):
+            return Concat([self.read(tag.content, tag_ends), self._end(ends)])
+        return Concat([self.read(tag.content, None), self._end(tag_ends), self._end(ends)])
 
     def _separated(self, fmt: formats.SeparatedTags) -> Node:
         tags = tag = choice([self.read(each, None) for each in fmt.tags])
@@ -148,7 +155,7 @@ class _TagTranslator:
 
     def _triggered(self, fmt: formats.TriggeredTags, ends: _Ends) -> Node:
         triggers = [_trigger_of(tag, fmt.triggers) for tag in fmt.tags]
-        # Exclude each trigger that begins no tag, since it would be a dead end.
+        # Forbid the free text to contain a trigger that begins no tag, because nothing could follow that trigger.
         excludes = (*fmt.excludes, *(each for each in fmt.triggers if not each.startswith(tuple(triggers))))
         without_text: list[Node] = []
         after_text: list[Node] = []

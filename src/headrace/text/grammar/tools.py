@@ -1,4 +1,8 @@
-"""Builds the grammars that constrain tool calls to the format that the model's tool-call parser reads."""
+"""Builds the grammars that constrain tool calls to the format that the model's tool-call parser reads.
+
+In this file a *call* is always a tool call. An *opener* is a string that begins a call, such as `<tool_call>`. There is
+one function for each format, and `text/chat/parsers/tool_formats.py` shows an example of each format but harmony.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -69,7 +73,8 @@ def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
     if not rules.required and rules.answer_schema is None:
         call = choice([Concat([markers.text_until((), each, len(each)), rest]) for each, rest in after_opener.items()])
         return Concat([Repeat(call, 0, None), FreeText(())]) if rules.parallel else Alternatives([call, FreeText(())])
-    # The lexer could not tell a call that starts with "{" from a JSON answer, so such calls are not allowed.
+    # Here the output is either calls or a JSON answer. llguidance's lexer could not tell a call that starts with "{"
+    # from that answer, so openers that start with "{" are left out.
     if not rules.required:
         after_opener = {opener: rest for opener, rest in after_opener.items() if not opener.startswith("{")}
     calls = choice([Concat([markers.marker(opener), rest]) for opener, rest in after_opener.items()])
@@ -84,10 +89,11 @@ def _arguments_schema(schema: Schema) -> Schema:
     """Returns the schema as an object that takes only its listed keys, unless it explicitly allows others."""
     if "$ref" not in schema:
         schema = schema | {"type": "object"}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and not OPEN_ENDED & schema.keys():
-        # An object that requires a key which it does not list must stay open, or nothing could match it.
-        lists_required = all(isinstance(name, str) and name in listed for name in required)
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list) and not OPEN_ENDED & schema.keys():
+        # If `required` names a key that `properties` does not list, additional keys must stay allowed. Otherwise no
+        # object could match the schema.
+        lists_required = all(isinstance(name, str) and name in properties for name in required)
         return schema | {"additionalProperties": not lists_required}
     return schema
 
@@ -117,8 +123,11 @@ def _hermes(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallG
 
 
 def _llama3(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
-    named = Concat([_after_name_key(_as_json(schemas), "parameters"), literal("}")])
-    bare: dict[str, Node] = {formats.LLAMA_NAMED: named, formats.LLAMA_TYPED: Concat([literal(', "name"'), named])}
+    after_name_key = Concat([_after_name_key(_as_json(schemas), "parameters"), literal("}")])
+    bare: dict[str, Node] = {
+        formats.LLAMA_NAMED: after_name_key,
+        formats.LLAMA_TYPED: Concat([literal(', "name"'), after_name_key]),
+    }
     tagged = Alternatives([Concat([literal(opener), rest]) for opener, rest in bare.items()])
     return _CallGrammar(bare | {formats.LLAMA_TAG: tagged}, "; ")
 
@@ -146,7 +155,11 @@ def _pythonic(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _Cal
 
 
 def _qwen3_coder(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
-    """Uses XML, or JSON for all functions if XML cannot express one schema, so that no function is favoured."""
+    """Returns the grammar for Qwen3-Coder's XML calls.
+
+    If the schema of any function cannot be enforced in XML, every function is called in Hermes's JSON format instead.
+    Mixing the two formats would favour the functions that can be called in the model's usual XML.
+    """
     try:
         named: list[Node] = [
             Concat([literal(f"{name}>\n"), xml_arguments(deepcopy(schema))]) for name, schema in schemas.items()
@@ -180,24 +193,33 @@ def _deepseek(call: Node, separator: str, parallel: bool, markers: MarkerBuilder
 
 
 def _harmony(rules: ToolRules, arguments: dict[str, Node], markers: MarkerBuilder) -> Node:
-    """Returns a node for the messages after the reasoning. A call names its function before or after its channel."""
+    """Returns a node for gpt-oss's harmony messages that follow the reasoning.
+
+    The header of a tool call has a channel and a recipient (` to=functions.NAME`), in either order. If calls are
+    optional, the output may be a message on the `final` channel instead. If there is no answer schema either, any
+    number of preambles, which are text messages on the `commentary` channel, may come first.
+    """
     marker, to = markers.marker, literal(harmony.TO_FUNCTION)
     channel, start = marker(harmony.COMMENTARY), marker(harmony.ASSISTANT)
-    kinds = Alternatives([literal(" json"), Concat([_optional(literal(" ")), marker(f"{harmony.CONSTRAIN}json")])])
-    body = Rule(Concat([_optional(kinds), marker(harmony.MESSAGE)]))
+    content_type = Alternatives(
+        [literal(" json"), Concat([_optional(literal(" ")), marker(f"{harmony.CONSTRAIN}json")])]
+    )
+    header_end = Rule(Concat([_optional(content_type), marker(harmony.MESSAGE)]))
 
     def named(between: Node) -> Node:
         return choice([Concat([literal(name), between, value]) for name, value in arguments.items()])
 
-    call = Alternatives([Concat([channel, to, named(body)]), Concat([to, named(Rule(Concat([channel, body])))])])
+    call = Alternatives(
+        [Concat([channel, to, named(header_end)]), Concat([to, named(Rule(Concat([channel, header_end])))])]
+    )
     if rules.required:
         return Concat([_optional(start), call])
     if rules.answer_schema is not None:
-        final = Concat([marker(harmony.FINAL), body, read_schema(parse_grammar_json(rules.answer_schema))])
+        final = Concat([marker(harmony.FINAL), header_end, read_schema(parse_grammar_json(rules.answer_schema))])
         return Concat([_optional(start), Alternatives([call, final])])
     free_text = markers.text_until((), harmony.END, len(harmony.END))
     preamble = Concat([channel, marker(harmony.MESSAGE), free_text, start])
-    final = Concat([marker(harmony.FINAL), body, FreeText(())])
+    final = Concat([marker(harmony.FINAL), header_end, FreeText(())])
     return Concat([_optional(start), Repeat(preamble, 0, None), Alternatives([call, final])])
 
 

@@ -1,7 +1,7 @@
 """The tree into which every grammar dialect is parsed.
 
-A node may have several parents, and nodes with children compare by identity. Their `regular` field caches `is_regular`.
-Creating nodes counts against the memory budget in `budget`.
+A node may have several parents, and nodes with children compare by identity. The `regular` field of a node caches the
+result of `is_regular`. Creating a node counts against the memory limit that `budget.py` enforces.
 """
 
 import sys
@@ -66,7 +66,7 @@ class Repeat:
 
 @dataclass(eq=False, slots=True)
 class Rule:
-    """A nonterminal. It is the only node that can form a cycle, because `body` can be set later."""
+    """A nonterminal. Only a `Rule` can make a grammar recursive, because its `body` can be set after it is created."""
 
     body: "Node"
 
@@ -87,8 +87,8 @@ class SpecialToken:
 class FreeText:
     """Any text that contains none of `excludes`, followed by `terminator`.
 
-    Unless the node is lazy, it can always consume more text, so only a `SpecialToken` or the end of the output may
-    follow it.
+    With `lazy`, the text ends at the first occurrence of `terminator`. Without `lazy`, any further character could
+    still belong to the text, so only a `SpecialToken` or the end of the output may follow this node.
     """
 
     excludes: tuple[str, ...]

@@ -48,7 +48,8 @@ def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, p
                     break
         finally:
             child.kill()
-    # The resource limits kill the child with other signals. These two come from outside, as from the OOM killer.
+    # This is a failure of the trial, and not of the grammar. A resource limit never kills the child with SIGKILL or
+    # SIGTERM, so those two signals come from outside, for example from the OOM killer.
     if child.returncode > 0 or -child.returncode in (signal.SIGKILL, signal.SIGTERM):
         cause = errors.decode(errors="replace")[-300:]
         raise RuntimeError(f"the trial compilation ended with status {child.returncode}: {cause}")
@@ -68,7 +69,8 @@ def _main(llguidance_folder: str, limits: str, cpu_seconds: str) -> None:
     sys.path.append(llguidance_folder)
     # Import only llguidance's native module, because the package around it takes several times as long.
     native = importlib.import_module("_lib")
-    # The child's vocabulary is single bytes, so any one id stands for the model's special tokens.
+    # The child compiles against a vocabulary of single bytes, which lacks the model's special tokens. Replace each
+    # reference to one of them, written `<[id]>` in Lark, with id 0.
     source = re.sub(r"(?m): <\[\d+\]>$", ": <[0]>", sys.stdin.buffer.read().decode())
     tokens, parser_limits = native.LLTokenizer("byte", slices=[]), native.LLParserLimits(**json.loads(limits))
 

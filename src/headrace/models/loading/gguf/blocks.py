@@ -52,10 +52,11 @@ def unpack(blocks: HostArray, block_size: int, block_format: BlockFormat) -> Qua
 
 
 def _unpack_planes(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Unpacks bit planes.
+    """Unpacks values of `bits` bits each, which GGUF spreads over runs of `run` bytes, into one byte for each value.
 
-    In each `run` of bytes, the lowest `bits` of every byte hold the first `run` values, the next `bits` hold the
-    following `run` values, and so on.
+    In each run, the lowest `bits` bits of the bytes hold the first `run` values, the next `bits` bits hold the
+    following `run` values, and so on. With `bits=4` and `run=16`, byte i holds value i in its low half and value 16 + i
+    in its high half.
     """
     # Shifting 64-bit words avoids many short NumPy loops.
     words = np.ascontiguousarray(packed).view(np.uint64).reshape(-1, run // 8)

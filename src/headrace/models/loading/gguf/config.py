@@ -37,8 +37,8 @@ _SCALING: Final = {
 }
 _IGNORED: Final = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _LAST_TOKEN_POOLING: Final = 3
-# These keys are accepted only at these values, because any other value might change results. So might a key that no
-# table here lists, which is rejected too.
+# These keys are accepted only at these values, because any other value might change the model's output. For the same
+# reason, a key of the model's architecture that no table in this file lists is rejected.
 _NEUTRAL: Final = {
     "expert_count": 0,
     "expert_used_count": 0,

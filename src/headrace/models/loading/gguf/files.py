@@ -16,9 +16,11 @@ _PART: Final = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf
 
 
 def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | None:
-    """Returns the model's first GGUF file, downloading it if needed.
+    """Returns the model's GGUF file, or the first part of a split one, and downloads the model if needed.
 
-    Returns None for another format, or for a folder that has files matching `preferred`.
+    Returns None if `name` is not a GGUF model. `preferred` is a glob for the files of another format, such as
+    "*.safetensors", that the caller would rather load. For a folder that has such files, the result is None even if the
+    folder has a GGUF file too.
     """
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112

@@ -52,7 +52,8 @@ class GgufTensors:
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
         tensor = self._raw_tensors.get(name)
         if tensor is None:
-            # A GGUF file may omit any single bias, but one config field turns on a whole set of them.
+            # A GGUF file may omit any single bias, but a config field such as `attention_bias` makes the model load the
+            # biases of several projections. The missing biases are zero.
             if name.endswith(".bias"):
                 return np.zeros(shape, np.float32)
             raise LaunchError(f"{self._path} has no tensor for {name}, which its metadata calls for")
@@ -60,11 +61,15 @@ class GgufTensors:
             shapes = f"shape {list(tensor.shape)}, but the metadata implies {list(shape)}"
             raise LaunchError(f"{tensor.file.path}: {tensor.name} has {shapes}")
         self.unread.discard(name)
+        # llama.cpp's converter reorders the rows of a Llama's query and key weights for its own RoPE layout.
         permuted = self._architecture.model_type == "llama" and (".q_proj." in name or ".k_proj." in name)
         return tensor.read(self._architecture.heads.size if permuted else None)
 
     def _transformers_name(self, name: str) -> str:
-        """Returns transformers' name. An unknown tensor is an error, because llama.cpp may well compute with it."""
+        """Translates a GGUF tensor name into transformers' name for the same tensor.
+
+        An unknown tensor is an error and is not skipped, because the model's output may depend on it.
+        """
         family = self._architecture.model_type
         if match := _NAME.fullmatch(name):
             layer, module, kind = match.group("layer", "module", "kind")

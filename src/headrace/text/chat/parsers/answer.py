@@ -34,7 +34,7 @@ class AnswerParser(IncrementalParser):
         separate_reasoning: bool = True,
     ) -> None:
         super().__init__(self._read(thinking, tool_format, functions or {}))
-        self._separate = separate_reasoning
+        self._separate_reasoning = separate_reasoning
         # This is the trailing whitespace that has not been emitted yet.
         self._whitespace: list[str] = []
         self._has_text = False
@@ -55,17 +55,21 @@ class AnswerParser(IncrementalParser):
         if not (yield from cursor.accept(thinking.start)) and not thinking.begun:
             return
         yield from cursor.span(_NEWLINES)
-        self._pass_marker()
+        self._drop_or_emit_marker()
         if tool_format:
             yield from self._read_reasoning_with_calls(thinking.end, tool_format, functions)
         else:
             yield from cursor.emit_until(Markers(thinking.end), self._add_reasoning)
         yield from cursor.accept(thinking.end)
         yield from cursor.span(_NEWLINES)
-        self._pass_marker()
+        self._drop_or_emit_marker()
 
     def _read_reasoning_with_calls(self, end: str, tool_format: ToolFormat, functions: Functions) -> Read[None]:
-        """Reads reasoning that may end in tool calls: some models call and stop without writing the end marker."""
+        """Reads the reasoning up to its end marker, `end`, or up to the end of the output.
+
+        Some models make their tool calls and stop without ever writing the end marker. Tool calls at the very end of
+        such reasoning count as real calls, unless the output was cut short by a length limit or an abort.
+        """
         cursor, markers = self._cursor, Markers(end, *tool_format.openers.all)
         trailing = _TrailingCalls(tool_format, functions, self._add_reasoning)
         while (yield from cursor.emit_until(markers, trailing.add)):
@@ -80,10 +84,10 @@ class AnswerParser(IncrementalParser):
         else:
             trailing.flush_as_text()
 
-    def _pass_marker(self) -> None:
+    def _drop_or_emit_marker(self) -> None:
         """Drops the reasoning marker that was just consumed, or emits it as text if reasoning is not separated."""
         marker = self._cursor.release()
-        if self._separate:
+        if self._separate_reasoning:
             self._whitespace.clear()
         else:
             self._add_text(marker)
@@ -107,7 +111,9 @@ class AnswerParser(IncrementalParser):
         back, and count only if the model stops by itself without writing the end marker.
         """
         cursor, markers = self._cursor, Markers(end, *tool_format.openers.all)
-        held: list[tuple[list[ToolCall], str]] = []  # the calls and text of everything from the first call on
+        # Everything from the first tool call on is held back here. Each entry is some tool calls, which may be none,
+        # and the text that they were read from.
+        held: list[tuple[list[ToolCall], str]] = []
 
         def add_text(text: str) -> None:
             if held:
@@ -145,7 +151,7 @@ class AnswerParser(IncrementalParser):
             self._add_text(text)
 
     def _add_reasoning(self, text: str) -> None:
-        if self._separate:
+        if self._separate_reasoning:
             self._add(Reasoning, self._hold_whitespace(text, text.rstrip("\n")))
         else:
             self._add_text(text)
@@ -165,7 +171,10 @@ class AnswerParser(IncrementalParser):
         self._after_call = True
 
     def _hold_whitespace(self, text: str, stripped: str) -> str:
-        """Holds back the trailing whitespace of `text`, which `stripped` lacks. Returns what can be emitted now."""
+        """Holds back the trailing whitespace of `text`, and returns what can be emitted now.
+
+        `stripped` is `text` without that whitespace. Whitespace that was held back earlier is emitted in front of it.
+        """
         if not stripped:
             self._whitespace.append(text)
             return ""
@@ -180,8 +189,9 @@ class AnswerParser(IncrementalParser):
 class _TrailingCalls:
     """Holds back the end of the reasoning for as long as it consists only of tool calls.
 
-    `begin` starts a nested parser at a marker that may open a call. As soon as that parser finds anything but calls,
-    the held text goes to `release` as ordinary reasoning.
+    The caller calls `begin` at a marker that may open a tool call, which starts a nested parser, and passes all
+    reasoning text to `add`. As soon as the nested parser finds anything but tool calls, the text that was held back is
+    passed to the `release` callback as ordinary reasoning.
     """
 
     def __init__(self, tool_format: ToolFormat, functions: Functions, release: Callable[[str], None]) -> None:

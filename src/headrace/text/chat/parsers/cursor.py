@@ -28,8 +28,9 @@ class Markers:
 class Cursor:
     """A read position in streamed text.
 
-    Consumed text accumulates until `release` is called. A parser that fails halfway through a tool call can therefore
-    still emit what it consumed as plain text.
+    The cursor keeps the text that a parser has consumed until `release` is called. A parser that fails halfway through
+    a tool call can therefore still emit what it consumed as plain text. To discard consumed text, such as a marker, a
+    parser calls `release` and ignores the result.
     """
 
     def __init__(self) -> None:
@@ -37,7 +38,7 @@ class Cursor:
         self._ended = False
         self._text = ""
         self._position = 0
-        self._taken: list[str] = []
+        self._consumed: list[str] = []
 
     def add(self, text: str) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
@@ -46,8 +47,8 @@ class Cursor:
         self._ended, self.cut_short = True, cut_short
 
     def release(self) -> str:
-        """Returns the text consumed since the previous call."""
-        text, self._taken = "".join(self._taken), []
+        """Returns the text that has been consumed since the previous `release`, and forgets that text."""
+        text, self._consumed = "".join(self._consumed), []
         return text
 
     def peek(self) -> Read[str]:
@@ -66,36 +67,36 @@ class Cursor:
 
     def take(self) -> Read[str]:
         """Consumes and returns the next character, or "" at the end of the output."""
-        return self._take(len((yield from self.peek())))
+        return self._consume(len((yield from self.peek())))
 
     def accept(self, literal: str) -> Read[bool]:
         """Consumes `literal` if it comes next, and returns whether it did."""
-        return (yield from self.starts_with(literal)) and bool(self._take(len(literal)))
+        return (yield from self.starts_with(literal)) and bool(self._consume(len(literal)))
 
     def span(self, characters: re.Pattern[str]) -> Read[str]:
         """Consumes and returns the longest run that matches `characters`, a pattern of the form `[...]*`."""
-        pieces = [self._take_run(characters)]
+        pieces = [self._consume_run(characters)]
         while self._position == len(self._text) and (yield from self.peek()):
-            pieces.append(self._take_run(characters))
+            pieces.append(self._consume_run(characters))
         return "".join(pieces)
 
     def emit_until(self, markers: Markers, emit: Callable[[str], None]) -> Read[bool]:
         """Passes the text before the next marker to `emit` as it arrives. Returns False if the output ends first."""
         while (yield from self.peek()):
-            if not self._take_run(markers.other_text):
+            if not self._consume_run(markers.other_text):
                 for marker in markers.all:
                     if (yield from self.starts_with(marker)):
                         return True
-                self._take(1)
+                self._consume(1)
             emit(self.release())
         return False
 
-    def _take_run(self, characters: re.Pattern[str]) -> str:
+    def _consume_run(self, characters: re.Pattern[str]) -> str:
         run = characters.match(self._text, self._position)
-        return self._take(run.end() - self._position if run else 0)
+        return self._consume(run.end() - self._position if run else 0)
 
-    def _take(self, count: int) -> str:
+    def _consume(self, count: int) -> str:
         piece = self._text[self._position : self._position + count]
         self._position += count
-        self._taken.append(piece)
+        self._consumed.append(piece)
         return piece

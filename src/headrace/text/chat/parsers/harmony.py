@@ -1,4 +1,8 @@
-"""Parses harmony, gpt-oss's chat format, in which the output is a series of messages that each name a channel."""
+"""Parses harmony, gpt-oss's chat format, in which the output is a series of messages that each name a channel.
+
+A message looks like `<|start|>assistant<|channel|>final<|message|>Hello<|end|>`. Everything before `<|message|>` is its
+header. The header of a tool call also names a recipient, as in ` to=functions.get_weather`.
+"""
 
 import re
 from collections.abc import Collection
@@ -45,7 +49,8 @@ class HarmonyParser(IncrementalParser):
         self._cursor.add(header)
         self._names = names
         self._reasoning_kind: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
-        # The text to put before the next piece of each kind. It is a blank line if that piece starts a new message.
+        # The text to put before the next piece of each kind, `Reasoning` or `Text`. A kind gets an entry when its first
+        # piece is emitted. The entry is a blank line if the next piece starts a new message, and is otherwise empty.
         self._separators: dict[type, str] = {}
 
     def _read(self) -> Read[None]:
@@ -53,15 +58,18 @@ class HarmonyParser(IncrementalParser):
             header = yield from self._read_header()
             channel, recipient = _CHANNEL.search(header), _RECIPIENT.search(header)
             kind = self._reasoning_kind if channel and channel[1] == "analysis" else Text
+            # If the message has a recipient but is not a valid tool call, emit the recipient and whatever was consumed.
             if recipient and not (yield from self._read_call(recipient[1])):
                 self._add(kind, f"to={recipient[1]} {self._cursor.release()}")
             yield from self._read_body(kind)
+            # The message has ended. Only the kinds that already have output need a blank line before their next piece.
             self._separators = dict.fromkeys(self._separators, "\n\n")
 
     def _read_header(self) -> Read[str]:
         """Returns the next message header, or "" if there is none.
 
-        Words in an unterminated header are emitted as text.
+        If a header is not closed by `<|message|>`, any words in it besides its markers and their values are emitted as
+        text.
         """
         cursor = self._cursor
         while not (yield from self._at_header()):
@@ -69,12 +77,12 @@ class HarmonyParser(IncrementalParser):
                 self._add(Text, cursor.release())
                 return ""
             yield from cursor.take()
-        cursor.release()
+        cursor.release()  # This discards the whitespace before the header.
         parts: list[str] = []
         yield from cursor.emit_until(_HEADER_ENDS, parts.append)
         header = "".join(parts)
         if (yield from cursor.accept(MESSAGE)):
-            cursor.release()
+            cursor.release()  # This discards the marker.
             return header
         words = _HEADER_FIELD.sub("", header).strip()
         # A single word at the end of output that was cut short may be half of a header field, so it is dropped.
@@ -92,7 +100,7 @@ class HarmonyParser(IncrementalParser):
         except NotACallError:
             return False
         yield from cursor.span(SPACE)
-        cursor.release()
+        cursor.release()  # This discards the call's text, which the `ToolCall` replaces.
         self._pieces.append(ToolCall(name, arguments))
         return True
 
@@ -107,7 +115,7 @@ class HarmonyParser(IncrementalParser):
                 if (yield from cursor.accept(marker)):
                     break
             if (yield from self._at_header()) or not (yield from cursor.peek()):
-                cursor.release()
+                cursor.release()  # This discards the end marker.
                 return
             self._add(kind, cursor.release())
 

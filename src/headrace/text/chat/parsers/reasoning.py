@@ -20,8 +20,8 @@ class ReasoningFormat(Struct, frozen=True):
     def after(self, prompt: str, wanted: bool) -> Thinking | None:
         """Returns the reasoning settings for the output that follows `prompt`, or None if the output has no reasoning.
 
-        `wanted` says whether the request asks for reasoning. A marker that the template wrote at the end of the prompt
-        takes precedence over it.
+        `wanted` says whether the request asks for reasoning. It is ignored if the chat template ended the prompt with a
+        marker: after the start marker the model is already reasoning, and after the end marker it will not reason.
         """
         tail = prompt.rstrip()
         if tail.endswith(self.start):

@@ -19,7 +19,8 @@ class ReasoningPhase(Enum):
 
 class ReasoningState(Struct, frozen=True, gc=False):
     phase: ReasoningPhase
-    matched: bytes = b""  # the first bytes of the next expected marker, if the text ends with them
+    # The part of the next marker that the output already ends with, such as b"</th" while waiting for "</think>".
+    matched: bytes = b""
     tokens: int = 0  # the number of reasoning tokens, excluding the start marker and including the end marker
 
 

@@ -1,4 +1,18 @@
-"""Parses and writes each model family's tool-call format. `text.grammar.tools` has the matching grammars."""
+"""Parses and writes each model family's tool-call format. `text.grammar.tools` has the matching grammars.
+
+In this file a *call* is always a tool call. This is how each format calls the function `f` with `x` set to 1, with line
+breaks left out:
+
+    hermes       <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>
+    llama3       {"name": "f", "parameters": {"x": 1}}, optionally after <|python_tag|>
+    mistral      [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}], or [TOOL_CALLS]f[ARGS]{"x": 1}
+    pythonic     [f(x=1)]
+    qwen3_coder  <tool_call><function=f><parameter=x>1</parameter></function></tool_call>
+    deepseekv3   CALLS_BEGIN CALL_BEGIN function CALL_SEPARATOR f ```json{"x": 1}``` CALL_END CALLS_END
+    deepseekv31  CALLS_BEGIN CALL_BEGIN f CALL_SEPARATOR {"x": 1} CALL_END CALLS_END
+
+The `_read_*` functions are generators that wait for more of the streamed text, as `cursor.py` explains.
+"""
 
 import json
 import re
@@ -53,7 +67,10 @@ def _read_hermes(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
 
 
 def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
-    """Reads an XML call, or Hermes's JSON between the same markers, which is the grammar's fallback."""
+    """Reads a call in XML, or in Hermes's JSON between the same outer markers.
+
+    The grammar makes the model write JSON if a function's schema cannot be enforced in XML.
+    """
     yield from expect(cursor, HERMES_OPEN)
     yield from cursor.span(SPACE)
     if (yield from cursor.accept(xml.FUNCTION_OPEN)):
@@ -252,8 +269,8 @@ TOOL_FORMATS: Final = {
     ),
 }
 
-# The regexes that detect a tool-call format in a chat template. The first match wins. None marks a template that
-# a later pattern could match, although its format is not that one.
+# The regexes that detect a tool-call format in a chat template's source. The first match wins. An entry with None
+# recognizes a format that has no parser, and keeps a later pattern from mistaking it for another format.
 _TEMPLATE_PATTERNS: Final = (
     ("qwen3_coder", r"(?s)<tool_call>(\\n|\s)*<function=.*<parameter="),
     # These are other XML formats, which use the same outer markers as Hermes.
