@@ -25,7 +25,8 @@ using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 using Indices = Array<std::int32_t, 1>;
 
-// These mark, by position, whether a bound function's argument may be None.
+// A binding lists one of these two for each argument of a function, in order. Python may pass None only for an
+// `optional` argument.
 inline const auto required = nb::arg();
 inline const auto optional = nb::arg().none();
 

@@ -102,8 +102,9 @@ class BatchView {
   std::vector<Integers> integers_;
 };
 
-// Runs one step without the GIL. Returns the token of each logits request, and a tuple (request index, logprob, top
-// logprobs, requested logprobs) for each request that asked for logprobs and has a token.
+// Runs one step without the GIL, and returns two lists. The first holds the token of each logits request. The second
+// holds a tuple (index of the logits request, logprob, top logprobs, logprobs of the requested token ids) for each
+// logits request that asked for logprobs and got a token.
 nb::tuple run(CompiledModel& model, nb::handle source) {
   BatchView view(source);
   std::vector<LogitsRequest> requests;

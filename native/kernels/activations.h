@@ -13,7 +13,8 @@ inline Floats gelu_tanh(Floats x) {
   return swish(x, multiply_add(x * x, splat(kSlope * 0.044715f), splat(kSlope)));
 }
 
-// The tail of the normal distribution is formula 7.1.26 of Abramowitz and Stegun, accurate to 1e-7.
+// The erf form of GELU. The tail of the normal distribution is approximated by formula 7.1.26 of Abramowitz and Stegun,
+// which is accurate to 1e-7.
 inline Floats gelu(Floats x) {
   const Floats t = 1.0f / multiply_add(max(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
   Floats series = multiply_add(splat(1.061405429f), t, splat(-1.453152027f));

@@ -1,12 +1,14 @@
 // Causal paged attention, with an online softmax as in FlashAttention.
 //
-// A row is one query head of one token, and a tile is a few rows that are computed together. A task first quantizes its
-// queries to int16. It then walks over the keys in blocks of kKeyBlock. Within a block, adjacent queries that have the
-// same pages form a run, which reads those pages from memory only once.
+// A task (`AttentionTask` in attention.h) is one thread's work for one KV head and a few tokens, which are called its
+// queries. A row is one query head of one such token, and a tile is a few rows that are computed together.
 //
-// For each block, a row computes an attention state that depends only on the keys that it attends to there. The row
-// merges these states in the order of the blocks. Its result is therefore the same whichever rows share its tile or its
-// task.
+// A task first quantizes its rows to int16. It then walks over the keys in blocks of kKeyBlock positions. Within a
+// block, adjacent queries that have the same KV pages form a run, and the run reads those pages from memory only once.
+//
+// For each block, a row computes an `AttentionState`: the running maximum, denominator and output of an online softmax
+// over that block alone. The row merges these states in the order of the blocks. A row's result is therefore the same
+// whichever other rows share its tile or its task.
 #include "kernels/attention_latent.h"
 #include "kernels/entry_points.h"
 #include "kernels/tile.h"
@@ -14,15 +16,18 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// The scratch holds one tile's states for the current block, then each row's running state, and then the queries.
+// The next few functions lay out `task.scratch`. It holds, in order: one tile's states for the current block, each
+// row's running state, the scales of the quantized queries, and the quantized queries themselves.
 Index row_count(const AttentionTask& task) { return task.count * task.group_size; }
-// The queries are padded to an odd number of cache lines, so that their pairs do not compete for one cache set.
+// The quantized queries are stored as [size / 2][rows][2]. The rows are padded to an odd number of cache lines, so that
+// the successive element pairs of one row do not all map to the same cache set.
 Index padded_rows(const AttentionTask& task) { return (ceil_div(row_count(task), 16) | 1) * 16; }
 Rows scratch_states(const AttentionTask& task) { return {task.scratch, task.state_size}; }
 AttentionState& running_state(const AttentionTask& task, Index row) {
   return state_at(scratch_states(task), kAttentionTileRows + row);
 }
-// A latent head's query has a scale for each of its two slices.
+// Returns each row's query scale. A latent (MLA) head is quantized in two slices: slice 0 is the RoPE part, and slice 1
+// is the latent part. Any other head has only slice 0.
 float* query_scales(const AttentionTask& task, Index slice) {
   return task.scratch + (kAttentionTileRows + row_count(task)) * task.state_size + slice * row_count(task);
 }
@@ -118,7 +123,7 @@ QueryRun find_run(const AttentionTask& task, Index start, Index first) {
   return {};
 }
 
-// Returns the pages of its block that a run attends to.
+// Returns the range of KV pages that a run attends to, counted from the first page of the run's block.
 Range visible_pages(const AttentionTask& task, QueryRun run) {
   if (!run) return {};
   return {visible_keys(task, run.first, run.start).first / kPageTokens,
@@ -133,7 +138,8 @@ const std::byte* page_data(const AttentionTask& task, QueryRun run, Index page) 
   return task.kv.data + page_index(task, run, page) * task.kv.page_bytes;
 }
 
-// Prefetches the scales of all of a run's pages, and the data of those outside `deferred`.
+// Prefetches the scales and the data of a run's KV pages. The data of the pages in the range `deferred` is skipped,
+// because `attend_block` prefetches those pages bit by bit while it computes the previous run.
 void prefetch_run(const AttentionTask& task, QueryRun run, Range deferred) {
   PrefetchThrottle throttle(true);
   for (auto [page, end] = visible_pages(task, run); page < end; ++page) {
@@ -149,8 +155,9 @@ void prefetch_run(const AttentionTask& task, QueryRun run, Range deferred) {
   }
 }
 
-// Computes each row's attention state for one block. `visible` holds each row's range of keys, and neither end of it
-// decreases from one row to the next. `values` is the block itself, unless the head is latent.
+// Computes the attention state of each row of a tile, for one block of keys. `visible` holds the range of keys that
+// each row attends to, and neither the start nor the end of that range decreases from one row to the next. `values` is
+// the same as `block`, except for a latent head, whose values have been transposed into scratch memory.
 template <class Element>
 void compute_block_states(const AttentionTask& task, const KeyBlock& block, const KeyBlock& values, Index first_row,
                           Index tile_rows, const Range* visible, Rows states) {

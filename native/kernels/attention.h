@@ -16,14 +16,15 @@ struct HeadShape {
   Index latent;           // for latent attention (MLA), a value is the first `latent` elements of its key; otherwise 0
 };
 
-// A page holds kPageTokens tokens of one layer and KV head. Each key and each value is 8- or 16-bit integers times one
-// scale. The keys are [size / 2][kPageTokens][2], followed by the values as [kPageTokens / 2][size][2], so that the two
-// elements which a lane multiplies and adds in one instruction are adjacent.
+// A KV page holds kPageTokens tokens of one layer and KV head. Each key and each value is 8- or 16-bit integers times
+// one scale. The keys are [size / 2][kPageTokens][2], followed by the values as [kPageTokens / 2][size][2], so that the
+// two elements which a lane multiplies and adds in one instruction are adjacent.
 //
 // A latent head's page holds only keys. Their latent elements use the value scale, and the rest use the key scale.
 struct PageScales {
-  float keys[kPageTokens];    // NaN if the key or the value was not finite
-  float values[kPageTokens];  // always finite, so that a softmax weight of zero cancels stale data
+  float keys[kPageTokens];  // NaN if the key or the value was not finite
+  // Always finite, because attention masks a stale KV slot by giving it a weight of zero, and 0 * NaN would be NaN.
+  float values[kPageTokens];
 };
 
 // Scales are stored separately, so that KV pages align with OS pages, at whose boundaries hardware prefetching stops.
@@ -55,12 +56,14 @@ struct Query {
   const Index* pages;  // the index in `AttentionTask::kv` of each page of the query's sequence
   Index position;
   Index row;  // the token's row in the input and the output
-  // The gap is a range of earlier positions that the token does not attend to, because they have left its answer
-  // window. The pages of those positions may hold anything.
+  // With an answer window, a token attends to its whole prompt but only to the latest generated tokens. The gap is the
+  // range of earlier positions that the token does not attend to, because they have left its answer window. The pages
+  // of those positions may hold anything.
   Index gap_first = 0, gap_end = 0;
 };
 
-// The attention state of one query head over some keys is a header of this many floats, and then a partial output.
+// An attention state is the partial result of one query head over some of its keys (see `AttentionState` in
+// attention_block.h). In memory it is a header of this many floats, followed by the partial output.
 constexpr Index kStateHeader = kMaxLanes;
 // A latent head's values are transposed four columns at a time, so each key needs room for two extra elements.
 constexpr Index kTransposePadding = 2;  // int16 elements
@@ -81,9 +84,10 @@ struct AttentionTask {
   float* scratch;                   // room for 2 * max(count * group_size, 32) + kAttentionTileRows states
   std::int16_t* transposed_values;  // scratch for latent heads: kKeyBlock * (latent + kTransposePadding) elements
 
-  // Split-KV: several tasks can divide the key blocks between them. Each then writes a state for each of its blocks, as
-  // [query][head of the group][block - base_block], instead of an output. Merging the states gives the same bits as one
-  // task would.
+  // The task covers the blocks of kKeyBlock keys from `first_block` to `end_block`. With split-KV, several tasks divide
+  // the blocks of the same queries between them. Instead of an output, each such task writes one state for each of its
+  // blocks to `states`, which is laid out as [query][query head][block - base_block]. Merging the states gives the same
+  // bits as a single task would.
   Index first_block, end_block, base_block;
   Rows states;  // the blocks' states; `data` is null unless the keys are split
 };

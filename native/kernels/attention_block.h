@@ -1,4 +1,5 @@
-// Attention of a tile of rows over one block of keys: two integer matmuls with a softmax between them.
+// Attention of a tile of rows over one block of keys: two integer matmuls with a softmax between them. The top of
+// attention.cpp defines row, tile and block.
 #pragma once
 
 #include "kernels/activations.h"
@@ -12,8 +13,8 @@ constexpr int kAttentionTileWidth = kLanes == 8 ? 2 : 4;
 constexpr int kShortTile = 4;
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kScoreStride = kKeyBlock + kMaxLanes;
-// One iteration of the softmax handles this many vectors of scores. Every range of keys starts at a multiple of that,
-// so the order of the sums does not depend on the range.
+// One iteration of the softmax handles this many vectors of scores. The range of keys that a tile computes always
+// starts on an iteration's boundary, so a row's terms are summed in the same order wherever the range starts.
 constexpr int kSoftmaxVectors = 4;
 
 struct Range {
@@ -40,7 +41,8 @@ inline AttentionState& state_at(Rows rows, Index row) {
   return *reinterpret_cast<AttentionState*>(rows.data + row * rows.stride);
 }
 
-// The pages of one block of keys. A page that no row attends to points to the nearest one; its scores are unused.
+// The KV pages of one block of keys. If no row attends to a page, its entry points to the nearest page that a row does
+// attend to. Every entry is therefore safe to read, and the scores from such a stand-in page are never used.
 struct KeyBlock {
   const std::byte* pages[kBlockPages];
   const std::byte* prefetch_pages[kBlockPages];  // the page to prefetch while each page is read
@@ -61,9 +63,11 @@ HEADRACE_INLINE void prefetch_lines(const void* from) {
   asm volatile("");  // GCC drops a call to a function that only prefetches
 }
 
-// A short tile, or a loop that only prefetches, would request cache lines faster than memory can serve them. The
-// processor then drops requests, and each one costs a full cache miss later. A chain of dependent multiplications,
-// which runs alongside the tile's work, limits the rate to one line in six cycles.
+// Slows down a loop that prefetches.
+//
+// A tile with few rows, or a loop that only prefetches, would request cache lines faster than memory can serve them.
+// The processor then drops prefetches, and each dropped line costs a full cache miss later. `wait_for` runs a chain of
+// dependent multiplications alongside the loop's real work, which limits the rate to one cache line in six cycles.
 class PrefetchThrottle {
  public:
   explicit PrefetchThrottle(bool needed) : needed_(needed) {}
@@ -122,9 +126,12 @@ inline void soft_cap_scores(Range keys, float* scores, float scale, float cap) {
   }
 }
 
-// Converts scores to int16 weights that include the values' scales, and writes the header of each row's state. A row
-// attends to the keys in `visible[row]`, and gives the others a weight of zero. Each loop covers all rows, so that
-// their latencies overlap.
+// Converts a tile's scores to int16 softmax weights, and writes the header of each row's state. Each weight is
+// multiplied by the scale of its key's value, so that `accumulate_values` can use the stored integers directly. A row
+// attends to the keys in `visible[row]`, and gives the other keys a weight of zero.
+//
+// There are three passes: find the maximum score, exponentiate, and round to int16. Each pass covers all rows before
+// the next pass begins, so that the processor can overlap the rows' latencies.
 inline void softmax(const KeyBlock& block, Range keys, Index tile_rows, const Range* visible, const float* query_scales,
                     float* scores, std::int16_t* weights, Rows states) {
   const Index first = keys.first, end = ceil_div(keys.end, kSoftmaxVectors * kLanes) * kSoftmaxVectors * kLanes;

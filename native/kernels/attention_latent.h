@@ -1,4 +1,5 @@
-// Helpers for latent attention (MLA), whose scores add up two slices of a key, and whose pages store only keys.
+// Helpers for latent attention (MLA). A key has a latent part and a RoPE part with separate scales, so a score is the
+// sum of two dot products. A KV page stores only keys, and the values are the keys' latent parts, transposed on use.
 #pragma once
 
 #include "kernels/attention_block.h"

@@ -1,8 +1,8 @@
 // Decodes each weight format. `Layout` in matmul.h describes how the formats are stored, and defines the terms.
 //
-// Each format is a struct that the matmul kernels take as a template argument. A step is one iteration of a kernel's
-// inner loop. `step(block, i)`, or `codes(block, i)` for integers, returns the weights of step i for all outputs of a
-// panel.
+// Each format is a struct that the matmul kernels take as a template argument. In this file a step is one iteration of
+// a matmul's inner loop, not a forward pass. `step(block, i)`, or `codes(block, i)` for integers, returns the weights
+// that iteration i multiplies, for all outputs of a panel.
 #pragma once
 
 #include "kernels/int16.h"
@@ -11,7 +11,8 @@ namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLineBytes = sizeof(Floats);
 
-// A floating-point step reads four bytes of every row's operand. Rows are interleaved in runs of this many steps.
+// With floating-point weights, each step reads four bytes of activations from every row of a tile. The activations are
+// stored as this many steps of the first row, then as many of the second row, and so on.
 constexpr int kFloatSteps = 16;
 
 // The base of the formats whose weights are converted to float32 before they are multiplied.
@@ -81,7 +82,11 @@ struct Integers {
   static constexpr int kZeroPoint = kOffsets ? 0 : 1 << (kBits - 1);
   static constexpr Index kBytes = kBits * kLineBytes + (kScales + kOffsets) * kLanes * sizeof(Half);
 
-  // Returns four unsigned quantized weights in each lane, one to a byte.
+  // Returns the codes of inputs 4 * step to 4 * step + 3, unsigned and one in each byte of a lane.
+  //
+  // Below 8 bits, the low four bits of those codes are in line step / 2: in each byte's lower nibble for an even step,
+  // and in its upper nibble for an odd step. The one or two remaining bits of 5-bit and 6-bit codes come from the lines
+  // that follow, where each byte holds them for successive steps, lowest bits first.
   static HEADRACE_INLINE Ints codes(const std::byte* block, int step) {
     if constexpr (kBits == 8) return load_ints(block + step * kLineBytes);
     constexpr int kHigh = kBits - 4;

@@ -1,7 +1,9 @@
 // Computes the indexer's scores, by which sparse attention selects its keys.
 //
-// A key's score is the sum over the index heads of weight * max(0, query . key). Each lane computes one head, so a key
-// can be read in place from its slot.
+// The indexer is a small set of extra query heads, with one index key for each token (see `Indexer` in
+// backends/ops.py). A key's score is the sum over the index heads of weight * max(0, query . key). Each vector lane
+// computes one head, so a key is only ever broadcast, and can be read straight from its KV slot without being
+// transposed.
 #include "kernels/entry_points.h"
 #include "kernels/int16.h"
 #include "kernels/tile.h"

@@ -21,8 +21,9 @@ inline Pairs in_register(Pairs values) {
   return values;
 }
 
-// For each instruction set: `read` widens int8 values, and `dot` adds both products of a lane to its sum. `rounded`
-// packs `first` and then `second`, and gives garbage for values out of range.
+// Each instruction set defines three functions. `read` loads int8 values and widens them to int16. `dot` multiplies two
+// vectors element by element, and adds each lane's two products to that lane of `sums`. `rounded` rounds two float
+// vectors into one int16 vector, `first` and then `second`, and gives garbage for values out of range.
 #if defined(__AVX512VNNI__)
 
 inline Pairs read(const std::int8_t* from) {
@@ -100,7 +101,8 @@ template <int TileRows, int Width>
 struct PairTile {
   Ints sums[TileRows][Width] = {};
 
-  // Adds the pair at `pair_of(row)` times `vector(v)` to each sum.
+  // Advances the matmul by two inputs. `pair_of(row)` points to a row's two int16 values, and `vector(v)` returns the
+  // two matching values of every column in vector `v`.
   template <class FindPair, class ReadVector>
   HEADRACE_INLINE void add(FindPair pair_of, ReadVector vector) {
     Pairs loaded[Width];

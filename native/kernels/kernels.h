@@ -1,8 +1,9 @@
 // The kernels that each instruction set provides. A kernel runs on one thread, allocates nothing and checks nothing.
 //
-// The linker keeps one copy of each inline function, and it could be the one compiled for AVX-512. These headers
-// therefore hold only plain data, and kernels call nothing inline from outside their namespace: no std::min, no
-// <cmath>.
+// The kernels are compiled once for each instruction set, each time in a different namespace. The linker keeps only one
+// copy of an inline function, and might keep the copy compiled for AVX-512, which would crash an older processor. This
+// header and the headers that it includes therefore hold only plain data, and kernels call no inline function from
+// outside their own namespace: no std::min, and nothing from <cmath>.
 #pragma once
 
 #include "kernels/attention.h"

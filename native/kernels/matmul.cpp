@@ -5,7 +5,8 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// `Whole` means that both panels lie entirely within their strips.
+// Implements `epilogue` (see matmul_tiles.h) for one activation. `Whole` means that every lane of both panels is a real
+// output column, so that whole vectors can be loaded and stored.
 template <GatedActivation kActivation, bool Whole>
 void epilogue_rows(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
   constexpr bool kGated = kActivation != GatedActivation::kNone;

@@ -85,7 +85,8 @@ struct MatmulConfig {
   Index tile_rows;
 };
 
-// Converts the rows of one tile, and interleaves them block by block.
+// The arguments of `prepare`, which converts one tile's activation rows to `operand`. The output holds the first block
+// of inputs of every row, then the second block of every row, and so on.
 struct PrepareTask {
   const float* rows[kMaxTileRows];
   Index count, width;  // the number of rows, and the number of inputs in each
@@ -93,13 +94,14 @@ struct PrepareTask {
   std::byte* output;
 };
 
-// Converted rows. Tile `t` begins at row `rows * t / tiles`: rows are split evenly, as a very short tile is slow.
+// The activation rows of a matmul, after `prepare` has converted them. Tile `t` begins at row `rows * t / tiles`. The
+// rows are divided evenly between the tiles, because a last tile with very few rows would be slow.
 struct Tiles {
   std::byte* data;
   Index rows, tiles, row_bytes;
 };
 
-// Panels that are contiguous in memory, and the output columns that they produce.
+// A strip is a series of panels that are contiguous in memory, with the output columns that they produce.
 struct Strip {
   const std::byte* panels;
   Index column, end_column;

@@ -1,5 +1,5 @@
 // Matmul of quantized weights and int16 activations. As in matmul_integers.cpp, a block's products are summed exactly,
-// and blocks are added in the order of the inputs.
+// and blocks are added in the order of the inputs. matmul.h defines block, tile, panel and strip.
 #include "kernels/formats_a16.h"
 #include "kernels/matmul_tiles.h"
 
@@ -20,7 +20,9 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
     int16::PairTile<TileRows, kWidth> dots;
     HEADRACE_UNROLL
     for (int step = 0; step < kA16Steps; ++step) {
-      // The dot products need the registers, so the sums stay in memory, and a tall tile reloads each line.
+      // The empty assembly statement makes the compiler keep `sums` in memory, which leaves the registers to `dots`. In
+      // a tile of more than two rows it also makes each step load its weights again, instead of holding them in
+      // registers.
       if (step == 0 || TileRows > 2) asm volatile("" : : "r"(sums) : "memory");
       dots.add([&](int row) { return operands[row].values + 2 * step; },
                [&](int v) { return Weights::step(panels[v] + at, step); });
@@ -45,7 +47,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
 void multiply_a16(const MatmulTask& task) {
   with_a16_format(task.format, [&]<class Weights>(Weights) {
     for_each_matmul_tile<kIntegerTileRows>(task, [&]<int TileRows>(Constant<TileRows>, const MatmulTile& tile) {
-      // The 1 is the number of panels that the call covers in each strip.
+      // `for_each_matmul_tile` needs the number of panels that were multiplied in each strip, which is always 1 here.
       return multiply_tile<Weights, TileRows>(task, tile), 1;
     });
   });

@@ -1,11 +1,13 @@
-// Matmul with floating-point weights. Each sum is one lane of one register, and adds its terms in the order of the
-// inputs. The shape of a tile, and a row's position in it, therefore cannot change a result.
+// Matmul with floating-point weights, in the terms of matmul.h (block, tile, panel and strip). Each sum is one lane of
+// one register, and adds its terms in the order of the inputs. The shape of a tile, and a row's position in it,
+// therefore cannot change a result.
 #include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// Without the assembly, GCC moves AVX2's sums from register to register, and spills some.
+// Adds operand * weights to `sums`. AVX2 uses inline assembly, because GCC would otherwise copy the sums from register
+// to register, and spill some of them to memory.
 template <class Weights>
 HEADRACE_INLINE void add_product(Floats operand, Floats weights, Floats& sums) {
 #ifdef HEADRACE_FEW_REGISTERS
@@ -32,7 +34,8 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
     for (int row = 0; row < TileRows; ++row) sums[row][v] = Floats{};
   }
 
-  // With scales, `sums` holds one block's products at a time.
+  // FP8 has a scale for each block. `sums` then holds only the current block's products, and `scaled` holds the total
+  // of the finished blocks.
   Floats scaled[kScaled ? TileRows : 1][Width] = {};
   const Index depth = kLayouts[static_cast<int>(task.format)].depth;
 
@@ -62,7 +65,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
     operands += kUnroll + (step % kFloatSteps == 0 ? (TileRows - 1) * kFloatSteps : 0);
     if constexpr (kScaled) {
       if (step & (depth - 1)) continue;
-      asm volatile("" : : "r"(scaled) : "memory");  // the tile needs the registers
+      asm volatile("" : : "r"(scaled) : "memory");  // keeps `scaled` in memory, to free registers
       HEADRACE_UNROLL
       for (int v = 0; v < Width; ++v) {
         const Floats scale = Weights::scale(panels[v] + at + kBytes);
@@ -94,8 +97,9 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
 template <class Weights>
 void multiply(const MatmulTask& task) {
   for_each_matmul_tile<kFloatTileRows>(task, [&]<int TileRows>(Constant<TileRows>, const MatmulTile& tile) -> Index {
-    // Narrow vectors need more independent sums to keep up with memory. For four long streams, the hardware prefetcher
-    // does better than software prefetches.
+    // With only one or two rows and vectors narrower than AVX-512's, two panels give too few independent sums to keep
+    // up with memory, so four panels are multiplied at once. That variant issues no prefetches, because the hardware
+    // prefetcher does better on four long sequential streams.
     if constexpr (TileRows <= 2 && kLanes < kMaxLanes) {
       if (const Index half = (task.end_panel - tile.panel) / 2) {
         for (MatmulTile next = tile; next.panel < tile.panel + half; ++next.panel)
@@ -103,7 +107,8 @@ void multiply(const MatmulTask& task) {
         return 2 * half;
       }
     }
-    // A LoRA adapter's rank often fits in one panel.
+    // The second strip may have no panel here, and is then skipped. This matters for lora_A, all of whose outputs often
+    // fit in a single panel.
     if constexpr (kLanes == kMaxLanes && !__is_same(Weights, Float32)) {
       if (!has_panel(task.strips[1], tile.panel)) return multiply_tile<Weights, TileRows, 1>(task, tile), 1;
     }

@@ -1,6 +1,6 @@
-// Matmul of integer weights and int8 activations. A block's products are summed exactly, in integers. Blocks are then
-// scaled and added in the order of the inputs, so the shape of a tile, and a row's position in it, cannot change a
-// result.
+// Matmul of integer weights and int8 activations, in the terms of matmul.h (block, tile, panel and strip). A block's
+// products are summed exactly, in integers. Blocks are then scaled and added in the order of the inputs, so the shape
+// of a tile, and a row's position in it, cannot change a result.
 #include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
@@ -9,7 +9,8 @@ namespace {
 // A tile multiplies one panel of each of the two strips.
 constexpr int kWidth = 2;
 
-// Adds the products of those inputs of a block that use its scale number `ScaleIndex`.
+// Multiplies the part of a block that shares scale number `ScaleIndex`, and adds the scaled products to `sums`. That
+// part is the whole block, except with 6-bit weights, which have a scale for each half.
 template <class Weights, int TileRows, int ScaleIndex>
 HEADRACE_INLINE void add_sub_block(const std::byte* const (&panels)[kWidth], Index at, const Int8Block* operands,
                                    Floats (&sums)[TileRows][kWidth]) {
@@ -65,7 +66,8 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
   HEADRACE_UNROLL
   for (int row = 0; row < TileRows; ++row) sums[row][0] = sums[row][1] = Floats{};
   for (Index at = 0, prefetch_offset = tile.prefetch_offset; at < end; at += Weights::kBytes, operands += TileRows) {
-    // The integers need the registers, so these sums stay in memory.
+    // The empty assembly statement makes the compiler keep `sums` in memory, which leaves the registers to the integer
+    // dot products.
     asm volatile("" : : "r"(sums) : "memory");
     prefetch_weights<Weights::kBytes>(panels, prefetch_offset, prefetch_rate);
     add_sub_block<Weights, TileRows, 0>(panels, at, operands, sums);
@@ -79,7 +81,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Matmu
 void multiply_integers(const MatmulTask& task) {
   with_integer_format(task.format, [&]<class Weights>(Weights) {
     for_each_matmul_tile<kIntegerTileRows>(task, [&]<int TileRows>(Constant<TileRows>, const MatmulTile& tile) {
-      // The 1 is the number of panels that the call covers in each strip.
+      // `for_each_matmul_tile` needs the number of panels that were multiplied in each strip, which is always 1 here.
       return multiply_tile<Weights, TileRows>(task, tile), 1;
     });
   });

@@ -1,4 +1,5 @@
-// The matmul's loop over tiles, and the prefetching of weights during it.
+// The matmul's loop over tiles, and the prefetching of weights during that loop. matmul.h defines tile, panel and
+// strip.
 #pragma once
 
 #include "kernels/entry_points.h"
@@ -25,12 +26,14 @@ void epilogue(const MatmulTask& task, const float* sums, Index stride, Index fir
 
 inline bool has_panel(const Strip& strip, Index panel) { return strip.column + panel * kLanes < strip.end_column; }
 
-// If the second strip lacks the panel, returns the first strip's instead.
+// Returns the address of a strip's panel. The second strip may be one panel shorter than the first. The first strip's
+// panel then stands in for the missing one, and the epilogue discards its results.
 inline const std::byte* panel_of(const MatmulTask& task, int strip, Index panel) {
   return task.strips[has_panel(task.strips[strip], panel) ? strip : 0].panels + panel * task.panel_bytes;
 }
 
-// Prefetches the share of weights that goes with reading `Bytes` of each panel, and advances `prefetch_offset`.
+// Prefetches weights that will be needed later, and advances `prefetch_offset` past them. A kernel calls this whenever
+// it reads `Bytes` of each panel, so that the prefetches are spread evenly over its work.
 template <Index Bytes, int Width>
 HEADRACE_INLINE void prefetch_weights(const std::byte* const (&panels)[Width], Index& prefetch_offset,
                                       Index prefetch_rate) {
@@ -51,7 +54,8 @@ HEADRACE_INLINE void prefetch_outputs(const MatmulTask& task, Index first_row, I
   }
 }
 
-// Prefetches a tile's LoRA terms. They too are far apart, and an earlier loop often wrote them on another core.
+// Prefetches a tile's LoRA terms. Like output rows, they are too far apart for the hardware prefetcher, and they were
+// often computed on another core.
 HEADRACE_INLINE void prefetch_lora_terms(const MatmulTask& task, Index first_row, Index rows, Index panel) {
   for (Index row = first_row; row < first_row + rows; ++row) {
     if (!task.lora_terms[row]) continue;

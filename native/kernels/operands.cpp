@@ -9,7 +9,8 @@ constexpr int kVectors = kBlockDepth / kLanes;
 
 using Values = Floats[kVectors];
 
-// Calls `body(values, row)` for each row's block at `start`.
+// Calls `body(values, row)` for each row, with the row's block of kBlockDepth activations from column `start` on.
+// Columns past the end of the row are zero.
 template <class Body>
 HEADRACE_INLINE void for_each_row(const PrepareTask& task, Index start, Body body) {
   const Index left = task.width - start;
@@ -22,9 +23,9 @@ HEADRACE_INLINE void for_each_row(const PrepareTask& task, Index start, Body bod
   }
 }
 
-// Sets each row's scale so that the row's block fits within +-`Largest`, and writes the scale's inverse. The scales
-// have their own loop over the rows because each step within a row waits for the previous one, whereas different rows
-// can overlap.
+// Sets each row's scale so that the row's block fits within +-`Largest`, and writes the inverse of each scale to
+// `inverses`. This is a separate pass over the rows because finding one scale is a long chain of dependent
+// instructions, and the processor can overlap the chains of different rows.
 template <int Largest, class Block>
 HEADRACE_INLINE void find_scales(const PrepareTask& task, Index start, Block* blocks, float* inverses) {
   for_each_row(task, start, [&](const Values& values, Index row) {

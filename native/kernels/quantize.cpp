@@ -19,9 +19,10 @@ float inverse_of(float scale) { return scale == 0 ? 0 : 1 / scale; }
 
 // Returns the scale that gives a block the smallest squared error.
 //
-// `extreme` is the weight furthest from zero. It should map to about the lowest integer, since the negative range is
-// one longer than the positive. Each lane tries mapping it to a slightly different point, rounds all the weights, and
-// computes the least-squares scale for those integers. The lane with the smallest error wins.
+// `zero` is the zero point, and `extreme` is the weight furthest from zero. That weight should map to about the lowest
+// integer, since the negative range is one longer than the positive. Each lane tries mapping it to a slightly different
+// point, rounds all the weights, and computes the least-squares scale for those integers. The lane with the smallest
+// error wins.
 float search_scale(const float* weights, Index count, float extreme, float zero) {
   constexpr float kShifts[kMaxLanes] = {0,    -1,  -.8f, -.65f, -.5f, -.4f, -.3f, -.2f,
                                         -.1f, .1f, .2f,  .3f,   .4f,  .5f,  .7f,  .9f};

@@ -31,7 +31,7 @@ void hadamard_transform(float* __restrict head, Index size, float* __restrict te
   }
 }
 
-// Prefetches the lines that hold a token's scales and value, which are seldom in cache.
+// Prefetches the cache lines to which a token's scales and value will be written. They are seldom in the CPU's caches.
 HEADRACE_INLINE void prefetch_slot(const RopeTask& task, Index page) {
   prefetch(reinterpret_cast<std::uintptr_t>(task.kv.scales[page].keys));
   prefetch(reinterpret_cast<std::uintptr_t>(task.kv.scales[page].values));

@@ -5,7 +5,8 @@
 
 namespace headrace {
 
-// The header of a slot, which holds one token's key contiguously. Its int16 elements follow. See `PageScales`.
+// Sparse attention stores each token's key contiguously in a KV slot: this header, and then the key's int16 elements.
+// The two scales mean the same as in `PageScales` (attention.h).
 struct SlotScales {
   float key, value;
 };

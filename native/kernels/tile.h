@@ -1,4 +1,5 @@
-// Divides rows into tiles, and turns a tile's number of rows into a compile-time constant.
+// Divides rows into tiles, which are small sets of rows that a kernel computes together, and turns a tile's number of
+// rows into a compile-time constant.
 #pragma once
 
 #include "kernels/vector.h"

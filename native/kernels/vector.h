@@ -39,7 +39,7 @@ constexpr Index kCacheLine = 64;
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// Both return `b` in lanes where either operand is NaN.
+// These lane-wise `min` and `max` return `b` in lanes where either operand is NaN.
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 

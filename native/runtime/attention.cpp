@@ -6,9 +6,10 @@
 namespace headrace {
 namespace {
 
-// One task handles at most this many queries, rows of latent heads, and key blocks under split-KV.
+// The most work that one thread pool task is given: tokens (queries); for latent heads, tokens times query heads; and
+// with split-KV, blocks of kKeyBlock keys.
 constexpr Index kMaxQueries = 32, kMaxLatentRows = 128, kMaxBlocks = 8;
-// The keys are not split if the blocks' states would need more floats than this.
+// Split-KV stores a partial result for each block of keys, and is not used if those would need more floats than this.
 constexpr Index kMaxStateFloats = 4 << 20;
 
 // For bidirectional attention, returns the step's queries, each moved to the last position that it attends to. The
@@ -49,8 +50,8 @@ HeadShape require_layer(const Workspace& workspace, KvLayer layer) {
   return workspace.pools[layer.group].heads();
 }
 
-// Returns whether to split the work along the keys (split-KV). Splitting a few queries instead would leave threads
-// idle, or make each of them read the same prefix.
+// Returns whether the threads should divide the keys between them (split-KV) instead of the queries. When there are
+// only a few queries, dividing them would leave threads idle, or make every thread read the same shared prefix.
 bool should_split_keys(const Workspace& workspace, HeadShape heads, Index queries, Index blocks) {
   const Index threads = workspace.device->pool.threads();
   return threads > 1 && blocks > 1 && queries <= max_queries(heads) && heads.kv < 4 * threads &&

@@ -51,7 +51,8 @@ struct Attention {
   float scale;
   float cap;        // the soft cap on scores, or 0 for none
   VectorRef sinks;  // the attention sink of each query head, or null
-  // A token attends to all positions before the next multiple of this number, so 1 gives causal attention.
+  // A token attends to every position of its sequence below the next multiple of this number. 1 gives causal attention,
+  // a diffusion model passes its block size, and a number above any sequence's length gives bidirectional attention.
   Index lookahead_block;
   BufferRef output;
 

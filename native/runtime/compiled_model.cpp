@@ -28,8 +28,8 @@ void ForwardPass::run(const Step& step) const {
   for (Index group = 0; group < std::ssize(workspace_->pools); ++group) {
     workspace_->pools[group].prefault(step.queries(RowKind::kTokens, group), workspace_->device->pool);
   }
-  // `linear` is the next linear operation. Threads prefetch its weights whenever they wait during the operations before
-  // it.
+  // `linear` points to the next `Linear` operation after the current one. Until that operation begins, any thread that
+  // has to wait prefetches its weights.
   const auto end = body_.end();
   for (auto operation = body_.begin(), linear = operation; operation != end; ++operation) {
     if (operation == linear) {

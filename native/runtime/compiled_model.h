@@ -31,13 +31,13 @@ class ForwardPass {
 // A forward pass, followed by the LM head and the sampler.
 class CompiledModel {
  public:
-  // `body` leaves in `hidden` the hidden states of the positions that need logits, and `head` and `bias` turn them into
-  // logits. `cap` is the logits' soft cap, or 0 for none.
+  // `body` writes the final hidden states to `hidden`, with a row for each position that needs logits. `head` and
+  // `bias` are the LM head. `cap` is the logits' soft cap, or 0 for none.
   CompiledModel(WorkspaceRef workspace, std::vector<Operation> body, BufferRef hidden, MatrixRef head, VectorRef bias,
                 float cap);
 
-  // Runs one step, and returns a result for each request. If a token id, position, batch slot or page number is out of
-  // range, it throws before it changes anything.
+  // Runs one step, and returns a result for each `LogitsRequest`, of which a sequence may have none or several. If a
+  // token id, position, batch slot or page number is out of range, it throws before it changes anything.
   std::vector<SampledToken> run(const Batch& batch, const std::vector<LogitsRequest>& requests);
 
  private:

@@ -19,7 +19,8 @@ void clear_slots(Index first, HeadShape heads, Index element_bytes, PageScales& 
   }
 }
 
-// Attention requires even stale value scales to be finite, so the key's scale marks a non-finite value instead.
+// Cleans the scales of a KV page that comes from outside the pool. Attention needs every value scale to be finite (see
+// `PageScales`), so a value scale that is not finite becomes zero, and a NaN key scale marks the broken token instead.
 void sanitize_scales(PageScales& scales) {
   for (Index slot = 0; slot < kPageTokens; ++slot) {
     if (std::isfinite(scales.values[slot])) continue;

@@ -28,7 +28,8 @@ class KvPool {
   Index pages() const { return pages_; }
   Index window() const { return window_; }
 
-  // A page of one layer and head is at index `offset(page)` of `head_pages(layer, head)`. With no layers, it is `page`.
+  // KV page number `page` of one layer and head is at index `offset(page)` of `head_pages(layer, head)`. In a pool with
+  // no layers, `offset(page)` is simply `page`.
   KvPages head_pages(Index layer, Index head) const;
   Index offset(Index page) const { return page / kSlabPages * std::max(slab_size(), kSlabPages) + page % kSlabPages; }
 
@@ -37,8 +38,9 @@ class KvPool {
   void read(std::span<const std::int32_t> pages, Index tokens, std::span<std::uint8_t> bytes) const;
   void write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const;
 
-  // Faults in, in parallel, the slabs that these tokens are the first to use. Otherwise one thread would clear each
-  // huge page during a store, while the others wait for it.
+  // Makes the OS allocate the memory of any slab that these tokens are the first to use, with all threads sharing the
+  // work. Otherwise the first KV write to each huge page would make one thread zero that page while the other threads
+  // wait.
   void prefault(std::span<const Query> tokens, ThreadPool& pool) const;
 
  private:

@@ -6,8 +6,9 @@
 namespace headrace {
 namespace {
 
-// With at least this many rows for each thread, threads divide the rows instead of the weights. Each must then read all
-// the weights, but activations stay in the cache of the core that produced them.
+// With at least this many rows for each thread, the threads divide a matmul's activation rows between them instead of
+// its weights. Every thread must then read all the weights, but the activations stay in the cache of the core that
+// produced them.
 constexpr Index kMinRowsPerThread = 96;
 constexpr Index kHeadTilesPerTask = 8;
 

@@ -18,8 +18,8 @@ struct Linear {
 
   PrefetchHint prefetch_hint() const;
 
-  // These two serve the LM head, whose output buffer has fewer rows than its input. `check_inputs` skips the check of
-  // that buffer. `run_rows` reads `rows` rows from `first` on, and writes their results from row 0.
+  // `check_inputs` and `run_rows` serve the LM head, whose output buffer has fewer rows than its input. `check_inputs`
+  // skips the check of that buffer. `run_rows` reads `rows` rows from `first` on, and writes their results from row 0.
   void check_inputs(const Workspace&) const;
   void run_rows(const Workspace&, const Step&, Index first, Index rows) const;
 };

@@ -1,4 +1,5 @@
-// Builds matmul tasks for the kernels, and distributes them over the threads.
+// Builds matmul tasks for the kernels, and distributes them over the threads. kernels/matmul.h defines tile, panel and
+// strip.
 #pragma once
 
 #include "runtime/workspace.h"
@@ -37,7 +38,9 @@ inline MatmulTask matmul_task(const Kernels& kernels, Tiles input, const PackedW
   };
 }
 
-// Converts each group of rows, from one bound to the next, into its own tiles. The tiles are valid until the next call.
+// Converts the activations of several matmuls, such as those of MoE experts, to the kernels' format. Matmul `i` has the
+// rows from `bounds[i]` to `bounds[i + 1]`, and gets its own `Tiles`. The tiles live in the workspace's scratch memory,
+// so they are valid only until activations are next converted.
 std::vector<Tiles> prepare_groups(const Workspace& workspace, MatmulConfig config, std::span<const float* const> rows,
                                   std::span<const Index> bounds, Index width);
 

@@ -46,7 +46,7 @@ class Scratch {
 };
 
 // Allocates zeroed memory for weights contiguously, so that small matrices share huge pages. Freeing an allocation
-// returns its whole pages to the OS, and a mapping is unmapped with its last allocation.
+// returns the OS pages that lie wholly inside it to the system, and a mapping is unmapped with its last allocation.
 class Arena {
  public:
   std::shared_ptr<std::byte> allocate(Index bytes);

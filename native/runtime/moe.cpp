@@ -1,5 +1,6 @@
-// A token's output starts as its residual, and the experts' outputs are added in the order of their indices. Experts
-// also run in that order, a chunk at a time, so their activations take little memory and stay in cache.
+// Runs a MoE layer. The experts run in the order of their indices, a few (a chunk) at a time, so that their activations
+// take little memory and stay in cache. A token's output starts as its residual, and its experts' weighted outputs are
+// added in that same order, whatever else is in the batch.
 #include "runtime/moe.h"
 
 #include <numeric>

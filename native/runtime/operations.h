@@ -91,7 +91,8 @@ struct MeanRows {
   void run(const Workspace&, const Step&) const;
 };
 
-// `reduce` sums the rows over all ranks, in place. It is called even with no rows, so that the ranks stay in step.
+// `reduce` sums the rows over all ranks, in place. It is called even with no rows, because every rank must make the
+// same all-reduce calls.
 struct AllReduce {
   BufferRef input;
   std::function<void(std::span<float>)> reduce;

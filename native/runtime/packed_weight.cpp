@@ -25,7 +25,8 @@ void scatter(std::span<const std::byte> from, std::byte* to, Index stride) {
   std::ranges::copy(from.subspan(whole * Bytes), to + whole * stride);
 }
 
-// Packs a block's 8 words of one-byte codes into the first `bits` words.
+// Packs one output's block of 32 codes, in place. The codes arrive one to a byte, and leave in the first `bits` words,
+// in the layout that `Integers::codes` in kernels/formats.h reads.
 void pack_codes(Word (&words)[8], Index bits) {
   if (bits == 8) return;
   const Index high_bits = bits - 4;
@@ -38,12 +39,14 @@ void pack_codes(Word (&words)[8], Index bits) {
   std::ranges::copy(packed, words);
 }
 
-// Like `pack_codes`, for an A16 format.
+// Like `pack_codes`, but for the layout that kernels/formats_a16.h describes. Integer codes without an offset also have
+// their top bit flipped, which subtracts the zero point and makes them signed.
 void pack_codes_a16(Word (&words)[8], Format format) {
   const Word sign = format == Format::kInt8A16 ? 0x80808080u : format == Format::kInt4A16 ? 0x08080808u : 0;
   for (Word& word : words) word ^= sign;
   if (format == Format::kInt8A16) return;
-  // The nibbles of four bytes go to bits 0, 16, 4 and 20.
+  // Moves the codes of four consecutive inputs from their bytes to bits 0, 16, 4 and 20, so that the even inputs are in
+  // the lower half of the word and the odd inputs in the upper half.
   const auto pack_nibbles = [](Word codes) {
     return (codes & 0xF) | (codes << 8 & 0xF0000) | (codes >> 12 & 0xF0) | (codes >> 4 & 0xF00000);
   };

@@ -20,7 +20,7 @@ struct HostMatrix {
 void quantize(const Kernels& kernels, const HostMatrix& source, Format format, std::span<std::uint8_t> codes,
               std::span<Half> scales, std::span<Half> offsets);
 
-// One tensor of a checkpoint, packed into the panels that a device's kernels read.
+// One tensor of a checkpoint, packed into the panels that a device's kernels read (see kernels/matmul.h).
 //
 // Packing runs on the calling thread, because the thread pool may be running steps.
 class PackedWeight {
@@ -38,7 +38,8 @@ class PackedWeight {
   const std::byte* panel(Index index) const { return memory().data() + index * panel_bytes_; }
   void read_row(Index row, float* output) const;
 
-  // After `free_memory`, every use throws. After `allocate_memory`, the caller must write the packed bytes back.
+  // Offloading uses these three. After `free_memory`, any access to the weights throws. After `allocate_memory`, the
+  // caller must write the packed bytes back.
   std::span<std::byte> memory() const;
   void free_memory() { data_.reset(); }
   void allocate_memory(Device& device) { data_ = device.arena.allocate(panel_count() * panel_bytes_); }

@@ -8,7 +8,9 @@
 
 namespace headrace {
 
-// The weights that the next matmul reads, in task order. The addresses may dangle, which is safe to prefetch.
+// The weights that the next matmul reads, in the order of its tasks. Each part of the matrix is read as two contiguous
+// halves, called strips (see kernels/matmul.h). The weights may have been freed since, but prefetching an invalid
+// address is harmless.
 struct PrefetchHint {
   struct Strips {
     std::uintptr_t first, second;  // the two strips are read side by side
@@ -33,7 +35,8 @@ class Prefetcher {
     end_ = at_ + std::min(total / threads_, kMaxBytes);
   }
 
-  // Prefetches about as much as memory delivers during one pause. A processor drops requests that it has no room for.
+  // Prefetches a few cache lines: about as many as memory delivers during one iteration of a waiting thread's spin
+  // loop. Asking for more would not help, because a processor drops the prefetches that it has no room for.
   void prefetch_some() {
     if (at_ >= end_) return;
     const PrefetchHint::Strips* strips = hint_.strips;

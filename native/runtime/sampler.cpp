@@ -115,7 +115,8 @@ Index Sampler::sample_token(const Distribution& row, const SamplingParams& sampl
   return kNoToken;
 }
 
-// Samples among the tokens whose weight is at least `floor`: first a run of tokens, and then one token of that run.
+// Samples among the tokens whose weight is at least `floor`. The vocabulary is divided into runs of consecutive token
+// ids. The runs' total weights select a run, and only that run is then scanned token by token.
 Index Sampler::sample_above(float floor, double uniform) {
   constexpr Index kRun = 512;
   masses_.assign(1, 0);  // the total weight before each run, and then after the last
@@ -135,9 +136,11 @@ Index Sampler::sample_above(float floor, double uniform) {
   return sampled;
 }
 
-// Applies top-p, and returns a floor that only the weights of the nucleus reach. Passes over the whole vocabulary
-// narrow down the range of weights in which the nucleus ends. Only the tokens in that range are ranked, and the weights
-// of those outside the nucleus are set to zero.
+// Applies top-p. The nucleus is the set of tokens that top-p keeps. Afterwards, a token is in the nucleus exactly if
+// its entry in `weights_` is at least the returned floor.
+//
+// A few passes over the whole vocabulary bisect the range of weights in which the nucleus ends. Only the tokens in that
+// range are then ranked, and the ones that fall outside the nucleus have their weights set to zero.
 float Sampler::trim_to_nucleus(const Distribution& row, double top_p) {
   constexpr int kMaxPasses = 8, kFewTokens = 64;
   const double wanted = top_p * row.total;
@@ -167,7 +170,8 @@ float Sampler::trim_to_nucleus(const Distribution& row, double top_p) {
   return floor;
 }
 
-// Collects the `count` likeliest possible tokens in `kept_`, in one pass whose threshold rises as better ones appear.
+// Collects in `kept_` the `count` likeliest tokens that are not masked. A single pass gathers the tokens whose logit
+// reaches a threshold. Whenever it holds twice as many as are needed, it drops the worse half and raises the threshold.
 void Sampler::collect_top_k(const float* logits, Index count) {
   float threshold = -kMaxFloat;
   const auto trim = [&] {
@@ -186,8 +190,9 @@ void Sampler::collect_top_k(const float* logits, Index count) {
   if (std::ssize(kept_) > count) trim();
 }
 
-// Returns the least likely token of the smallest top set of `kept_` whose weights sum to `mass`, or of all of `kept_`
-// if they fall short. It bisects with nth_element instead of sorting.
+// Returns the last token that top-p keeps. Going through `kept_` from the likeliest token down, that is the token at
+// which the sum of the weights reaches `mass`, or the least likely token if the sum never does. The search bisects with
+// nth_element instead of sorting.
 Sampler::Candidate Sampler::end_of_nucleus(double mass) {
   ranking_ = kept_;
   Candidate *low = ranking_.data(), *high = low + ranking_.size();  // the last token to keep is in this range

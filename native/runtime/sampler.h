@@ -22,6 +22,7 @@ struct SamplingParams {
   std::uint64_t seed = 0, sample_index = 0;
   double repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
   std::vector<TokenValue> logit_bias;
+  // The tokens that the penalties count, and the tokens that must not be sampled.
   std::vector<Index> history, banned;
   std::optional<std::string> allowed;  // the grammar mask, with one bit for each token
 };
@@ -32,7 +33,8 @@ struct LogprobOptions {
 };
 
 struct LogitsRequest {
-  std::optional<Index> target;  // a token to report instead of sampling; `sampling` is then the default
+  // A known token whose logprob is wanted. If it is set, nothing is sampled, and `sampling` keeps its default values.
+  std::optional<Index> target;
   SamplingParams sampling;
   std::optional<LogprobOptions> logprobs;
 

@@ -9,10 +9,12 @@
 namespace headrace {
 namespace {
 
-// A chunk's scratch takes about this many bytes for each thread, so that the gathered keys stay in cache.
+// Sparse attention handles a step's tokens a few (a chunk) at a time. A chunk's scratch memory takes about this many
+// bytes for each thread, so that the keys which it gathers stay in the CPU's caches.
 constexpr Index kChunkBytes = 1 << 20;
 constexpr Index kScoredKeysPerTask = 2048;
-// Each task transposes all of a row's keys to values, so a task with fewer heads would mostly repeat that work.
+// The fewest query heads that an attention task is given. Every task must first transpose all of its token's selected
+// keys into values, so smaller tasks would spend most of their time repeating that work.
 constexpr Index kMinHeadsPerTask = 16;
 
 const SparseKv& require_sparse(const Workspace& workspace, Index layer) {

@@ -5,8 +5,8 @@
 
 namespace headrace {
 
-// Applies RoPE to a token's queries and key, and stores the key: as a latent key if there is a norm, otherwise as an
-// index key.
+// Applies RoPE to a token's queries and key, and stores the key. A layer uses this operation twice: with a `norm` for
+// attention's latent (MLA) key, and without one for the indexer's key.
 struct SparseRopeStore {
   BufferRef queries, key, cos_sin;
   Index layer;
@@ -17,8 +17,8 @@ struct SparseRopeStore {
   void run(const Workspace&, const Step&) const;
 };
 
-// Gathers the keys that a token's index heads select into temporary pages, in position order, and attends to those. The
-// result is therefore the same wherever a key was stored.
+// Attention over only the top_k keys that the indexer scores highest for each token. The selected keys are copied into
+// temporary KV pages in the order of their positions, so the result is the same wherever a key was stored.
 struct SparseAttention {
   BufferRef index_queries, index_weights, queries;
   Index layer;

@@ -39,14 +39,15 @@ struct SparseToken {
   Index position;
   const Index* pages;
   const Index* device_pages;  // null without a device pool
-  bool buffered;              // whether the device pages hold a buffer instead of the whole sequence
+  bool buffered;              // whether the device pages hold an LRU cache of keys (see `SparseKv`)
 };
 
 // Holds each token's latent key and index key, in two pools that use the same page numbers.
 //
-// HiSparse adds a device pool. Steps then read latent keys only from the device pool, and `latent` is the host pool. A
-// prompt is first stored in its device pages in order. Once it has been copied to the host pool, the sequence's first
-// `buffer` device slots become an LRU cache of that copy. Such a sequence is called buffered.
+// HiSparse adds a device pool. Steps then read latent keys only from the device pool, and `latent` is the host pool.
+// During prefill, a prompt's latent keys are stored in its device pages, in order. They are then copied to the host
+// pool, and the sequence's first `buffer` device slots, called its buffer, become an LRU cache of the keys in the host
+// pool. From then on the sequence is called buffered.
 class SparseKv {
  public:
   SparseKv(Index layers, HeadShape heads, Indexer indexer, Index group, Index pages, Index device_group,
@@ -62,18 +63,21 @@ class SparseKv {
   std::byte* slot_for_new_key(Index layer, const SparseToken& token) const;
   void write_back(Index layer, const SparseToken& token, const std::byte* slot) const;
 
-  // Writes the slot of each position, after fetching those that the buffer lacks. The positions must be ascending.
+  // Writes to `slots` the address of the latent key at each of `positions`, which must be ascending. For a buffered
+  // sequence, any key that is missing from the buffer is first fetched from the host pool.
   void find_slots(Index layer, const SparseToken& token, std::span<const Index> positions,
                   const std::byte** slots) const;
 
-  // Returns the number of keys fetched since the last call.
+  // Returns the number of keys that were fetched from the host pool, and resets that count.
   Index take_misses() const { return misses_.exchange(0); }
 
  private:
   // The LRU record of a device slot. Records never need clearing, because a sequence overwrites a slot's record when it
   // first reaches that slot.
   struct LruEntry {
-    std::uint32_t last_used;  // 2 * the position of its last user, plus 1 if that token selected it
+    // The time of the slot's last use. It is 2 * p when the token at position p stores its own key here, and 2 * p + 1
+    // when that token selects the key for attention.
+    std::uint32_t last_used;
     std::uint32_t position;
 
     auto operator<=>(const LruEntry&) const = default;

@@ -14,7 +14,9 @@ std::span<const std::int32_t> pages_of(const Batch& batch, Index group, Index se
   return batch.page_tables.subspan(row * batch.table_width, ceil_div(end, kPageTokens));
 }
 
-// Validates the sequences, and sorts them by their pages in the primary cache group, which has no sliding window.
+// Validates the batch's sequences, and returns their indices sorted by their KV page numbers. Sequences that share a
+// prefix thus become adjacent, which lets attention read the shared pages once. The sort uses cache group 0, because
+// that group has no sliding window and so lists every page.
 std::vector<Index> sorted_sequences(const Batch& batch) {
   std::vector<Index> sequences(batch.start_positions.size());
   std::iota(sequences.begin(), sequences.end(), 0);

@@ -12,9 +12,11 @@ constexpr Index kRotaryAxes = 3;
 
 // What one cache group needs in a step, beyond its page tables.
 struct GroupInput {
-  // In a host-offloaded group, this many sequences at the start of the batch decode from a buffer (see `SparseKv`).
+  // For HiSparse's cache group: this many sequences at the start of the batch are decoding, and read their keys through
+  // an LRU buffer on the device (see `SparseKv`).
   Index buffered = 0;
-  // In an answer window group, these are the position at which each sequence's answer starts, and the window's size.
+  // For a cache group with an answer window, in which a token attends to its whole prompt but only to the latest
+  // generated tokens: the position of each sequence's first generated token, and the size of that window.
   std::span<const std::int32_t> answer_starts;
   Index answer_window = 0;
 };
@@ -79,7 +81,7 @@ class Step {
   }
 
  private:
-  // The step's rows, with their pages in one group's KV pool.
+  // The step's rows, with their KV pages in one cache group's pool.
   struct Group {
     std::vector<Index> page_offsets;
     // `tokens` is indexed by row. The other two are in the order that `queries()` returns.

@@ -10,7 +10,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMaxThreads = 4096;
 // A spinning thread yields after this many pauses, which take about 10 microseconds. That outlasts most gaps between
-// two loops, which matters because a loop that begins during a yield starts late.
+// two parallel loops, which matters because a loop that begins during a yield starts late.
 constexpr int kPausesPerYield = 512;
 // How long a thread spins before it sleeps: longer than the gap between two steps. In a virtual machine a sleeping core
 // is handed to another guest, and getting it back can take milliseconds.

@@ -26,9 +26,9 @@ class Signal {
 
 // Runs parallel loops on the calling thread and `threads - 1` workers.
 //
-// Each thread starts on its own range of consecutive tasks, which keeps its reads sequential, and then steals tasks
-// from the far end of the other ranges. A loop ends when its tasks are done, so it never waits for an idle worker that
-// has no core.
+// Each thread starts on its own range of consecutive tasks, which keeps its memory reads sequential, and then steals
+// tasks from the far end of the other threads' ranges. A loop ends as soon as all its tasks are done. It does not wait
+// for every worker to check in, so a worker that the OS has not scheduled, and that holds no task, delays nothing.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

@@ -25,8 +25,9 @@ struct Workspace {
 
   std::shared_ptr<Device> device;
   std::vector<KvPool> pools;  // one for each cache group
-  // This is null unless the model has sparse attention. It holds the KV of its cache groups itself, so their entries in
-  // `pools` have no layers, and serve only to check page numbers.
+  // This is null unless the model has sparse attention. The `SparseKv` then stores the KV of the cache groups that
+  // sparse attention uses. Those cache groups still have an entry in `pools`, but it has no layers, and serves only to
+  // check page numbers.
   std::shared_ptr<const SparseKv> sparse;
   Index max_tokens;
   Buffer scratch;  // a row for each thread

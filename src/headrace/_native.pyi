@@ -1,4 +1,9 @@
-"""The native part of the `cpu` backend. An argument that is out of range or has the wrong shape raises `ValueError`."""
+"""The native part of the `cpu` backend. An argument that is out of range or has the wrong shape raises `ValueError`.
+
+Each class binds a C++ type, which the headers in native/runtime and native/kernels document. The classes from `Embed`
+to `MeanRows` describe the operations of a forward pass. Creating one computes nothing: a `CompiledModel` or a
+`CompiledEmbedder` takes a list of operations, and runs them in each step.
+"""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -115,7 +120,10 @@ class Indexer:
     def __init__(self, heads: int, size: int, top_k: int, /) -> None: ...
 
 class SparseKv:
-    """The KV of sparse attention. A pool's view is `[pages, layers, slots of a page, bytes]`."""
+    """The KV of sparse attention.
+
+    `latent`, `index` and `device` each return a view of one pool, shaped `[pages, layers, slots of a page, bytes]`.
+    """
 
     def __init__(
         self,
@@ -252,7 +260,7 @@ class AllReduce:
     def __init__(
         self, input: Buffer, reduce: Callable[[memoryview], None], residual: Buffer | None, output: Buffer, /
     ) -> None:
-        """`reduce` gets the step's rows contiguously, in memory that is valid until it returns."""
+        """`reduce` must sum float32 rows over all ranks, in place. Its argument is valid only until it returns."""
 
 class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...

@@ -15,7 +15,8 @@ constexpr int kIntegerTileRows = 8;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = std::int32_t __attribute__((vector_size(64)));
 
-// The unmasked conversions are the same instructions, but GCC 12 warns about its own header for them.
+// The code below uses masked intrinsics with this full mask. They compile to the same instructions as the unmasked
+// intrinsics, for which GCC 12 warns about its own header.
 constexpr __mmask16 kAllLanes = 0xFFFF;
 
 inline Floats splat(float value) { return _mm512_set1_ps(value); }

@@ -27,7 +27,8 @@ class CacheGroup(Struct, frozen=True):
     kind: CacheKind
     layers: tuple[int, ...]  # the layers that store their KV in this group, in ascending order
     heads: HeadShape
-    # The window's size, as in `PoolSpec`. With a sliding window, position `p` attends to positions above `p - window`.
+    # The size of the group's sliding window or answer window, in tokens, as in `PoolSpec`. With a sliding window,
+    # position `p` attends to positions above `p - window`.
     window: int = 0
     # At most one latent group has an indexer, for sparse attention. It cannot be combined with a diffusion block.
     indexer: Indexer | None = None
@@ -56,8 +57,9 @@ class KvShape(Struct, frozen=True):
     # If this is set, each head's key and value are int8 with a float32 scale. Otherwise they take 16 bits an element,
     # as latent heads always do.
     int8: bool = False
-    # The block size of a diffusion model. A token also attends to later tokens, up to the next multiple of this in its
-    # sequence. It cannot be combined with a window.
+    # The block size of a diffusion model, or 1 for causal attention. A token also attends to the later tokens of its
+    # diffusion block, and blocks start at multiples of this size. A size above 1 cannot be combined with a sliding
+    # window or an answer window.
     block: int = 1
 
     @classmethod
@@ -83,7 +85,10 @@ class KvShape(Struct, frozen=True):
 
     @property
     def sparse_group(self) -> int | None:
-        """The index of the group that has an indexer. A host-offloaded group holds the device pages of its layers."""
+        """The index of the cache group that has an indexer, or None if the model has no sparse attention.
+
+        Under HiSparse, this group is the host pool, and a host-offloaded group holds the same layers' device pages.
+        """
         return next((index for index, group in enumerate(self.groups) if group.indexer), None)
 
     @property
@@ -113,9 +118,12 @@ class InputEmbeddings(Struct):
 
 
 class AnswerWindows(Struct):
-    """An answer-window group's input: a token attends to its prompt, but only to the last `window` answer tokens.
+    """The per-step input of a cache group with an answer window.
 
-    The KV slots in between may hold anything, and a page that lies entirely among them may be any page of the pool.
+    In such a group a token attends to its whole prompt, but only to the last `window` generated tokens (the answer).
+
+    The KV slots between the prompt and that window may hold anything, and a page that lies entirely among them may be
+    any page of the pool.
     """
 
     window: int  # the window's size, which includes the token's own position
@@ -173,9 +181,9 @@ class CompiledModel(Protocol):
 
     @property
     def pools(self) -> Sequence[KvStore]:
-        """The pool of each cache group. The pages of a group without layers have no bytes.
+        """The KV pool of each cache group. The pages of a cache group without layers have no bytes.
 
-        With a host-offloaded group, neither its pages nor those of its host pool include index keys.
+        Under HiSparse, the pages of the device pool and of the host pool hold only latent keys, without index keys.
         """
 
     def launch(self, batch: Batch) -> PendingSamplerOutput:
@@ -210,7 +218,7 @@ class CompiledEncoder(Protocol):
     """
 
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
-        """Returns a new array with a row for each token. No sequence affects another's bits.
+        """Returns a new array with a row for each token. A sequence's rows do not depend on the rest of the batch.
 
         The batch has no logits requests, and any entry of its page tables may have changed. A sequence also attends to
         the KV that earlier runs stored before its start position.
@@ -235,7 +243,12 @@ class EmbeddingBackend(Backend, Protocol):
 
 @runtime_checkable
 class Accelerator(Backend, Protocol):
-    """A backend with its own memory and work queue. Its models accept `PENDING_TOKEN` in tokens and in histories."""
+    """A backend with its own memory and work queue, such as a GPU.
+
+    A step can be launched before the previous step has returned its sampled tokens. `Batch.tokens` and penalty
+    histories then hold `PENDING_TOKEN`, which the backend replaces with the last token that it sampled for the batch
+    slot.
+    """
 
     def set_activation_dtype(self, dtype: np.dtype[Any]) -> None:
         """Sets the activations' dtype, before any weights are loaded. The default is the first unquantized matrix's."""

@@ -26,16 +26,18 @@ MoeWeights = NewType("MoeWeights", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
 HostMatrix = HostArray | Quantized
-# A change is prepared while steps run. It is then called at most once, between two steps.
+# Applies an update to the weights. The slow part of the update is done when this callable is created, which may happen
+# while steps run. The callable is then called at most once, between two steps.
 WeightChange = Callable[[], None]
 # Sums a contiguous array over all ranks, in place. The array is NumPy float32 on a CPU, and a torch tensor on a GPU.
 AllReduceFn = Callable[[Any], None]
-# "silu" and "gelu_tanh" compute `f(gate) * up`. "clamped" first clamps `gate` from above and `up` on both sides to
-# `CLAMPED_LIMIT`, and computes `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
+# "silu" and "gelu_tanh" compute `f(gate) * up`. "clamped" is gpt-oss's SwiGLU. It first clamps `gate` from above and
+# `up` on both sides to `CLAMPED_LIMIT`, and computes `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
 GatedActivation = Literal["silu", "gelu_tanh", "clamped"]
 CLAMPED_LIMIT: Final = 7.0
 CLAMPED_SLOPE: Final = 1.702
-# "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(CLAMPED_SLOPE * x)`.
+# "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(1.702 * x)`, for which backends reuse
+# `CLAMPED_SLOPE`.
 UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
 TokenProperty = Literal["position", "type"]
 
@@ -85,7 +87,11 @@ class LayerNorm(Struct, frozen=True):
 
 
 class LoraWeights(Struct, frozen=True):
-    """Adds `x @ down.T @ up.T * scale` to the outputs of one part of a matrix, before any activation."""
+    """A LoRA adapter's weights for one part of a matrix, such as the Q of a fused QKV projection.
+
+    They add `x @ down.T @ up.T * scale` to that part's outputs, before any activation. `down` and `up` are lora_A and
+    lora_B, and are unrelated to an MLP's down and up projections.
+    """
 
     down: HostArray  # lora_A, as [rank, in_features]
     up: HostArray  # lora_B, as [out_features, rank]
@@ -177,7 +183,10 @@ class Ops(Protocol):
         """Applies `activation` to `x @ gate.T` and `x @ up.T`. `bias` holds the gate's bias, then up's."""
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """Multiplies each head's slice of `x` by that head's part of `weight`. The parts are equal and unquantized."""
+        """Multiplies each head's slice of `x` by that head's part of `weight`.
+
+        The parts are unquantized, and all have the same shape.
+        """
 
     def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
         """Returns the weighted sum of each token's experts, plus `residual`. May overwrite `residual`.
@@ -204,8 +213,9 @@ class Ops(Protocol):
     def rope_queries(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
     ) -> Tensor:
-        """Normalizes and rotates the queries of a layer that stores no KV, but reads that of the earlier
-        `layer`.
+        """Normalizes and rotates the queries of a layer that shares an earlier layer's KV, and stores nothing.
+
+        `layer` is the index of that earlier layer.
         """
 
     def latent_store(
@@ -227,13 +237,13 @@ class Ops(Protocol):
         cap: float | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
-        """Causal attention over the KV cache, this step's tokens included. Returns `heads.value_size` values a head.
+        """Causal attention over the KV cache, this step's tokens included. Each head outputs `heads.value_size` values.
 
-        Attention is limited to the sliding or answer window of the layer's `CacheGroup`, if that has one.
-        If `KvShape.block` is set, it is causal between blocks and bidirectional within one.
+        Attention is limited to the sliding or answer window of the layer's `CacheGroup`, if that has one. If
+        `KvShape.block` is above 1, attention is causal between diffusion blocks, and bidirectional within each block.
 
-        With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled
-        nor capped, whose value is zero.
+        With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. `sinks` holds an attention sink for each query
+        head. A sink is one more score, neither scaled nor capped, whose value is zero.
         """
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
@@ -247,12 +257,16 @@ class Ops(Protocol):
 
 
 class LiveOps(Ops, Protocol):
-    """Updates to weights that a compiled model already uses. Any thread may call these, even while a step runs."""
+    """The operations that update, read or offload the weights of a model that is already compiled.
+
+    Any thread may call them, even while a step runs. A `prepare_` method changes nothing itself: it returns a
+    `WeightChange`, which applies the update when it is called.
+    """
 
     def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """Prepares to replace a part with `values`, which have the same shape and format.
 
-        The change holds a packed copy until it is called or dropped.
+        The returned `WeightChange` holds a packed copy of `values` until it is called or dropped.
         """
 
     def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange: ...
@@ -264,14 +278,14 @@ class LiveOps(Ops, Protocol):
         """Returns the first `rows` rows of a part, with the values that the backend holds."""
 
     def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """Frees the matrices' memory, and returns the change that restores them.
+        """Frees the matrices' memory, and returns the `WeightChange` that restores them.
 
-        Until it is called, `prepare_lora_update` is the only operation allowed on them.
+        Until the matrices are restored, `prepare_lora_update` is the only operation allowed on them.
         """
 
 
 class EncoderOps(LiveOps, Protocol):
-    """The additional operations of a vision encoder."""
+    """The additional operations of a vision encoder. Embedding models and sparse attention use some of them too."""
 
     def input_embeddings(self, context: Context, width: int) -> Tensor:
         """Begins a forward pass in place of `embed`. `Batch.input_embeddings` must have a row for every token."""
@@ -287,7 +301,10 @@ class EncoderOps(LiveOps, Protocol):
 
 
 class SparseOps(EncoderOps, Protocol):
-    """The additional operation of a model whose `KvShape` has an indexer."""
+    """The additional operation of a model with sparse attention, whose `KvShape` has an indexer.
+
+    It extends `EncoderOps` because the indexer's key goes through `layer_norm`.
+    """
 
     def sparse_attention(
         self,

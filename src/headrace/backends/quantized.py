@@ -95,7 +95,11 @@ class Quantized(Struct, frozen=True):
 
 
 def input_permutation(order: bytes) -> NDArray[np.int32]:
-    """Returns the input that each column belongs to. GPTQ's act-order sorts columns so that a block has one scale."""
+    """Decodes `Quantized.order`: returns, for each stored column, the index of the input that it multiplies.
+
+    With GPTQ's act-order, the inputs that share a scale are not consecutive. Such a matrix is stored with its columns
+    reordered, so that each block of consecutive columns has one scale.
+    """
     return np.frombuffer(order, np.int32)
 
 

@@ -17,7 +17,11 @@ Slots = NDArray[np.uint8]  # [pages, layers, slots of a page, bytes]
 
 
 class TokenMajorKvStore:
-    """Serializes a page as a single head, in which each slot has its bytes from every array in turn."""
+    """Reads and writes the KV pages of one or more arrays that use the same page numbers.
+
+    A serialized page counts as a single KV head. Within it, each layer and token has its bytes from the first array,
+    followed by its bytes from each further array.
+    """
 
     def __init__(self, group: CacheGroup, backend: str, dtype: str, *arrays: Slots) -> None:
         self._arrays = arrays

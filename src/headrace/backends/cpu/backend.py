@@ -90,7 +90,7 @@ class _CpuModel:
         return self.storage.stores
 
     def launch(self, batch: Batch) -> PendingSamplerOutput:
-        """The calling thread is one of the workers, so the step is done when this returns."""
+        """Runs the step to its end before returning, because the calling thread is one of the compute threads."""
         tokens, entries = self.model.run(batch)
         logprobs = {
             index: TokenLogprob.packed(tokens[index], logprob, top, requested)

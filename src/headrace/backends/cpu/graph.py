@@ -33,9 +33,10 @@ def logits_rows_node(x: Node) -> Node:
 
 
 def prune_rows(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
-    """Drops rows as early as possible: a node that only feeds the logits rows is computed for those rows alone.
+    """Rewrites the graph so that a node whose output is needed only for logits is computed only for the logits rows.
 
-    Most of a model's last layer then runs for only one token of a prompt. Returns the new nodes and result.
+    The logits rows are the tokens whose logits were requested. Most of a model's last layer then runs for only one
+    token of a prompt. Returns the new nodes and result.
     """
     need_all_rows = _nodes_needing_all_rows(nodes)
     kept: list[Node] = []
@@ -72,8 +73,8 @@ def _nodes_needing_all_rows(nodes: list[Node]) -> set[Node]:
 def lower(nodes: list[Node], result: Node, capacity: int, free: FreeBuffers) -> tuple[list[_Operation], Buffer]:
     """Assigns each node a buffer, reusing those whose last reader has run.
 
-    Returns the operations and the result's buffer. Forward passes that never run at the same time can share `free`, and
-    with it their buffers.
+    Returns the native operations and the result's buffer. `free` holds the buffers that are not in use, and is updated
+    in place. Forward passes that never run at the same time can be given the same `free`, and then share buffers.
     """
     last_reader = {source: node for node in nodes for source in node.inputs if source is not result}
     buffers: dict[Node, Buffer] = {}

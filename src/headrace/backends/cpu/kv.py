@@ -40,7 +40,9 @@ class KvStorage:
         self.pools: list[native.KvPool] = []
         self.stores: list[KvStore] = []
         for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True)):
-            layers = 0 if index in sparse_stores else len(group.layers)  # a pool without layers only numbers pages
+            # `self.sparse` stores the KV of sparse attention's cache groups. Their pools here get no layers, and serve
+            # only to check page numbers.
+            layers = 0 if index in sparse_stores else len(group.layers)
             pool = native.KvPool(layers, _heads(group), pages_for(spec.tokens), kv.int8, group.sliding_window)
             self.pools.append(pool)
             self.stores.append(sparse_stores.get(index) or CpuKvStore(group, pool, kv.int8))

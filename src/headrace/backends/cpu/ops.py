@@ -36,7 +36,9 @@ from headrace.backends.ops import (
 )
 from headrace.core.info import Pooling
 
-_WHOLE_SEQUENCE: Final = 1 << 31  # a lookahead block longer than any sequence
+# In the native `Attention`, a token attends up to the next multiple of `lookahead_block`. This value is above any
+# sequence's length, so it makes attention bidirectional.
+_WHOLE_SEQUENCE: Final = 1 << 31
 
 
 class CpuOps(CpuWeights):
@@ -106,7 +108,7 @@ class CpuOps(CpuWeights):
         key_norm: Norm | None = None,
     ) -> Tensor:
         kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(query_norm), _norm(key_norm))
-        return _record_kv_store(
+        return _record_rope_store(
             context,
             heads,
             rotary,
@@ -118,7 +120,7 @@ class CpuOps(CpuWeights):
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
     ) -> Tensor:
         kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(norm), native.Norm())
-        return _record_kv_store(
+        return _record_rope_store(
             context,
             heads,
             rotary,
@@ -130,7 +132,7 @@ class CpuOps(CpuWeights):
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (native.Norm(), _norm(norm))
-        return _record_kv_store(
+        return _record_rope_store(
             context,
             heads,
             rotary,
@@ -223,7 +225,12 @@ class CpuOps(CpuWeights):
         )
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
-        """Each sequence gets one logits row: its first token's for "first", and otherwise its last token's."""
+        """Records the pooling, whose result has one row for each sequence.
+
+        When it runs a batch, the embedder marks one token of each sequence as a logits row: the first token for
+        "first", and otherwise the last. Mean pooling averages that token's whole sequence, and the other kinds copy its
+        row.
+        """
         trace, source = cast(Trace, context), node_of(x)
         trace.pooling = pooling
         if pooling == "mean":
@@ -245,7 +252,7 @@ def _linear(x: Tensor, projection: Projection, activation: native.GatedActivatio
     )
 
 
-def _record_kv_store(context: Context, heads: HeadShape, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
+def _record_rope_store(context: Context, heads: HeadShape, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
     trace = cast(Trace, context)
     sources = (*map(node_of, inputs), trace.cos_sin(cast(RotaryParams, rotary)))
     return trace.record(Node(build, sources, heads.query * heads.size, native.RowKind.tokens))

@@ -44,6 +44,7 @@ class CpuWeights:
         return Quantized(scheme, codes, scales, offsets if scheme.offsets else None)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
+        # The second argument of `native.Matrix` is `gated`, which the binding takes only by position.
         return Matrix(native.Matrix(list(map(self._pack, parts)), False))
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
@@ -62,7 +63,11 @@ class CpuWeights:
         )
 
     def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
-        """After the swap the change holds the old weights, so the thread that drops it frees them."""
+        """Packs `values`, and returns a callable that swaps them into the matrix.
+
+        After the swap, the callable holds the old weights. They are freed when it is dropped, so the caller can choose
+        which thread pays for that.
+        """
         return partial(cast(native.Matrix, matrix).swap_part, part, self._pack(values))
 
     def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
@@ -114,7 +119,8 @@ class CpuWeights:
         # If the base weight rounds its activations anyway, the adapter uses the faster bfloat16 arithmetic too.
         if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):
             return native.LoraPair(self._pack(round_to_bfloat16(lora_a)), self._pack(round_to_bfloat16(lora_b)))
-        # Scale both factors to the same magnitude, so that neither overflows or underflows float16.
+        # Multiply lora_A and divide lora_B by one power of two. Their product is unchanged, and their magnitudes become
+        # similar, so that neither overflows or underflows float16.
         shift = (np.frexp(np.abs(lora_b).max())[1] - np.frexp(np.abs(lora_a).max())[1]) // 2
         lora_a, lora_b = np.ldexp(lora_a, shift), np.ldexp(lora_b, -shift)
         return native.LoraPair(self._pack(lora_a.astype(np.float16)), self._pack(lora_b.astype(np.float16)))

@@ -29,7 +29,8 @@ class AttentionPlanner:
     """Turns a batch's sequences into the tables of splits and merges that the attention kernels read.
 
     Each sequence is cut into tiles of tokens. A decode token gets a narrow tile, which is memory-bound, and longer
-    sequences get a wide one. A tile with many keys is then cut into splits, so that all programs have similar work.
+    sequences get a wide one. If a tile attends to many keys, its key range is then cut into splits, so that all Triton
+    programs have similar work. A merge combines the partial results of one tile's splits.
 
     In deterministic mode all sequences get the same tile and no key range is split. A row then goes through the same
     instructions over the same blocks of keys, whatever else is in the batch.
@@ -52,9 +53,11 @@ class AttentionPlanner:
             group = max(count for count in range(1, 17) if group % count == 0)
         # The tile sizes below are for a head size of up to 128, and shrink for larger heads.
         head_size_factor = max(1, padded_size(heads.value_size) // 128)
-        # The pipeline is deep because its stages are shared between loading a page's number and loading its contents.
+        # The pipeline is deep because loading keys takes two dependent loads, first a KV page's number and then its
+        # contents, and the two share the pipeline's stages.
         narrow_stages = 5 if spec.shared_bytes >= _A100_SHARED_BYTES else 3
-        # Before Hopper, a dot's operands are all in registers, and 64 keys with many rows would spill.
+        # Before Hopper, both operands of `tl.dot` must be in registers, and a wide tile with 64 keys would not fit in
+        # them.
         wide_keys = 64 if spec.is_hopper else 32
         masking = window, bidirectional, block, has_answer_window
 
@@ -72,8 +75,9 @@ class AttentionPlanner:
         else:
             self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
             self._wide = tile(max(16, 128 // head_size_factor), wide_keys, 8, 5, True, 1024)
-        # The number of work items that fills the GPU. Splitting adds at most this many, and makes at most twice as many
-        # partial results.
+        # The number of splits that keeps the whole GPU busy. Splitting key ranges adds at most this many rows to the
+        # table of splits, and needs at most twice this many partial results. `plan_padded` sizes its tables by these
+        # bounds.
         self._target_splits = max(2, ceil_div(_PROGRAMS_PER_SM * spec.num_sms * group, heads.query))
 
     def plan(self, sequences: Integers) -> list[AttentionPlan]:
@@ -94,7 +98,7 @@ class AttentionPlanner:
         """
         if (block := self._narrow.block) > 1:
             sequences = sequences.copy()
-            sequences[:, 2] = _block_ends(sequences[:, 2] + 1, block, ends) - 1
+            sequences[:, 2] = _diffusion_block_ends(sequences[:, 2] + 1, block, ends) - 1
         tile, splits, merges, _ = self._plan(self._narrow, sequences)
         extra = self._target_splits if tile.min_split_keys else 0
         return AttentionPlan(tile, padded(splits, size + extra), padded(merges, min(size, extra)), 2 * extra)
@@ -110,7 +114,7 @@ class AttentionPlanner:
         seen = sequences[sequence] if tile.bidirectional else tiles
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
         if tile.block > 1:
-            ends = _block_ends(ends, tile.block, sequences[sequence, 2] + sequences[sequence, 1])
+            ends = _diffusion_block_ends(ends, tile.block, sequences[sequence, 2] + sequences[sequence, 1])
         if tile.window and not tile.has_answer_window:
             begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 
@@ -139,14 +143,17 @@ class AttentionPlanner:
         return AttentionPlan(tile, splits[longest_first], merges, int(is_split.sum()))
 
 
-def _block_ends(ends: Integers, block: int, limits: Integers) -> Integers:
+def _diffusion_block_ends(ends: Integers, block: int, limits: Integers) -> Integers:
     """Rounds each end position up to the end of its diffusion block, but not past its limit."""
     rounded: Integers = np.minimum(ends + -ends % block, limits)
     return rounded
 
 
 def expand_counts(counts: Integers) -> tuple[Integers, Integers]:
-    """Given `counts[i]` items for each owner `i`, returns every item's owner and its index among that owner's items."""
+    """Given `counts[i]` items for each owner `i`, returns every item's owner and its index among that owner's items.
+
+    For example, the counts `[2, 0, 3]` give the owners `[0, 0, 2, 2, 2]` and the indexes `[0, 1, 0, 1, 2]`.
+    """
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 

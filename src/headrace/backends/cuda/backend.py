@@ -1,4 +1,4 @@
-"""Compiles kernels and captures CUDA graphs at launch, so that no request waits for either."""
+"""Compiles kernels and captures CUDA graphs when the server starts, so that no request waits for either."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,8 @@ from headrace.core.info import Limits
 # kernels that load later.
 _FRAGMENTATION: Final = 1.25
 _MARGIN_BYTES: Final = 1 << 30
-_MARGIN_BYTES_WHILE_SERVING: Final = 256 << 20  # by then the graphs and the libraries have taken their part
+# Once the server is running, the CUDA graphs and the libraries have their memory, so a smaller margin is enough.
+_MARGIN_BYTES_WHILE_SERVING: Final = 256 << 20
 _LORA_MEMORY_FRACTION: Final = 0.05  # of the memory left after the weights
 
 
@@ -69,8 +70,8 @@ class CudaBackend:
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         compiled = self._build(forward, kv, limits)
         compiled.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
-        # Capturing empties the allocator's cache. Warming up afterwards leaves the largest step's blocks cached for
-        # serving.
+        # Capturing a graph empties the cache of torch's allocator. The warm-up therefore comes second, so that the
+        # memory of the largest step is still cached when serving begins.
         for batch in warmup_batches(limits):
             _warm_up(compiled, batch)
         return compiled

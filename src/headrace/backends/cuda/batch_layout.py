@@ -26,7 +26,7 @@ NO_ADAPTERS: Final = AdapterLimits(0, 0)
 
 
 class GroupLayout(NamedTuple):
-    """The attention planner and the scratch page of one cache group."""
+    """One cache group's attention planner, and its scratch page: the spare KV page that padding tokens write to."""
 
     planner: AttentionPlanner | None  # None if the group has no layers
     scratch_page: int
@@ -65,7 +65,8 @@ class BatchLayout:
         sequence, offset = expand_counts(counts)
         batch_slots, positions = batch.batch_slots[sequence], batch.start_positions[sequence] + offset
         pages = batch.page_tables[: len(pools), batch_slots, positions // PAGE_TOKENS]
-        # A table with one entry for each token is padded to a multiple of 16 bytes. Padding writes to the scratch page.
+        # A table with one entry for each token is padded to a multiple of 16 bytes. Padding tokens write their KV to
+        # the pool's scratch page, which no request uses.
         width = ceil_div(size or len(positions), 4) * 4
         slots = np.repeat([[pool.scratch_page * PAGE_TOKENS] for pool in pools], width, axis=1)
         slots[:, : len(positions)] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -154,7 +155,8 @@ class BatchLayout:
 
 def _group_by_lora_slot(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:
     """Builds the block table of `kernels.lora` from each row's LoRA slot. Its shape depends on `rows` alone."""
-    # Sort the rows by slot, and drop those with no adapter. A block starts at every 16th row of each slot.
+    # Sort the rows by LoRA slot, and drop the rows with no adapter (slot 0). Then cut each slot's rows into blocks of
+    # up to 16.
     order = np.argsort(slots, kind="stable")[np.count_nonzero(slots == 0) :]
     _, offset = expand_counts(np.bincount(slots[order]))
     index_in_block = offset % BLOCK_ROWS.value

@@ -25,7 +25,9 @@ from headrace.backends.ops import Context
 
 # Logits are computed for this many rows at a time, which bounds their memory when a long prompt asks for logprobs.
 LOGITS_BLOCK: Final = 256
-# In a graph each token reads its keys separately. That pays off for a few draft tokens, but not for a prefill chunk.
+# In a CUDA graph, every token attends as a sequence of its own, so a sequence's KV is read once for each of its tokens.
+# That is worth it for a few draft tokens, but not for a prefill chunk. A batch with a longer sequence than this runs
+# eagerly.
 _MAX_GRAPH_SEQUENCE_TOKENS: Final = 16
 
 
@@ -59,8 +61,8 @@ class CudaCompiledModel:
     """A forward pass with its KV pools and CUDA graphs.
 
     `launch` uploads the batch's tables, and replays the smallest graph that fits or else runs the pass eagerly. It then
-    computes logits and samples, a block of rows at a time. All of this is only queued on the stream, whose order keeps
-    a step from overwriting the previous one's tensors. The result's `wait` blocks until the step has ended.
+    computes logits and samples, `LOGITS_BLOCK` rows at a time. All of this is only queued on the stream, whose order
+    keeps a step from overwriting the previous one's tensors. The result's `wait` blocks until the step has ended.
     """
 
     def __init__(

@@ -70,7 +70,7 @@ class CudaDevice(Protocol):
         """Records an event at the current end of the stream."""
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Captures `work` as a CUDA graph, and returns the call that replays it.
+        """Captures `work` as a CUDA graph, and returns a function that replays the graph.
 
         A replay's result is valid until the next replay of any graph.
         """
@@ -97,7 +97,8 @@ def wait_errors_are_fatal() -> Iterator[None]:
 def fatal_faults(device: CudaDevice) -> Iterator[None]:
     """Raises `DeviceLost` in place of an error that a device fault caused.
 
-    A fault surfaces in whichever call comes next. If the device can still synchronize, the error had another cause.
+    Kernels run asynchronously, so a fault is reported by whichever CUDA call comes next. After any error, this waits
+    for the device. If the device can still synchronize, the error had another cause.
     """
     try:
         yield

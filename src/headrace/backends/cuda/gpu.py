@@ -17,12 +17,12 @@ _MIN_CAPABILITY: Final = (8, 0)
 
 
 def open_gpu(index: int) -> CudaDevice:
-    if problem := _problem(index):
+    if problem := _why_unusable(index):
         raise LaunchError(f"cannot use the GPU: {problem}, or use --device cpu")
     return _Gpu(index)
 
 
-def _problem(index: int) -> str | None:
+def _why_unusable(index: int) -> str | None:
     """Returns why the GPU cannot be used and how to fix that, or None if it is usable."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build of it"
@@ -65,7 +65,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class _Gpu:
-    """The main stream is CUDA's default stream, which every thread shares."""
+    """Implements `CudaDevice` with torch. The main stream is CUDA's default stream, which every thread shares."""
 
     def __init__(self, index: int) -> None:
         limits = triton.runtime.driver.active.utils.get_device_properties(index)

@@ -14,8 +14,8 @@ from headrace.core.step import PAGE_TOKENS
 class CudaKv:
     """Copies pages on the side stream, concurrently with steps.
 
-    The host orders the two: a copy begins after the steps that use its pages have been waited for, and is complete when
-    the call returns.
+    Nothing on the GPU orders a copy against the steps. Instead, the caller must first wait for every step that uses the
+    pages, and `read` and `write` return only once their copy is complete.
     """
 
     def __init__(self, device: CudaDevice, group: CacheGroup, pool: torch.Tensor) -> None:

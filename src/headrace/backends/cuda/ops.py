@@ -1,6 +1,7 @@
 """The forward-pass operations on a GPU.
 
-Each launches its kernels at once, except `linear`, which is deferred so that its consumer can fuse with it.
+Each operation launches its kernels at once, except `linear`. That one returns a `DeferredLinear`, whose matmul is
+launched only when its result is needed, so that the next operation can be fused with it.
 """
 
 from dataclasses import dataclass, replace
@@ -61,8 +62,9 @@ class DeferredLinear:
 class CudaOps(WeightOps):
     """The `Ops` of the CUDA backend. A `Tensor` handle holds either computed values or a `DeferredLinear`.
 
-    An operation that needs values calls `materialize`. A few operations look at a pending linear first: a norm fuses
-    its residual add, `select_logits_rows` drops rows before it runs, and `all_reduce` attaches itself to it.
+    An operation that needs values calls `materialize`. Three operations first check for a `DeferredLinear` that has not
+    run yet. A norm does the linear's residual add in its own kernel. `select_logits_rows` drops the unneeded rows
+    before the matmul. `all_reduce` is postponed, to run between the matmul and the residual add.
     """
 
     def __init__(self, device: CudaDevice, deterministic: bool) -> None:

@@ -11,7 +11,9 @@ from headrace.backends.quantized import Quantized, Scheme
 
 DTYPES: Final = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "uint8")}
 
-_SLICE_VALUES: Final = 1 << 22  # a weight update quantizes in the little memory that steps leave free
+# A matrix is processed about this many weights at a time, because a weight update has only the little GPU memory that
+# steps leave free.
+_SLICE_VALUES: Final = 1 << 22
 # `_best_scales` tries mapping a block's largest weight to the lowest integer, shifted by each of these amounts.
 _CANDIDATE_OFFSETS: Final = (0, -1, -0.8, -0.65, -0.5, -0.4, -0.3, -0.2, -0.1, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
 

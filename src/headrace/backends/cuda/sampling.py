@@ -1,4 +1,4 @@
-"""Launches the sampling kernels on a block of logits, and reads their results once the step has ended."""
+"""Launches the sampling kernels on some rows of logits, and reads their results once the step has ended."""
 
 import math
 from array import array
@@ -34,7 +34,7 @@ _LOWEST: Final = float(np.finfo(np.float32).min)
 
 @dataclass(frozen=True, slots=True)
 class SampledBlock:
-    """The sampling results of one block of logits, in pinned arrays that are valid once the step has ended."""
+    """The sampling results of some rows of logits, in pinned arrays that are valid once the step has ended."""
 
     logits_requests: Sequence[LogitsRequest]
     results: HostArray
@@ -88,7 +88,9 @@ def sample(
     _edit(logits, logits_requests, batch_slots.tolist(), last_tokens, history_cache, staging)
     _mask(logits, logits_requests, staging)
     settings = _sampling_settings(logits_requests, tokens, vocabulary)
-    # A sequence with draft tokens samples several times. Only its last sample can be the next step's pending token.
+    # The kernel stores a sampled token in `last_tokens[batch slot]`, where the next step finds it in place of
+    # `PENDING_TOKEN`. A sequence with draft tokens samples at several positions, and only its last position may store
+    # there. The others get the batch slot -1.
     settings[:, BATCH_SLOT.value] = np.where(ends_sequence, batch_slots, -1)
     column_max = settings.max(axis=0)
     inputs = summarize(logits, staging.upload(settings))
@@ -156,7 +158,7 @@ def _edit(
     staging: StagingBuffer,
 ) -> None:
     """Applies penalties, logit biases and banned tokens."""
-    # Both start with a dummy entry, because an empty tensor has no device address.
+    # `histories` and `biases` start with a dummy entry, because an empty tensor has no device address.
     histories = array("i", [0])
     biases: list[tuple[int, float]] = [(0, 0.0)]
     table = []

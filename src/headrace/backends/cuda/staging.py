@@ -27,21 +27,21 @@ class StagingBuffer:
         source = torch.from_numpy(values)
         if target is None:
             target = torch.empty(source.shape, dtype=source.dtype, device=self._device.torch_device)
-        pinned = self._take(source)
+        pinned = self._allocate_pinned(source)
         np.copyto(pinned.numpy(), values)
         self._device.copy(target, pinned)
         return target
 
     def download(self, source: torch.Tensor) -> HostArray:
         """Queues a copy to the host. The returned array is valid from the step's end until `reset`."""
-        pinned = self._take(source)
+        pinned = self._allocate_pinned(source)
         self._device.copy(pinned, source)
         return pinned.numpy()
 
-    def _take(self, like: torch.Tensor) -> torch.Tensor:
+    def _allocate_pinned(self, like: torch.Tensor) -> torch.Tensor:
         size = like.nbytes
         if self._used + size > len(self._block):
-            # torch keeps the old block for as long as a queued copy or an array refers to it.
+            # torch keeps the old pinned memory for as long as a queued copy or an array refers to it.
             self._block, self._used = self._device.pinned(2 * (len(self._block) + size)), 0
         start = self._used
         self._used += size + -size % _ALIGNMENT

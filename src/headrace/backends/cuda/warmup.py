@@ -15,7 +15,10 @@ _LONG_ENOUGH_TO_SPLIT: Final = 4096
 
 
 def warmup_batches(limits: Limits) -> Iterator[Batch]:
-    """Yields the largest batch, then one for each smaller power of two. All write to page 0, and list no new pages."""
+    """Yields the largest batch, then one for each smaller power of two.
+
+    Every batch writes its KV to page 0, and none changes the page tables on the device.
+    """
     max_tokens = min(limits.step_tokens, limits.max_running_requests * limits.max_request_tokens)
     yield _batch(limits, max_tokens)
     for power in reversed(range((max_tokens - 1).bit_length())):

@@ -40,7 +40,11 @@ class WeightOps:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The activations' dtype: the first that was chosen or came with unquantized weights, or else float16."""
+        """The activations' dtype, which never changes once it is set.
+
+        It is set by `choose_dtype` or by the first unquantized weights, whichever comes first. If it is read before
+        either, it becomes float16.
+        """
         self._dtype = self._dtype or torch.float16
         return self._dtype
 
@@ -79,16 +83,16 @@ class WeightOps:
 
     def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         with self._on_device():
-            return self._deferred(cast(DeviceMatrix, matrix).prepare_update(part, values))
+            return self._bound_to_device(cast(DeviceMatrix, matrix).prepare_update(part, values))
 
     def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         with self._on_device():
-            return self._deferred(cast(DeviceVector, vector).prepare_update(start, values))
+            return self._bound_to_device(cast(DeviceVector, vector).prepare_update(start, values))
 
     def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         device_matrix = cast(DeviceMatrix, matrix)
         with self._on_device():
-            return self._deferred(device_matrix.prepare_lora(slot, parts, device_matrix.dtype or self.dtype))
+            return self._bound_to_device(device_matrix.prepare_lora(slot, parts, device_matrix.dtype or self.dtype))
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         with self._on_device():
@@ -108,7 +112,7 @@ class WeightOps:
             for moe in self._moe_layers:
                 moe.update_addresses()
 
-        return self._deferred(restore)
+        return self._bound_to_device(restore)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -117,6 +121,6 @@ class WeightOps:
         with memory_errors():
             yield
 
-    def _deferred(self, change: WeightChange) -> WeightChange:
+    def _bound_to_device(self, change: WeightChange) -> WeightChange:
         """Wraps `change` so that it runs inside `_on_device` when it is called."""
         return self._on_device()(change)

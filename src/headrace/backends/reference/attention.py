@@ -30,7 +30,11 @@ class Step(Struct):
         return self.pools[group], index
 
     def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
-        """Yields the KV slots that each token attends to: up to the next multiple of `block` in its sequence."""
+        """Yields, for each token, the KV slots that it attends to.
+
+        A token sees the positions of its sequence below the next multiple of `block`, so a `block` of 1 is causal. The
+        sliding window or answer window of the layer's cache group removes some of the earlier positions.
+        """
         batch, (group, _) = self.batch, self.shape.place(layer)
         window, answers = self.shape.groups[group].sliding_window, batch.group_inputs.get(group)
         sequences = zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)

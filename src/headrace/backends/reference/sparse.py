@@ -48,7 +48,9 @@ class SparseKv:
         self._latent = pool(pools.pages, group.heads.size)
         self._index = pool(pools.pages, group.indexer.size)
         self._device = pool(pools.device_pages, group.heads.size)
-        # For each device slot: its token's position, and 2 * its last user's position, plus 1 if that user selected it.
+        # For each device slot, `_positions` holds the position of the key that is stored there, and `_last_used` holds
+        # the time of its last use. The time is 2 * p when the token at position p stores its own key, and 2 * p + 1
+        # when that token selects the key for attention.
         self._positions, self._last_used = np.zeros((2, *self._device.shape[:-1]), np.int64)
         as_bytes = (each.view(np.uint8) for each in (self._latent, self._index, self._device))
         self.stores = pools.stores(shape, "reference", "float32", *as_bytes)

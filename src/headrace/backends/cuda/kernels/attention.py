@@ -1,9 +1,9 @@
 """Paged attention with an online softmax and split KV.
 
-A tile's rows are consecutive tokens of one sequence times the query heads that share a KV head, so keys are read once
-for the whole group. A *split* is a tile and a range of its keys. If a tile has several splits, a second kernel merges
-their partial results. An MLA key is read once, in two parts: the latent, which is also the value, and the rotary
-*tail*.
+A *tile* covers a few consecutive tokens of one sequence. It has a row for each token and each query head in the group
+that shares a KV head, so keys are read once for the whole group. A *split* is a tile and a range of its keys. If a tile
+has several splits, a second kernel merges their partial results. An MLA key is read once, in two parts: the latent,
+which is also the value, and the rotary *tail*.
 """
 
 from typing import NamedTuple
@@ -169,8 +169,9 @@ def _attend(
         denominator = tl.where(is_first_split, 1.0, denominator)
         row_max = tl.where(is_first_split, tl.maximum(tl.load(sinks + heads % NUM_HEADS) * LOG2_E, MIN_SCORE), row_max)
     # The keys are covered by up to three loops, so that masks are computed only where they are needed. With an answer
-    # window, the ranges are the prompt without masks, the prompt's end, and the window. Otherwise they are the edge of
-    # any sliding window, the keys that every row sees, and the causal diagonal.
+    # window, the loops cover the bulk of the prompt (unmasked), the prompt's last keys, and the window of recent
+    # generated tokens. Otherwise they cover the oldest keys of a sliding window, the keys that every row sees
+    # (unmasked), and the causal diagonal.
     prompt_length = None
     if answer_starts is not None:
         prompt_length = tl.load(answer_starts + first_token)

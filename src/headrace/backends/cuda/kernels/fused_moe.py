@@ -59,11 +59,14 @@ def _route(
 ):  # fmt: skip
     """Selects one token's experts, and appends its pairs to their lists. Scores are `[groups, experts of a group]`."""
     token = tl.program_id(0)
-    if token >= tl.load(num_valid):  # routing a padding row would load more experts
+    # Padding rows are not routed, because the matmul would then read the weights of experts that no real token chose.
+    if token >= tl.load(num_valid):
         return
     groups, members = tl.arange(0, GROUPS_BLOCK)[:, None], tl.arange(0, GROUP_SIZE_BLOCK)[None, :]
     experts, present = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
     scores = tl.load(logits + token.to(tl.int64) * (GROUPS * GROUP_SIZE) + experts, present, -float("inf"))
+    # This is NaN if any logit is NaN, and otherwise 0. Experts are chosen as if NaN logits were 0, so that their
+    # indexes are valid. Adding this to the routing weights at the end passes the NaN on to the token's output.
     nan_if_broken = tl.sum(tl.where(scores == scores, 0.0, scores))
     scores = tl.where(scores == scores, scores, 0.0)
     if SOFTMAX:

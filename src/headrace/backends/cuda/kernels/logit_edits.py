@@ -17,7 +17,9 @@ EDIT_COLUMNS = tl.constexpr(9)
 
 @triton.jit
 def _history(histories, at, end, pending):
-    """Loads history tokens, with `pending` for the pending one. Entries past `end` are negative."""
+    """Loads history tokens, and replaces `PENDING_TOKEN` with `pending`, the token that the previous step sampled.
+    Entries past `end` are negative.
+    """
     tokens = tl.load(histories + at, at < end, PENDING - 1)
     return tl.where(tokens == PENDING, pending, tokens)
 
@@ -42,7 +44,8 @@ def _edit(logits, counts, edits, histories, biases, last_tokens, VOCAB_SIZE: tl.
     tl.debug_barrier()
     for first in range(start, end, BLOCK):
         tokens = _history(histories, first + offsets, end, pending)
-        # Of a token's occurrences, exactly one takes its count, and applies the penalties.
+        # A token may occur many times in the history, but must be penalized once. The exchange returns its count to
+        # exactly one occurrence, and zero to the others.
         count = tl.atomic_xchg(counts + tokens, 0, tokens >= 0)
         taken = (tokens >= 0) & (count > 0)
         x = tl.load(logits + tokens, taken)
@@ -62,7 +65,8 @@ def edit(
     """Applies penalties, then `biases`: `(token, bias)` pairs, in which a token occurs at most once for each row."""
     count, vocab_size = edits.shape[0], logits.shape[1]
     counts = logits.new_zeros((count, vocab_size), dtype=torch.int32)
-    # A block has one element for each thread, so that no two threads hold the same logit while it is changed.
+    # `BLOCK` is 512, the number of threads in 16 warps. With a smaller block, Triton would give the same element to
+    # several threads, and one of them could read a logit that another has already changed.
     _edit[(count,)](logits, counts, edits, histories, biases, last_tokens, vocab_size, 512, num_warps=16, num_stages=1)
 
 

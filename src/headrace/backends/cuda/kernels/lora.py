@@ -1,8 +1,9 @@
 """Multi-LoRA kernels, in the style of Punica: `_shrink` multiplies by lora_A, and `_expand` by lora_B.
 
 The kernels read two tables on the device, so one CUDA graph serves any mix of adapters. The *adapter table* belongs to
-a matrix, and locates the weights of each LoRA slot. The *block table* belongs to a step, and divides its rows into
-blocks of up to 16 rows that share an adapter.
+a matrix, and locates the weights of each LoRA slot for each of the matrix's parts (such as Q, K and V). The *block
+table* belongs to a step, and divides its rows into blocks of up to 16 rows that share an adapter. It has nothing to do
+with the KV cache's page tables.
 
 A row's order of summation depends only on the matrix and the rank, and rows without an adapter are not touched.
 """
@@ -91,7 +92,8 @@ def _expand(
     while slot > 0:  # slot 0 means no adapter, and an unused block has -1
         entry = adapter_table + (slot * PARTS + part) * ENTRY_COLUMNS
         rank = tl.load(entry + RANK_BLOCKS).to(tl.int32) * RANK_BLOCK
-        # Dividing and multiplying tells the compiler that rows are aligned.
+        # The width is already a multiple of `ALIGNMENT`. Dividing and multiplying proves that to the compiler, which
+        # can then use vector loads and stores.
         part_width = tl.load(entry + PART_WIDTH).to(tl.int32) // ALIGNMENT * ALIGNMENT
         if tl.program_id(2) * BLOCK_N < part_width:
             rows = tl.load(block_table + block * BLOCK_COLUMNS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
@@ -113,7 +115,8 @@ def _expand(
             )
             inside = (rows >= 0) & (outputs < part_width)
             before = tl.load(target, inside, 0.0).to(tl.float32)
-            tl.debug_barrier()  # threads may share an element, and all must have read it
+            # Several threads may hold the same element, and all of them must read it before any of them writes it.
+            tl.debug_barrier()
             tl.store(target, before + acc * scale, inside)
         block += tl.num_programs(0)
         slot = tl.load(block_table + block * BLOCK_COLUMNS + BLOCK_ROWS)

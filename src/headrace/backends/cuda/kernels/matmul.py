@@ -89,7 +89,8 @@ def matmul(
 ) -> torch.Tensor:
     """Returns `x @ weight.T + bias`. With `heads`, each head's columns of `x` use that head's rows of `weight`.
 
-    The tile changes only at powers of two of the row count, so the warm-up can compile every one.
+    The tile size depends on the row count only after rounding it up to a power of two, so the warm-up can compile the
+    kernel for every tile size that will be used.
     """
     count, outputs, inputs = x.shape[0], weight.shape[0] // heads, weight.shape[1]
     tile = _tile(spec, 1 << (count - 1).bit_length(), outputs * heads, weight.itemsize)

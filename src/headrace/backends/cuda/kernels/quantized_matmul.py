@@ -162,7 +162,10 @@ def quantized_matmul(
     bias: torch.Tensor | None,
     first: int,
 ) -> None:
-    """Writes the slab's columns of `out`, from column `first`. The tile changes only at powers of two of the rows."""
+    """Multiplies `x` by the slab, and writes the result to the columns of `out` from `first` on.
+
+    The tile size changes only where the row count passes a power of two, so the warm-up compiles every tile size.
+    """
     (count, inputs), outputs = x.shape, len(slab.values)
     tile = tile_for(spec, count, x, scheme)
     _quantized_matmul[ceil_div(outputs, tile.outputs), ceil_div(count, tile.rows)](

@@ -40,17 +40,20 @@ def _cos_sin(out, tokens, frequencies, axes, scale, PAIRS: tl.constexpr, BLOCK: 
 
 
 def cos_sin_for(tokens: torch.Tensor, rope_params: RopeParams) -> torch.Tensor:
-    """Returns each token's cosines and then its sines, `[tokens, rotary size]`. All layers of a step share them."""
+    """Returns each token's cosines and then its sines, `[tokens, rotary size]`. All layers of a step share them.
+
+    `tokens` is the step's token table, which holds each token's positions as well as its id (see `rowwise`).
+    """
     frequencies, axes = rope_params.frequencies, rope_params.axes
     count, pairs, has_long = tokens.shape[0], frequencies.shape[-1], frequencies.ndim == 2
     out = frequencies.new_empty((count, 2 * pairs))
     _cos_sin[(count,)](
-        out, tokens, frequencies, axes, float(rope_params.scale), pairs, _block(pairs), has_long, num_warps=2
+        out, tokens, frequencies, axes, float(rope_params.scale), pairs, _next_power_of_2(pairs), has_long, num_warps=2
     )
     return out
 
 
-def _block(size: int) -> int:
+def _next_power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -66,8 +69,9 @@ def _saturated(x, target):
 def _finite(value):
     """Replaces NaN and infinity by zero in a value that goes into the KV cache.
 
-    Attention multiplies a later token's value by zero, so a NaN there would reach a prefix that other requests share.
-    The broken token is still detected, through its key and its own row.
+    Causal attention masks a later token by giving it the weight 0, and 0 * NaN is NaN. A NaN value would therefore
+    corrupt the earlier tokens of the same prefill chunk, whose KV other requests may share. The broken token is still
+    detected, because its key and its own hidden state keep the NaN.
     """
     return tl.where(tl.abs(value) < float("inf"), value, 0.0)
 
@@ -110,7 +114,7 @@ def _rope_store(
     NUM_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program handles one token's block of query heads, key heads or value heads."""
+    """One program handles `BLOCK_HEADS` query heads, key heads or value heads of one token."""
     QUERY_BLOCKS: tl.constexpr = (NUM_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0).to(tl.int64)
@@ -162,7 +166,7 @@ def rope_store(
     _rope_store[count, blocks](
         queries, *pool, qkv, slots, cos_sin, *query_norm, *key_norm,
         heads.query, heads.kv, block_heads, qkv.shape[1],
-        heads.size, pairs, _block(pairs), _block(heads.size), num_warps=2,
+        heads.size, pairs, _next_power_of_2(pairs), _next_power_of_2(heads.size), num_warps=2,
     )  # fmt: skip
     return queries
 
@@ -174,7 +178,10 @@ def _latent_store(
     LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr,
     TAIL: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program handles one token's block of query heads, or its latent key."""
+    """One program handles `BLOCK_HEADS` query heads of one token, or that token's latent key.
+
+    An MLA head has `LATENT` latent elements, followed by `TAIL` elements to which RoPE is applied.
+    """
     index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS
     dims = tl.arange(0, LATENT_BLOCK)[None, :]
     cos_sin += index * 2 * PAIRS
@@ -185,7 +192,8 @@ def _latent_store(
         tl.store(out + at + dims, _saturated(absorbed, out), inside & (dims < LATENT))
         _rotate(out + at + LATENT, queries + at + LATENT, inside, cos_sin, None, eps, TAIL, PAIRS, PAIRS_BLOCK, BLOCK)
     else:
-        # This is a zero offset for one head. It gives the pointers the two dimensions that `_rotate` expects.
+        # `_rotate` expects `[heads, 1]` pointers and a mask, and the key is a single head. Despite its name, `one` is a
+        # `[1, 1]` tensor that holds zero. Adding it gives a pointer that shape, and `one == 0` is a mask that is true.
         one = tl.full((1, 1), 0, tl.int64)
         source = key + (index + one) * (LATENT + TAIL)
         target = keys + (tl.load(slots + index) + one) * (LATENT + TAIL)
@@ -209,6 +217,6 @@ def latent_store(
     out = torch.empty_like(queries, dtype=keys.dtype)
     _latent_store[len(queries), ceil_div(heads.query, block_heads) + 1](
         out, keys, queries, key, slots, cos_sin, *norm, heads.query, block_heads,
-        heads.latent, _block(heads.latent), tail, pairs, _block(pairs), _block(tail),
+        heads.latent, _next_power_of_2(heads.latent), tail, pairs, _next_power_of_2(pairs), _next_power_of_2(tail),
     )  # fmt: skip
     return out

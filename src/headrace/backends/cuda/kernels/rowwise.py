@@ -9,7 +9,8 @@ from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
 from headrace.utils.integers import ceil_div
 
-# From `AXES` on, the table holds a rotary position for each of M-RoPE's three axes.
+# The token table has a row for each token of the step. Its columns are the token's id, its position, 1 if it uses
+# LongRoPE's long frequencies, and its batch slot. From `AXES` on, it holds a position for each of M-RoPE's three axes.
 TOKEN, POSITION, LONG_ROPE, BATCH_SLOT, AXES = map(tl.constexpr, range(5))
 TOKEN_COLUMNS = tl.constexpr(8)  # padded, so that a row is a multiple of 16 bytes
 PENDING = tl.constexpr(PENDING_TOKEN)
@@ -23,7 +24,8 @@ def _embed(
     index, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + index * TOKEN_COLUMNS + TOKEN)
     if token == PENDING:
-        # A request that sampled no token has failed, so any embedding will do.
+        # The previous step sampled this token, and left it in `last_tokens`. A negative id there means that sampling
+        # failed. The request then fails too, so token 0 can stand in.
         token = tl.maximum(tl.load(last_tokens + tl.load(tokens + index * TOKEN_COLUMNS + BATCH_SLOT)), 0)
     row = token + tl.full((1, 1), 0, tl.int64)
     weights = load_weights(values, highs, scales, offsets, row, step, WIDTH, BLOCK_K, BITS, QUANT_BLOCK, CODE)
@@ -59,7 +61,9 @@ def _add_norm(out, residual, update, weight, bias, eps, WIDTH: tl.constexpr, BLO
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     before = 0.0
-    if ADDS:  # load before the reduction, which is a barrier, since threads may share an element
+    # Several threads may hold the same element of `out`, and all must read it before any writes it. The load therefore
+    # comes before the sum below, which acts as a barrier.
+    if ADDS:
         before = tl.load(out + at, inside)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
     if bias is not None:

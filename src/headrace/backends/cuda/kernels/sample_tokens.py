@@ -1,4 +1,7 @@
-"""Samples a token for each logits request, and collects its top logprobs."""
+"""Samples a token for each logits request, and collects its top logprobs.
+
+`sampling_common` defines the terms: a chunk of the vocabulary, a token's weight and rank, and a row's cutoff.
+"""
 
 import torch
 import triton

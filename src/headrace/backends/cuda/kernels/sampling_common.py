@@ -1,8 +1,10 @@
 """What the sampling kernels share. Each row of logits is split into chunks, and most programs handle one chunk.
 
-A token's *weight* is its probability relative to the likeliest token's, in fixed point. Sums of weights are therefore
-exact in any order. Its *rank* is a unique sort key (see `rank_of`). A row's *cutoff* is the rank of the last token that
-the filters keep.
+A token's *weight* is its probability divided by the likeliest token's, as a fixed-point integer. Sums of weights are
+therefore exact in any order. It has nothing to do with the model's weights.
+
+A token's *rank* is a unique 64-bit sort key that is lowest for the likeliest token (see `rank_of`). Ranks are not
+consecutive numbers. A row's *cutoff* is the rank of the last token that top-k and top-p keep.
 """
 
 from typing import NamedTuple
@@ -13,7 +15,11 @@ import triton.language as tl
 
 from headrace.utils.integers import ceil_div
 
-# The columns of a logits request's settings, in float64. Zero turns off the temperature, a filter or top logprobs.
+# The columns of a logits request's settings, in float64.
+#
+# A `TEMPERATURE` of 0 means greedy sampling. A `TOP_K`, `TOP_P`, `MIN_P` or `TOP_LOGPROBS` of 0 turns that option off.
+# `UNIFORM` is the random number in [0, 1) that selects the token. `GIVEN_TOKEN` is a known token whose logprob is
+# wanted, or -1 to sample one. `BATCH_SLOT` is where in `last_tokens` to store the sampled token, or -1 for nowhere.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, GIVEN_TOKEN, BATCH_SLOT, TOP_LOGPROBS, SETTING_COLUMNS = map(
     tl.constexpr, range(9)
 )

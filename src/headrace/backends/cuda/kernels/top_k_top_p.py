@@ -1,8 +1,10 @@
 """Finds the rank of the last token that top-k or top-p keeps, by radix select instead of a sort.
 
-The search fixes the logit's bits four at a time. At each level, every chunk builds a histogram over the next digit of
-its tokens that match so far: their count for top-k, their weight for top-p. After the first levels most chunks have no
-such token, and read no logits. The tokens left at the end have equal logits, and the lowest ids win.
+`sampling_common` defines chunk, weight, rank and cutoff. The search determines the 32 bits of that token's logit from
+the top down, one 4-bit digit at each of eight levels. At each level, every chunk builds a histogram over the next digit
+of its tokens that match the digits found so far. The histogram holds *amounts*: numbers of tokens for top-k, and sums
+of their weights for top-p. After the first levels most chunks have no such token, and read no logits. The tokens left
+at the end have equal logits, and the lowest ids win.
 """
 
 import torch
