@@ -16,7 +16,11 @@ _MAX_CHILDREN: Final = 4
 
 
 class PageRenderer:
-    """Starts a new process for each request, so that a document holds no process between its page groups."""
+    """Runs each `RenderRequest` in a new child process.
+
+    A long document is rendered in page groups, a few of its pages at a time. No process is kept while the model works
+    on a page group.
+    """
 
     def __init__(self, command: tuple[str, ...] = CHILD_COMMAND, seconds: float = SECONDS) -> None:
         self._command = command
@@ -25,7 +29,10 @@ class PageRenderer:
         self._threads = ThreadPoolExecutor(_MAX_CHILDREN, thread_name_prefix="headrace-pages")
 
     async def read(self, request: RenderRequest) -> RenderResult:
-        """Raises `ImageError` if the file cannot be read. Cancelling the call kills the child process."""
+        """Measures or renders the requested pages. Raises `ImageError` if the file cannot be read.
+
+        Cancelling this coroutine kills the child process.
+        """
         async with self._semaphore:
             # In its own session the child gets no Ctrl-C, so a document can finish while the server drains.
             child = subprocess.Popen(

@@ -10,7 +10,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageError
 from headrace.multimodal.files import check_bytes
 
-FETCH_TIMEOUT_SECONDS: Final = 20.0  # for one image, redirects included
+FETCH_TIMEOUT_SECONDS: Final = 20.0  # the time limit for downloading one image, including its redirects
 _MAX_REDIRECTS: Final = 5
 _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
 # Compression is refused, because a compressed body could expand far beyond the size limit.
@@ -73,6 +73,7 @@ class ImageFetcher:
         return bytes(body)
 
     def _check(self, url: httpx2.URL, verb: str) -> None:
+        """Raises `ImageError` unless `url` is allowed. `verb` begins the message, which follows the image's name."""
         port = _DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
         if url.scheme not in _DEFAULT_PORTS or not 0 < (port or 0) <= 0xFFFF:
             raise ImageError(f"{verb} something other than an http(s) URL")

@@ -16,11 +16,15 @@ from headrace.core.multimodal import ImageError
 
 _FORMATS: Final = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _TIFF_MAGICS: Final = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_PDF_MAGIC: Final = re.compile(rb"[\xef\xbb\xbf\0\t\r\n -~]*?%PDF-")  # viewers skip text that a web server put first
-_MAX_SIDE: Final = 65_535  # resizing takes memory in proportion to it, however thin the image
-_MAX_JPEG_SCANS: Final = 1000  # each is a pass over all pixels; cameras write a dozen at most
-_BASE64_SLICE: Final = 1 << 18  # other threads can take the GIL between slices
-_STRIP_PIXELS: Final = 1 << 18
+# A web server may put text before a PDF's signature. PDF viewers skip that text, and so does this pattern.
+_PDF_MAGIC: Final = re.compile(rb"[\xef\xbb\xbf\0\t\r\n -~]*?%PDF-")
+# The limit on an image's width and height. Resizing takes memory in proportion to a side, however thin the image is.
+_MAX_SIDE: Final = 65_535
+# Decoding makes a pass over all pixels for each scan of a progressive JPEG. Cameras write a dozen scans at most.
+_MAX_JPEG_SCANS: Final = 1000
+# Base64 is decoded in slices of this many bytes, so that other threads can take the GIL in between.
+_BASE64_SLICE: Final = 1 << 18
+_STRIP_PIXELS: Final = 1 << 18  # the number of pixels that `_over_white` blends at a time
 _FROM_URL_SAFE: Final = bytes.maketrans(b"-_", b"+/")
 _EXIF_TRANSPOSES: Final = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,7 +35,8 @@ _EXIF_TRANSPOSES: Final = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_LOAD_LOCK: Final = threading.Lock()  # requests may share a caller's Pillow image, which reads its file on first use
+# A Pillow image reads its file on first use, and several requests from the Python API may share one such image.
+_LOAD_LOCK: Final = threading.Lock()
 
 
 def from_base64(text: str, max_bytes: int) -> bytes:
@@ -78,13 +83,15 @@ class ImageFile:
         if isinstance(source, Image.Image):
             with _LOAD_LOCK, _decode_errors():
                 source.load()
+        # The bytes FF DA mark the start of a scan.
         elif image.format in ("JPEG", "MPO") and source.count(b"\xff\xda") > _MAX_JPEG_SCANS:
             raise ImageError(f"is a JPEG of more than {_MAX_JPEG_SCANS} scans")
         elif image.format == "PNG" and (exif := _exif_chunk(source)):
             image.info["exif"] = exif
         orientation = _orientation(image)
         self._transpose = _EXIF_TRANSPOSES.get(orientation)
-        self.size = (height, width) if self._transpose and orientation >= 5 else (width, height)  # after EXIF rotation
+        # `size` is the size after EXIF rotation. Orientations 5 to 8 swap the width and the height.
+        self.size = (height, width) if self._transpose and orientation >= 5 else (width, height)
 
     def decode(self) -> Image.Image:
         """Returns the image in RGB, with EXIF rotation applied and transparency composited over white."""
@@ -116,7 +123,11 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _exif_chunk(png: bytes) -> bytes:
-    """Finds a PNG's EXIF chunk, even after the pixel data. The checksum rules out pixels that spell "eXIf"."""
+    """Returns the data of a PNG's EXIF chunk, even if it follows the pixel data, or no bytes if there is none.
+
+    A chunk is a 4-byte length, a 4-byte type, the data and a CRC-32. This searches for the type "eXIf", and checks the
+    CRC in case the compressed pixels happen to contain those letters.
+    """
     if (start := png.rfind(b"eXIf")) < 0:
         return b""
     end = start + 4 + int.from_bytes(png[start - 4 : start])

@@ -37,8 +37,9 @@ def size_of(patches: Patches, info: ImageInfo) -> Size:
 def restore(patches: Patches, info: ImageInfo) -> Image.Image:
     """Undoes patching and normalization. Raises `ImageError` unless that gives exact 8-bit pixels."""
     merge, patch = info.merge_size, info.patch_size
-    # The input's axes are [token row, token column, patch row, patch column, channel, frame, y, x], where a patch's row
-    # and column count within its token.
+    # Each token covers a square of `merge` by `merge` patches. The input's axes are [token row, token column, patch
+    # row, patch column, channel, frame, y, x], where a patch's row and column count within its token. A still image is
+    # repeated in every frame.
     shape = (patches.rows // merge, patches.columns // merge, merge, merge, _CHANNELS, -1, patch, patch)
     # The new order is [frame, token row, patch row, y, token column, patch column, x, channel].
     frames = np.frombuffer(patches.values, np.float32).reshape(shape).transpose(5, 0, 2, 6, 1, 3, 7, 4)

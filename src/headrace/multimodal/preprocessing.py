@@ -1,4 +1,8 @@
-"""Resizes and tiles an image. The sizes, the order of resizes and their rounding match transformers'."""
+"""Resizes and tiles an image. The sizes, the order of resizes and their rounding match transformers'.
+
+The result is a list of multimodal items. An item is the pixels that the vision encoder takes as one input: a tile, a
+row of tiles, or the *global view*, which is the whole image resized.
+"""
 
 import math
 from hashlib import sha256
@@ -78,6 +82,7 @@ class _TileRowPlan(PreprocessPlan, frozen=True, kw_only=True):
 
     def token_counts(self, info: ImageInfo) -> list[int]:
         width, tile = self.item_size
+        # The global view has one extra token, the separator that ends it.
         return [info.tile_row_tokens(tile, width // tile)] * self.rows + [info.tile_row_tokens(self.layout.view, 1) + 1]
 
     def item_images(self, image: Image.Image, info: ImageInfo) -> list[Image.Image]:
@@ -98,7 +103,10 @@ def plan_preprocessing(size: Size, info: ImageInfo, layout: ImageLayout | None =
 
 
 def make_mm_items(image: Image.Image, plan: PreprocessPlan, info: ImageInfo, salt: str) -> list[MultiModalItem]:
-    """Returns the image's items, each with `start` 0. Equal pixels with another `salt` share no cache entry."""
+    """Resizes and splits the image into its items. Each has `start` 0, until it is placed in a prompt.
+
+    `salt` is hashed with the pixels, so that requests with different salts share no cache entry for the same image.
+    """
     mm_items = []
     for part, length in zip(plan.item_images(image, info), plan.token_counts(info), strict=True):
         pixels, digest = part.tobytes(), sha256(repr((salt, part.size, length)).encode())
@@ -162,7 +170,11 @@ def _plan_tiles(size: Size, layout: TileLayout) -> PreprocessPlan:
 
 
 def _scale_to(size: Size, longest: int, multiple: int, minimum: int = 1) -> Size:
-    """Scales the longer side to `longest`. The shorter is rounded down to a pixel, then up to a `multiple`."""
+    """Scales a size so that its longer side is `longest`, keeping the aspect ratio.
+
+    The shorter side is rounded down to a whole pixel and then up to a multiple of `multiple`, and is at least
+    `minimum`.
+    """
     aspect = size[0] / size[1]
     shorter = max(_round_up(int(longest / aspect if aspect >= 1 else longest * aspect), multiple), minimum)
     return (longest, shorter) if aspect >= 1 else (shorter, longest)

@@ -1,4 +1,7 @@
-"""Opens images from any source, and caches the items of recent files, which a chat resends with every turn."""
+"""Opens images from any source, and turns them into multimodal items, the vision encoder's inputs.
+
+The items of recent image files are cached, because a chat sends its earlier images again with every turn.
+"""
 
 import threading
 from collections.abc import Callable

@@ -7,8 +7,8 @@ from PIL import ExifTags, Image
 
 from headrace.multimodal.files import ImageFile
 
-_THUMBNAIL_OR_MASK: Final = 0b101
-_MAX_PIXEL_ASPECT: Final = 4
+_THUMBNAIL_OR_MASK: Final = 0b101  # the bits of the NewSubfileType tag that mark a thumbnail or a transparency mask
+_MAX_PIXEL_ASPECT: Final = 4  # the largest plausible ratio between a page's horizontal and vertical resolutions
 
 
 class Tiff:

@@ -1,4 +1,9 @@
-"""Decides which sampled tokens a denoising step keeps. Names and defaults follow SGLang's `--dllm-algorithm-config`."""
+"""Decides which sampled tokens a denoising step keeps. Names and defaults follow SGLang's `--dllm-algorithm-config`.
+
+A diffusion model generates one block of consecutive positions at a time, and every position starts as the mask token. A
+denoising step samples a token for each masked position. To unmask a position is to keep its sampled token, and to edit
+a position is to replace a token that an earlier step kept.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +14,7 @@ from msgspec import Meta, Struct
 from headrace.core.sampling import TokenLogprob
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
-SampledTokens = Mapping[int, TokenLogprob]  # samples by position in the block, in ascending order
+SampledTokens = Mapping[int, TokenLogprob]  # the sampled tokens by position in the block, in ascending order
 
 
 class Algorithm(Struct, frozen=True, kw_only=True):
@@ -24,11 +29,12 @@ class Algorithm(Struct, frozen=True, kw_only=True):
 
     @property
     def max_edit_steps(self) -> int:
+        """The limit on the denoising steps that only edit, after every position of the block has been unmasked."""
         return 0
 
     @property
     def repeat_penalty(self) -> float:
-        """The amount subtracted from the logit of the preceding position's token, within one block."""
+        """The amount subtracted, at each position, from the logit of the token that precedes it in the same block."""
         return 0.0
 
     def to_unmask(self, sampled: SampledTokens) -> list[int]:
@@ -73,5 +79,5 @@ ALGORITHMS: Final[dict[str, type[Algorithm]]] = {kind.__name__: kind for kind in
 
 
 def _above(sampled: SampledTokens, probability: float) -> list[int]:
-    floor = math.log(probability) if probability else -math.inf
-    return [position for position, sample in sampled.items() if sample.logprob > floor]
+    min_logprob = math.log(probability) if probability else -math.inf
+    return [position for position, sample in sampled.items() if sample.logprob > min_logprob]

@@ -1,4 +1,4 @@
-"""The state of a block during denoising."""
+"""The state of a diffusion block, the run of positions that a diffusion model generates together."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -25,7 +25,8 @@ class BlockState:
     def __init__(self, algorithm: Algorithm, mask: int, given: list[int], size: int) -> None:
         self.tokens = given + [mask] * (size - len(given))
         self.is_finished = False
-        self.has_changed = True  # whether the last step changed `tokens`, so that its KV no longer matches them
+        # Whether the last step changed `tokens`. If so, the KV that the step wrote is for tokens that are now outdated.
+        self.has_changed = True
         self._algorithm = algorithm
         self._positions = range(len(given), size)
         self._unmasked: dict[int, BlockToken] = {}
@@ -41,12 +42,12 @@ class BlockState:
         """Applies a denoising step's samples, one for each of `open_positions`."""
         algorithm, sampled = self._algorithm, dict(zip(self.open_positions(), samples, strict=True))
         masked = {position: sample for position, sample in sampled.items() if position not in self._unmasked}
-        other = {
+        edit_candidates = {
             position: sample
             for position, sample in sampled.items()
             if position not in masked and sample.token != self.tokens[position]
         }
-        kept = algorithm.to_unmask(masked) + algorithm.to_edit(other)
+        kept = algorithm.to_unmask(masked) + algorithm.to_edit(edit_candidates)
         for position in kept:
             self.tokens[position] = sampled[position].token
             self._unmasked[position] = BlockToken(sampled[position], version)

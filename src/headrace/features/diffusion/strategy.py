@@ -1,4 +1,8 @@
-"""The dLLM decode strategy: once a prompt's whole blocks are planned, each step denoises the request's next block."""
+"""The decode strategy for diffusion language models (dLLMs).
+
+A diffusion block is a fixed number of consecutive positions that the model generates together, over several denoising
+steps. It is unrelated to a KV page.
+"""
 
 from collections.abc import Callable
 from typing import Final
@@ -49,7 +53,7 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
         return _SerialRunner(runner)
 
     def allocate(self) -> None:
-        """Allocates the pages for each request's block, and retracts requests until the pages fit."""
+        """Allocates the KV pages for each request's diffusion block, and retracts requests until the pages fit."""
         scheduler = self._scheduler
         while not (
             scheduler.halted or scheduler.steps_blocked or self._kv_cache.allocate_for_decode(list(self._denoising))
@@ -57,9 +61,11 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
             scheduler.admission.retract(scheduler.admission.retraction_victim())
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        """Ends a prefill chunk at the start of the first block to be denoised."""
         return min(max_tokens, self._blocks.next_block(req).start - req.scheduled)
 
     def take_request(self, req: Request) -> bool:
+        """Moves the request to the `DLLM` list and returns True, once all of its whole blocks are scheduled."""
         is_ready = req.scheduled == self._blocks.next_block(req).start
         if is_ready:
             move([req], self._scheduler.lists.chunked, self._denoising)
@@ -68,10 +74,11 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
     def extend_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Adds each request's denoising step to the plan.
 
-        If the plan also has the request's last prefill chunk, the denoising step covers that chunk and takes its index.
-        The index matters, because later prompts in the plan may read the chunk's pages.
+        The plan may already hold the request's last prefill chunk. The denoising step computes those tokens too, so it
+        replaces the chunk at the same index in the plan. Keeping the index matters, because later prompts in the plan
+        may read the KV pages that the chunk writes.
         """
-        chunks = {serial: index for index, serial in enumerate(serials)}
+        index_by_serial = {serial: index for index, serial in enumerate(serials)}
         for req in self._denoising:
             block = self._blocks.next_block(req)
             if req.serial not in self._block_states:
@@ -82,8 +89,8 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
             scheduled_req = schedule_denoising(
                 req, block_state, block.start, self._mask, self._algorithm.repeat_penalty
             )
-            if req.serial in chunks:
-                plan.scheduled_reqs[chunks[req.serial]] = scheduled_req
+            if req.serial in index_by_serial:
+                plan.scheduled_reqs[index_by_serial[req.serial]] = scheduled_req
             else:
                 plan.scheduled_reqs.append(scheduled_req)
                 serials.append(req.serial)
@@ -109,7 +116,7 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
 
     def _emit(self, req: Request, block_state: BlockState) -> None:
         """Appends a finished block's tokens to the request's output, up to the first stop condition."""
-        scheduler, known = self._scheduler, len(req.tokens)
+        scheduler, length_before = self._scheduler, len(req.tokens)
         if req.first_token_at is None:
             req.first_token_at = scheduler.clock()
         # Appending nothing finishes a request that asked for no tokens.
@@ -120,9 +127,9 @@ class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
                 req.logprobs.append(sample)
             if reason is not None:
                 break
-        scheduler.stats.generated(len(req.tokens) - known)
-        # If the last step changed nothing, its KV is final. A block that a stop condition cut short does not count,
-        # because its KV depends on the tokens that were dropped.
+        scheduler.stats.generated(len(req.tokens) - length_before)
+        # If the last denoising step changed no token, the KV that it wrote is final, and counts as computed. Rounding
+        # down excludes a block that a stop condition cut short, because its KV depends on the dropped tokens.
         if not block_state.has_changed:
             req.computed = req.scheduled = self._blocks.round_down(len(req.tokens))
         if reason is not None:

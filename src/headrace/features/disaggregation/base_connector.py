@@ -24,6 +24,7 @@ def cause_of(reason: Aborted) -> Cause:
 
 
 def ended_by(worker: str, cause: Cause) -> Aborted:
+    """Returns the reason to abort a request whose peer request ended on the other worker with `cause`."""
     return Aborted(f"The request ended on its {worker} worker: {cause.message}", cause.status)
 
 
@@ -61,10 +62,13 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
 
     @abstractmethod
     def _handle(self, event: TransportEvent) -> None:
-        """Handles one transport event. A peer may send anything at any time, and must harm only its own requests."""
+        """Handles one transport event.
+
+        The other worker may send any message at any time. A wrong message must harm only that worker's requests.
+        """
 
     def _request_hash(self, req: Request) -> bytes:
-        """Hashes the prompt and the adapter, which peer requests must share.
+        """Hashes the prompt and the adapter, which must be the same in a request and its copy on the other worker.
 
         An adapter is hashed by its weights, because one name may mean a different adapter on each worker.
         """
@@ -78,7 +82,11 @@ class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
         self._lists.of(req).abort_one(req, reason)
 
     def _count_failure(self, reason: Aborted, pulled: bool) -> None:
-        """Counts a failure as a transfer failure if the KV had been pulled, and otherwise as a bootstrap failure."""
+        """Counts an aborted request in the metrics, unless the abort has no error status.
+
+        `pulled` says whether the decode worker had already asked for the KV with a `Pull`. If so, the abort counts as a
+        transfer failure, and otherwise as a bootstrap failure.
+        """
         if reason.status is None:
             return
         if pulled:

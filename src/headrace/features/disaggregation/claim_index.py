@@ -25,11 +25,11 @@ class Claim(IntEnum):
 
 
 class Group(NamedTuple):
-    """What the requests in one group of a `ClaimIndex` have in common."""
+    """The properties by which a `ClaimIndex` groups requests. This is unrelated to a cache group."""
 
-    kind: ListKind
+    kind: ListKind  # the request list that holds the request
     claim: Claim
-    has_retried: bool
+    has_retried: bool  # whether the request has ever been requeued to make room for another
 
 
 class ClaimIndex:
@@ -39,12 +39,17 @@ class ClaimIndex:
     """
 
     def __init__(self) -> None:
+        # For each group, a map from a request's serial to its place in the order of joining the request list.
         self._joined: defaultdict[Group, dict[int, int]] = defaultdict(dict)
         self._keys: dict[int, QueueKey] = {}
         self._sorted_keys: defaultdict[Group, list[QueueKey]] = defaultdict(list)
 
     def add(self, serial: int, group: Group, joined: int, key: QueueKey | None = None) -> None:
-        """Adds a request. `joined` is its place in join order. Without a `key`, `in_queue_order` omits it."""
+        """Adds a request to `group`.
+
+        `joined` is a number that rises with each request that joins the request list, and is what `in_join_order` sorts
+        by. `key` is what `in_queue_order` sorts by, and that method omits a request that has no key.
+        """
         self._joined[group][serial] = joined
         if key:
             self._keys[serial] = key

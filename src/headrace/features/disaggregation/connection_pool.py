@@ -29,7 +29,10 @@ class ConnectionPool:
         self._unsent_refusals: deque[tuple[Address, Refuse]] = deque(maxlen=MAX_UNSENT_REFUSALS)
 
     def replicas(self, bootstrap: Bootstrap) -> int | None:
-        """Returns the replica count that the bootstrap room is divided by, or None if the request names a rank."""
+        """Returns how many replicas the request's prefill server is assumed to have, or None if the request names one.
+
+        A request goes to replica `room % replicas`. The count is taken to be 1 until the server reports another.
+        """
         return self._replicas.get((bootstrap.host, bootstrap.port), 1) if bootstrap.prefill_rank is None else None
 
     def learn(self, bootstrap: Bootstrap, replicas: int) -> None:
@@ -63,9 +66,10 @@ class ConnectionPool:
                 self._idle[connection] = None
 
     def on_message(self, connection: int) -> None:
-        """On a connection's first message, sends the refusals that were queued when the previous one was lost.
+        """Notes that a connection works. After its first message, sends the `Refuse`s that are queued for its address.
 
-        A server that was only frozen may still hold the peers of the requests that failed meanwhile.
+        They were queued when an earlier connection to that address was lost. A prefill server that was only frozen may
+        still hold its copies of the requests that failed here, and each `Refuse` ends one of those copies.
         """
         if key := self._unconfirmed.pop(connection, None):
             for address, refusal in self._unsent_refusals:

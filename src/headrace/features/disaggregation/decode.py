@@ -1,7 +1,8 @@
 """The decode worker's KV connector: receives each prompt's KV and first token from a prefill worker.
 
-The client names the prefill worker, which may hold other weights, so received KV serves only its own request. KV that
-is lost to a retraction or an interrupted transfer is recomputed locally.
+The client chooses the prefill worker, which may hold other weights. Received KV therefore stays out of the prefix
+cache, and serves only the request that it was sent for. KV that is lost to a retraction or an interrupted transfer is
+recomputed on this worker. The messages between the workers are defined in `peer_messages.py`.
 """
 
 import logging
@@ -48,7 +49,7 @@ logger = logging.getLogger(__name__)
 TOO_MANY_CONNECTIONS: Final = Aborted(
     f"Requests are waiting for {MAX_CONNECTIONS} other prefill workers, which is the limit.", 503
 )
-_WARNING_SECONDS: Final = 60.0
+_WARNING_SECONDS: Final = 60.0  # the minimum time between two warnings about mismatched weights
 MISSING_PREFILL_VERSIONS: Final = Aborted(
     "--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500
 )
@@ -57,13 +58,13 @@ MISSING_PREFILL_VERSIONS: Final = Aborted(
 class IncomingTransfer(Struct, eq=False):
     """One request's KV transfer, as the decode worker sees it."""
 
-    number: int
-    serial: int
+    number: int  # the transfer's id in messages between the workers
+    serial: int  # the request's serial in this worker's scheduler
     bootstrap: Bootstrap
     request_hash: bytes
-    connection: int = -1
+    connection: int = -1  # the connection's number, or -1 until the first `Ask` is sent
     num_asks: int = 0
-    offered: bool = False
+    offered: bool = False  # whether the prefill worker's `Offer` has arrived
     receiver: KvReceiver | None = None  # the destination of the pages, from the moment that the `Pull` is sent
     expected_pages: int = 0
 
@@ -131,7 +132,7 @@ class DecodeConnector(PdConnector):
             req.params = structs.replace(req.params, logprobs=structs.replace(options, prompt_start=None))
         transfer = IncomingTransfer(next(self._numbers), req.serial, bootstrap, self._request_hash(req))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
-        # A namespace of its own keeps the request from sharing cached prefixes with any other.
+        # A prefix-cache namespace of its own keeps the request from sharing cached KV with any other request.
         req.namespace = (self._secret, str(transfer.number))
         self._numbers_by_serial[req.serial] = transfer.number
         self._ask(transfer)
@@ -141,6 +142,10 @@ class DecodeConnector(PdConnector):
             self._transport.send(connection, Refuse(bootstrap.room, cause_of(reason)))
 
     def take_admitted(self, req: Request) -> bool:
+        """Allocates pages for the KV of a newly admitted request, and sends the `Pull` that starts the transfer.
+
+        Returns False if the request awaits no transfer, in which case the scheduler prefills it as usual.
+        """
         if not (transfer := self._awaited.get(req.serial)):
             return False
         move([req], self._lists.chunked, self._receiving)
@@ -150,9 +155,9 @@ class DecodeConnector(PdConnector):
         allocated = self._scheduler.kv_cache.allocate_for_external_kv(req, last_page(req))
         # This cannot fail, because admission reserved a whole sliding window of pages.
         assert allocated, "admission reserves a sliding window, and this request has no prefix hit to share one"
-        groups = self._kv_transfer.pages(req)
-        transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *groups)
-        transfer.expected_pages = sum(map(len, groups))
+        pages_by_cache_group = self._kv_transfer.pages(req)
+        transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *pages_by_cache_group)
+        transfer.expected_pages = sum(map(len, pages_by_cache_group))
         allocation.copies.append(transfer.receiver)
         self._transport.send(transfer.connection, Pull(transfer.number))
         return True
@@ -206,10 +211,11 @@ class DecodeConnector(PdConnector):
                 self._connection_lost(connection, Aborted(cause, status))
 
     def _connection_lost(self, connection: int, reason: Aborted) -> None:
-        """Aborts the connection's requests, and queues a `Refuse` for each that has had no `Offer`.
+        """Aborts the requests that await KV on a lost connection, and queues a `Refuse` for each that had no `Offer`.
 
-        Such a request's `Ask` may never have arrived, so its peer would not end with the connection. The refusals are
-        sent on reconnecting.
+        The prefill worker ends the peer requests that it has paired with this connection. Without an `Offer`, however,
+        the `Ask` may never have arrived, and the peer request would go on waiting. The `Refuse` ends it, and is sent
+        once a new connection works.
         """
         affected = [transfer for transfer in self._awaited.values() if transfer.connection == connection]
         self._connections.lost(
@@ -238,20 +244,23 @@ class DecodeConnector(PdConnector):
                     del self._awaited[req.serial]
                     self._connections.release(transfer.connection)
                     transfer.receiver.revoke()
-                    if self._is_mislabelled(message):
+                    if self._has_other_weights_under_our_version(message):
                         self._discard_received_kv(req, transfer.bootstrap)
                     else:
                         self._start_decoding(req, transfer.receiver.received_pages == transfer.expected_pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
-    def _is_mislabelled(self, done: TransferDone) -> bool:
+    def _has_other_weights_under_our_version(self, done: TransferDone) -> bool:
         """Whether the prefill worker reports our weight version, but has different weights."""
         has_our_label = done.version == self._scheduler.outbox.weight_version
         return has_our_label and not are_same(self._weights.id, done.weights)
 
     def _discard_received_kv(self, req: Request, bootstrap: Bootstrap) -> None:
-        """Recomputes the whole request locally. Failing it would drop requests during a rolling weight update."""
+        """Ignores the received KV and first token, and recomputes the request on this worker.
+
+        Aborting the request instead would lose requests during a rolling weight update.
+        """
         if (now := self._scheduler.clock()) >= self._next_warning_at:
             self._next_warning_at = now + _WARNING_SECONDS
             logger.warning(

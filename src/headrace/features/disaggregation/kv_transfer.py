@@ -1,4 +1,4 @@
-"""Selects the KV pages of a request that are transferred. Both workers compute the same counts."""
+"""Selects the KV pages of a request that are transferred. Both workers arrive at the same number of pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,4 +29,5 @@ class KvTransfer(NamedTuple):
 
 
 def last_page(req: Request) -> int:
+    """Returns the index, in the request's page table, of the page that holds the prompt's last token."""
     return (req.prompt_length - 1) // PAGE_TOKENS

@@ -1,4 +1,8 @@
-"""Tells prefill workers about requests that a decode worker is still preparing, so that their peers keep waiting."""
+"""Tells prefill workers about requests that a decode worker is still preparing.
+
+A prefill worker aborts a request whose peer request does not show up in time. A `Notice` names the bootstrap rooms
+whose requests have not yet reached this worker's scheduler, and keeps the prefill worker waiting for them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +22,11 @@ class _Sent(NamedTuple):
 
 
 class Notices:
-    """Sends one `Notice` to each prefill replica that a group names. A group is the requests of one `ExpectReq`."""
+    """Sends and withdraws notices.
+
+    A *group* here is the requests that the service announced in one `ExpectReq`, and is identified by that message's
+    number. Each prefill replica that serves some of the group's requests gets one `Notice`.
+    """
 
     def __init__(self, transport: Transport, connections: ConnectionPool, numbers: Iterator[int]) -> None:
         self._transport = transport
@@ -33,12 +41,14 @@ class Notices:
             if (connection := self._connections.connection_for(bootstrap)) is not None:
                 self._connections.hold(connection)
                 by_connection[connection].append(bootstrap)
-        for connection, share in by_connection.items():
+        for connection, connection_bootstraps in by_connection.items():
             number = next(self._numbers)
-            self._sent[number] = _Sent(group, connection, share, is_first_try)
+            self._sent[number] = _Sent(group, connection, connection_bootstraps, is_first_try)
             self._groups[group].append(number)
-            rooms = [bootstrap.room for bootstrap in share]
-            self._transport.send(connection, Notice(number, rooms, self._connections.replicas(share[0])))
+            rooms = [bootstrap.room for bootstrap in connection_bootstraps]
+            self._transport.send(
+                connection, Notice(number, rooms, self._connections.replicas(connection_bootstraps[0]))
+            )
 
     def withdraw(self, group: int) -> None:
         for number in self._groups.pop(group, ()):

@@ -24,16 +24,18 @@ class OutgoingTransfer(Struct, eq=False):
     weights: ServedWeights
     key: TransferKey | None = None  # the decode worker's key for this transfer, or None until its `Ask` arrives
     after_prefill: bool = False  # whether the `Offer` waits until the whole prompt is computed
-    offered: bool = False
-    pulled: bool = False
+    offered: bool = False  # whether the `Offer` has been sent
+    pulled: bool = False  # whether the decode worker has allocated pages and sent its `Pull`
     done_sent: bool = False
-    retries: int = 0
+    retries: int = 0  # the number of times that the request has been requeued to make room for another
     transferred: TransferStats = field(default_factory=TransferStats)
-    # The remaining fields describe the current KV allocation. `ready` counts the tokens whose KV may be sent. A prefix
-    # hit counts only after a step ends, because its pages may still be being written.
+    # The remaining fields describe the current attempt at the prefill. `ready` counts the tokens whose KV may be sent.
+    # Tokens from the prefix cache are counted only after one of the request's steps has ended, because until then
+    # another request's step may still be writing their pages.
     ready: int = 0
     sent: int = 0  # the number of pages that have been queued for sending
-    # These two are kept out of the request until the transfer ends, so that a retry has nothing to undo.
+    # The first token and the prompt's weight versions are stored here, and copied to the `Request` only when the
+    # transfer ends. A request that is requeued before then has no output that would have to be removed.
     first_token: FirstToken | None = None
     prefill_spans: list[WeightSpan] | None = None
 
@@ -54,7 +56,8 @@ class OutgoingTransfer(Struct, eq=False):
         allocation = allocation_of(req)
         # A page that is only partly filled is sent once the prompt is complete.
         end = pages_for(self.ready) if self.first_token else self.ready // PAGE_TOKENS
-        # The primary group's pages leave as they are computed, and those of the other groups at the end.
+        # The first cache group's pages are sent as they are computed. The other cache groups' pages are sent once the
+        # whole prompt is computed.
         primary, *others = self.kv_transfer.pages(req)
         if pages := primary[self.sent : end]:
             tokens = min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS

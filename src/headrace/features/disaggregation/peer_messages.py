@@ -1,10 +1,11 @@
 """The messages between a prefill worker and a decode worker, in their usual order.
 
-The decode worker numbers each transfer and notice, and never reuses a number, though a gateway may reuse a bootstrap
-room.
+A gateway sends each request to both workers, with a number called the bootstrap room that pairs the two copies. Each
+copy is the other's peer request. A gateway may reuse a room, so the decode worker gives each transfer and each notice a
+number of its own, which it never reuses.
 
-Class and field names go on the wire, as does the layout of `TokenLogprob` and `WeightSpan`. The handshake compares
-only `handshake.VERSION`, so raise that if any of them changes.
+Class and field names go on the wire, as does the layout of `TokenLogprob` and `WeightSpan`. The handshake compares only
+`handshake.VERSION`, so increase that version if any of these change.
 """
 
 from typing import Annotated, Final
@@ -20,6 +21,8 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Cause(Struct, frozen=True, array_like=True):
+    """Why a request ended early: a message for the client, and an HTTP status if the reason is an error."""
+
     message: Annotated[str, Meta(max_length=MAX_CAUSE_LENGTH)]
     status: Annotated[int, Meta(ge=400, le=599)] | None
 
@@ -27,10 +30,12 @@ class Cause(Struct, frozen=True, array_like=True):
 class WeightsId(Struct, frozen=True, array_like=True):
     """Identifies a worker's weights, at launch and now."""
 
-    # Hashes of every byte of every tensor, in the dtype in which it was supplied.
+    # Exact hashes of the weights at launch and now. They cover every byte of every tensor, in the dtype in which the
+    # tensor was supplied.
     launched: bytes
     present: bytes
-    # Hashes of a few values of every tensor, in the form in which the backend stores it.
+    # Sampled hashes of the weights at launch and now. They cover a few values of every tensor, in the form in which the
+    # backend stores the tensor.
     launched_sample: str
     present_sample: str
 
@@ -60,14 +65,14 @@ class Ask(Struct, frozen=True, tag=True):
 
 
 class WrongReplicaCount(Struct, frozen=True, tag=True):
-    """From prefill: the assumed replica count is wrong, so resend the `Ask` or the `Notice` with this one."""
+    """From prefill: the assumed replica count is wrong, so resend the `Ask` or `Notice` with the count given here."""
 
     transfer: int  # the number of the transfer or notice
     replicas: Annotated[int, Meta(ge=1, le=1024)]
 
 
 class Offer(Struct, frozen=True, tag=True):
-    """From prefill: the peer request is here, so KV pages that are allocated for it will be filled."""
+    """From prefill: the peer request has arrived, so the decode worker may allocate KV pages and send a `Pull`."""
 
     transfer: int
 
@@ -86,6 +91,7 @@ class TransferDone(Struct, frozen=True, tag=True):
     logprobs: list[TokenLogprob]
     version: str  # the version of the weights that sampled the token
     cached_tokens: Count
+    # Which weight version computed each range of the prompt, if that is recorded.
     prefill_spans: list[WeightSpan] | None
     weights: WeightsId
 

@@ -1,7 +1,9 @@
 """The prefill worker's KV connector: sends each prompt's KV and first token to a decode worker.
 
-The prefill worker also times out unpaired requests, for both workers. A paired request has no deadline: the
-connection's heartbeat shows that both workers are alive, and whatever ends a request also ends its peer.
+A gateway sends each request to both workers with the same bootstrap room, and each copy is the other's peer request. If
+only one copy arrives, the prefill worker times it out, whichever worker holds it. Once the two are paired there is no
+deadline: the connection's heartbeat shows that both workers are alive, and whatever ends a request also ends its peer.
+The messages between the workers are defined in `peer_messages.py`.
 """
 
 from typing import Final
@@ -81,9 +83,11 @@ class PrefillConnector(PdConnector, StepObserver):
         self._by_room: dict[int, OutgoingTransfer] = {}
         self._by_key: dict[TransferKey, OutgoingTransfer] = {}
         self._early_asks = EarlyAsks()
+        # The rooms whose requests a worker has received, but is still preparing for its scheduler.
         self._announced_here: AnnouncedRooms[int] = AnnouncedRooms()
         self._announced_there: AnnouncedRooms[TransferKey] = AnnouncedRooms()
         self._unpaired = PairingDeadlines(scheduler.clock)
+        # The tombstones: for each room whose request ended before it was paired, the reason why it ended.
         self._ended_here = Tombstones(scheduler.clock)
         self._ended_there = Tombstones(scheduler.clock)
         self.claims = Claims(scheduler, self._transfers, attempts)
@@ -92,7 +96,8 @@ class PrefillConnector(PdConnector, StepObserver):
         super().advance()
         for room in self._unpaired.take_overdue():
             self._on_pairing_timeout(room)
-        # Use the transport's timer, because it also fires during a step, and a step on a CPU can be long.
+        # The transport's timer wakes the connector at the next pairing deadline. It fires even while a step is running,
+        # which matters because a step on a CPU can be long.
         if self._unpaired:
             self._transport.wake_after(self._unpaired.seconds_left)
 
@@ -131,6 +136,7 @@ class PrefillConnector(PdConnector, StepObserver):
             self._wait_for_peer(room)
 
     def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+        """Passes a request's rejection on to its peer request, either now or when the peer's `Ask` arrives."""
         if not bootstrap or bootstrap.room in self._by_room:
             return
         if self._early_asks.has_room(bootstrap.room):
@@ -145,6 +151,7 @@ class PrefillConnector(PdConnector, StepObserver):
             transfer.proceed(req, self._transport)
 
     def take_prefilled(self, req: Request, first_token: FirstToken) -> bool:
+        """Holds a prefilled request in `PD_SENDING` until its KV is sent. Returns False if it has no transfer."""
         if not (transfer := self._transfers.get(req.serial)):
             return False
         move([req], self._lists.prefill_launched, self._sending)
@@ -180,7 +187,8 @@ class PrefillConnector(PdConnector, StepObserver):
             case Received(connection, Notice() as notice):
                 self._on_notice(TransferKey(connection, notice.number), notice)
             case Received(connection, Withdraw(number)):
-                # Another replica of that decode worker may have the request, and its `Ask` may be on the way.
+                # Restart each room's timeout. The request may have gone to another replica of the decode server, whose
+                # `Ask` may still be on the way.
                 for room in self._announced_there.remove(TransferKey(connection, number)):
                     if room in self._unpaired and room in self._by_room:
                         self._wait_for_peer(room)
@@ -298,7 +306,8 @@ class PrefillConnector(PdConnector, StepObserver):
     def _pages_sent(self, transfer: OutgoingTransfer, pages: PagesSent) -> None:
         transfer.transferred.nbytes += pages.count * self._transport.page_bytes[pages.group]
         transfer.transferred.seconds += pages.seconds
-        # The last page is sent only once, so an event from an earlier attempt is never taken for the end.
+        # A requeued request sends its pages again, so this event may be from an earlier attempt. Only the final attempt
+        # sends the last page, so an event that ends with that page does mark the end of the transfer.
         if transfer.done_sent and pages.first + pages.count == transfer.sent:
             self._finish(transfer)
 

@@ -1,4 +1,8 @@
-"""A prefill worker's state for bootstrap rooms in which only one of the two requests has arrived."""
+"""A prefill worker's state for bootstrap rooms in which only one of the two requests has arrived.
+
+A bootstrap room is the number that pairs a request on this worker with its peer request on a decode worker. The decode
+worker reports the arrival of its request with an `Ask`.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -34,7 +38,8 @@ class Tombstones:
         self._reasons: OrderedDict[int, tuple[float, Aborted]] = OrderedDict()
 
     def add(self, room: int, reason: Aborted) -> None:
-        # This expires old entries, and removes the room's own so that the new one goes to the end.
+        # `take` drops the expired entries. It also removes any old entry for this room, so that the new entry goes to
+        # the end and the dict stays in order of expiry.
         self.take(room)
         brief = Aborted(reason.message[:MAX_CAUSE_LENGTH], reason.status)
         self._reasons[room] = (self._clock() + TOMBSTONE_SECONDS, brief)
@@ -144,5 +149,6 @@ class PairingDeadlines:
         self._due.pop(room, None)
 
     def take_overdue(self) -> Iterator[int]:
+        """Removes and yields each room whose deadline has passed."""
         while self._due and self.seconds_left <= 0:
             yield self._due.popitem(last=False)[0]

@@ -1,8 +1,11 @@
-"""The interface between the connectors and a transport, which owns all I/O: handshakes, heartbeats and copies.
+"""The interface between the KV connectors and a transport, which owns all I/O: handshakes, heartbeats and copies.
 
-A decode worker opens connections, and a prefill worker accepts them. A connection delivers messages and pages reliably,
-and in order within one transfer. Pages are addressed by their index in the transfer, so neither worker can address the
-other's memory. Sliding-window layers come last, and send only the prompt's last window.
+A decode worker opens connections, and a prefill worker accepts them. A *transfer* is the sending of one request's KV
+pages. A connection delivers messages and pages reliably, and in order within one transfer.
+
+A transfer's pages are numbered from 0, through one cache group after another. Only those indexes go on the wire, so
+neither worker can address the other's memory. Sliding-window cache groups come last, and send only the pages of the
+prompt's last sliding window.
 """
 
 from collections.abc import Callable, Sequence
@@ -85,13 +88,17 @@ class Transport(Protocol):
     def send_pages(
         self, connection: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
     ) -> KvCopy:
-        """Queues pages of the group's pool, to be read later and sent as the transfer's pages from index `first`.
+        """Queues `pages` of cache group `group` for sending, as the transfer's pages from index `first` on.
 
-        The pages hold `tokens` tokens. Slots past those may hold another request's KV, and are not sent.
+        The pages are read from the pool later, unless the returned copy is revoked first. They hold `tokens` tokens.
+        The KV slots after those tokens may hold another request's KV, and are not sent.
         """
 
     def receive_pages(self, connection: int, transfer: int, *groups: Sequence[int]) -> KvReceiver:
-        """Directs the transfer's pages to these pages of each pool. Pages that arrive with no receiver are dropped."""
+        """Sets where the transfer's pages are written. Each of `groups` lists the destination pages of one cache group.
+
+        Pages that arrive for a transfer with no receiver are dropped.
+        """
 
     def close(self) -> None:
         """Closes every connection, so that the peers notice at once."""

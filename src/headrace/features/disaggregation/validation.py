@@ -21,7 +21,7 @@ def invalid_field(message: TransferDone, req: Request, vocab_size: int) -> str |
         return "logprobs"
     if message.cached_tokens > req.prompt_length:
         return "count of cached tokens"
-    if message.prefill_spans is not None and not _cover(message.prefill_spans, req.prompt_length):
+    if message.prefill_spans is not None and not _spans_cover(message.prefill_spans, req.prompt_length):
         return "weight spans"
     return None
 
@@ -39,7 +39,7 @@ def _matches_options(entry: TokenLogprob, options: LogprobOptions, vocab_size: i
     )
 
 
-def _cover(spans: list[WeightSpan], length: int) -> bool:
+def _spans_cover(spans: list[WeightSpan], length: int) -> bool:
     """Whether the weight spans cover the positions from 0 to `length` in order, with no gap and no empty span."""
     starts, ends = [span.start for span in spans], [span.end for span in spans]
     return [0, *ends] == [*starts, length] and all(span.start < span.end for span in spans)

@@ -1,4 +1,4 @@
-"""Identifies a worker's weights and adapters by their content, because one name may stand for two of them."""
+"""Identifies a worker's weights and adapters by their content, because a name may mean different weights elsewhere."""
 
 from typing import Protocol
 
@@ -48,8 +48,8 @@ def are_same(ours: WeightsId, theirs: WeightsId) -> bool:
     """Whether two workers have the same weights now, so that one may use the other's KV."""
     if ours.present == theirs.present:
         return True
-    # A worker that joins later loads the trainer's checkpoint, whose dtype may differ from that of the updates. The
-    # exact hashes then differ, so the sampled hashes decide.
+    # A worker that is launched during training loads a checkpoint, while the older workers received the same weights as
+    # updates, perhaps in another dtype. The exact hashes then differ, so the hashes of sampled values decide.
     joined_later = ours.launched != theirs.launched and _either_was_updated(ours, theirs)
     return joined_later and ours.present_sample == theirs.present_sample
 

@@ -1,4 +1,8 @@
-"""Runs a chain of requests one after another. Each request, or link, is parked until the previous one has ended."""
+"""Runs a chain of requests one after another, as for the page groups of a document.
+
+A page group is a run of a document's pages that the model reads in one request. Each request of a chain is called a
+link. A link that arrives early is *parked*: it waits outside the waiting queue until the previous link has ended.
+"""
 
 from contextlib import suppress
 from typing import Final
@@ -27,7 +31,8 @@ class _Chain(Struct):
     turn: int = 0  # the index of the link that may run
     failure: Aborted | None = None
     serials: dict[int, int] = {}  # the serial of each live link, by the link's index
-    # The index of the link whose images were encoded early, and the cache epoch at that time.
+    # The index of the link whose images were encoded while it was parked, and the KV cache manager's `epoch` at that
+    # time. The epoch changes when the caches are invalidated, and the images must then be encoded again.
     encoded: tuple[int, int] | None = None
 
 
@@ -44,7 +49,7 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         self._parked = scheduler.lists[ListKind.PARKED]
         self._has_encoded = has_encoded
         self._chains: dict[str, _Chain] = {}
-        self._changed: dict[str, _Chain] = {}
+        self._changed: dict[str, _Chain] = {}  # the chains in which a link has ended since the last `advance`
 
     @property
     def num_chains(self) -> int:
@@ -93,6 +98,7 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
                 move([req], self._parked, self._lists.waiting)
 
     def on_abort(self, abort_req: AbortReq) -> None:
+        """Forgets a chain whose id is aborted. The sender also aborts a finished chain, to release this state."""
         self._chains.pop(abort_req.rid, None)
 
     def on_flush(self) -> None:
@@ -101,7 +107,10 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         self.advance()
 
     def before_plan(self) -> None:
-        """Ends the chain of a link whose mask has just failed. If the plan is empty, no later step would."""
+        """Ends the rest of a chain in which a link has just been aborted because its grammar mask failed.
+
+        This cannot be left until after the next step, because there may be nothing left to run a step for.
+        """
         self.advance()
 
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
@@ -118,18 +127,20 @@ class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
         for req in self._parked:
             link = req.params.link
             assert link is not None
-            chain, mark = self._chains[link.chain], (link.index, kv_cache.epoch)
+            chain, link_and_epoch = self._chains[link.chain], (link.index, kv_cache.epoch)
             is_next = link.index == chain.turn + 1 and self._lists.decoding.get(chain.serials.get(chain.turn, -1))
-            # Encode early only once, or links that do not all fit the encoder cache would evict each other for ever.
-            if is_next and chain.encoded != mark:
+            # A link's images are encoded early only once. If the images of several parked links did not fit in the
+            # encoder cache together, they would otherwise evict each other for ever.
+            if is_next and chain.encoded != link_and_epoch:
                 mm_items = overlapping(
                     req.params.mm_items, kv_cache.match_prefix(req).num_pages * PAGE_TOKENS, req.prompt_length
                 )
-                with suppress(EncodingError):  # it is tried again when the link's turn comes
+                # After an error, the encoding is tried again when the link's turn comes.
+                with suppress(EncodingError):
                     if not self._has_encoded(mm_items, kv_cache.epoch):
                         plan.encoder_inputs = mm_items
                         return
-                chain.encoded = mark
+                chain.encoded = link_and_epoch
 
     def _chain_of(self, link: ChainLink) -> _Chain:
         return self._chains.setdefault(link.chain, _Chain(link.budget))

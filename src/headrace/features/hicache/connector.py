@@ -51,16 +51,17 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._lists = scheduler.lists
         self._restoring = scheduler.lists[ListKind.RESTORING]
         self._kv_cache = scheduler.kv_cache
-        lengths = [pool.layout.page_bytes for pool in source.pools()]
-        self._groups = [group for group, length in enumerate(lengths) if length]
-        # Saving more pages of one request than this would evict the request's own first pages.
-        self._max_pages = host_cache.room_for(list(filter(None, lengths)))
+        page_bytes = [pool.layout.page_bytes for pool in source.pools()]
+        self._groups = [group for group, nbytes in enumerate(page_bytes) if nbytes]
+        # The limit on the pages that are saved for one request. Any more would evict the request's own first pages.
+        self._max_pages = host_cache.room_for(list(filter(None, page_bytes)))
         pools = scheduler.config.limits.pools
-        # For each sliding-window group, how many earlier pages a page's first token reads.
+        # For each sliding-window cache group, the number of earlier pages that a page's first token attends to.
         self._window_pages = {
             group: pages_for(pools[group].window - 1) for group in self._groups if pools[group].sliding_window
         }
-        self._saves: deque[Callable[[], None]] = deque()  # the save of each plan that is not yet launched
+        # For each step that is planned but not yet launched, the function that saves its pages.
+        self._saves: deque[Callable[[], None]] = deque()
         self._wake: Callable[[], None] = lambda: None
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
@@ -71,7 +72,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._host_cache.close()
 
     def delays_admission(self, req: Request, hit_pages: int) -> bool:
-        """Whether the page after the hit is being restored for another request, so that waiting lengthens the hit."""
+        """Whether another request is restoring the page that follows this request's `hit_pages` of cached prefix.
+
+        If so, this request should wait, because it will then find a longer prefix in the prefix cache.
+        """
         page = hit_pages
         return page < max_cached_tokens(req) // PAGE_TOKENS and any(
             page in _restore_of(other).span
@@ -81,6 +85,7 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         )
 
     def take_admitted(self, req: Request) -> bool:
+        """Starts restoring the stored pages that continue the request's prefix hit. Returns whether a restore began."""
         allocation, key = allocation_of(req), self._keys(req)
         span = self._stored_span(key, req.computed // PAGE_TOKENS, max_cached_tokens(req) // PAGE_TOKENS)
         if not (span and self._kv_cache.allocate_for_external_kv(req, span.stop)):
@@ -96,12 +101,14 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         return True
 
     def resume_prefill(self) -> Request | None:
+        """Returns a request whose restore has ended, after moving it back to the list of chunked prefills, or None."""
         for req in [req for req in self._restoring if _restore_of(req).done]:
             restore = _restore_of(req)
             is_complete = restore.restored_pages == len(restore.refs)
             if not is_complete and (self._window_pages or len(self._groups) > 1):
-                # A partial restore is unusable here. The shorter prefix would need sliding-window pages that the
-                # request has freed, or pages of a group that the copy never reached.
+                # A partial restore can be used only with a single full-attention cache group. Otherwise, resuming from
+                # the shorter prefix would need sliding-window pages that the request does not hold, or pages of a cache
+                # group that the copy never reached.
                 self._scheduler.admission.retract(req)
                 continue
             allocation_of(req).copies.remove(restore)
@@ -126,7 +133,11 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._saves.append(partial(self._save, refs, self._kv_cache.epoch))
 
     def _to_save(self, req: Request, scheduled_req: ScheduledRequest) -> list[PageRef]:
-        """Returns the pages to save. The last prefill chunk lists the whole prompt, to mark its pages as used."""
+        """Returns the request's full pages that should be saved after this step.
+
+        These are usually the pages not yet saved. The last prefill chunk lists the prompt from its first page, so that
+        the pages that are already stored become the most recently used.
+        """
         allocation = allocation_of(req)
         first = 0 if scheduled_req.start < req.prompt_length <= req.scheduled else allocation.saved
         shareable_tokens = min(req.scheduled, len(req.tokens), req.max_shared_tokens)
@@ -138,23 +149,29 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         return [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, from_page)]
 
     def _save(self, refs: list[PageRef], epoch: int) -> None:
-        # A new epoch may mean that an earlier step failed, in which case these pages cannot be trusted.
+        # The epoch changes when the prefix cache is invalidated. If that has happened since this step was planned, an
+        # earlier step may have failed, so these pages cannot be trusted.
         if refs and epoch == self._kv_cache.epoch:
             save(refs, self._source.pools, self._host_cache)
 
     def _page_refs(
         self, allocation: KvAllocation, key: Callable[[int, int], bytes], group: int, span: range, from_page: int
     ) -> list[PageRef]:
-        """Returns the pages in `span` that the allocation holds while it computes from page `from_page` on."""
+        """Returns one cache group's pages in `span`, which is a range of indexes in the request's page table.
+
+        A sliding-window group omits the pages that lie before the sliding window of page `from_page`, because a request
+        that computes from that page on does not hold them.
+        """
         first = max(span.start, from_page - self._window_pages.get(group, from_page))
         return [
             PageRef(key(group, page), group, allocation.page_tables[group][page]) for page in range(first, span.stop)
         ]
 
     def _stored_span(self, key: Callable[[int, int], bytes], first: int, end: int) -> range:
-        """Returns the longest run of pages from `first` after which every group can resume.
+        """Returns the longest range of page indexes, from `first` up to `end`, that every cache group can restore.
 
-        Shortening the run for one group moves another group's window, so this repeats until no group shortens it.
+        A sliding-window group needs only the pages just before the end of the range. When one group shortens the range,
+        another may therefore need different pages, so the groups are asked again until none shortens it.
         """
         while True:
             longest = end
@@ -164,9 +181,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
                 return range(first, end)
 
     def _stored_end(self, key: Callable[[int, int], bytes], group: int, first: int, end: int) -> int:
-        """Returns the last page index, up to `end`, at which one group can resume.
+        """Returns the highest page index, up to `end`, from which prefill could resume in one cache group.
 
-        A full-attention group needs every earlier page to be stored, and a sliding-window group only its last window.
+        A full-attention group needs every page from `first` to that index to be stored. A sliding-window group needs
+        only the pages in the sliding window before that index.
         """
         if group not in self._window_pages:
             return next((page for page in range(first, end) if key(group, page) not in self._host_cache), end)
@@ -178,7 +196,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         return end
 
     def _keys(self, req: Request) -> Callable[[int, int], bytes]:
-        """Returns a function from cache group and page index to key. An adapter is identified by its weights."""
+        """Returns a function that gives the host cache's key for a cache group and a page index of this request.
+
+        The key depends on the adapter's weights instead of its name or slot, which another adapter may have later.
+        """
         salts = without_adapter(req.namespace)
         scope = scope_of(self._source.provenance(), self._source.adapter(req.params.adapter), salts)
         return lambda group, page: key_of(scope, group, req.page_hashes[page])
@@ -194,7 +215,8 @@ class _SavedStep(Struct):
 
     def result(self) -> StepResult:
         result = self.step.result()
-        # The pages are safe to read: they are held until the commit, and no later step writes them.
+        # The pages are safe to read without the scheduler's lock. They stay allocated until this step is committed, and
+        # they are full, so no later step writes to them.
         self.save()
         return result
 

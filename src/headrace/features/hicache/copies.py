@@ -15,23 +15,29 @@ from headrace.features.hicache.host_cache import HostCache
 
 logger = logging.getLogger(__name__)
 
-# The size of a batch of pages. `revoke` waits for the current batch, and a GPU gathers each in device memory.
+# Pages are copied in batches of about this size. The batches are small because `revoke` has to wait for the current
+# one, and because a GPU needs device memory to gather each one.
 _BATCH_BYTES: Final = 8 << 20
 
 
 class PageRef(NamedTuple):
-    key: bytes
-    group: int
-    page: int
+    key: bytes  # the page's key in the host cache
+    group: int  # the index of the cache group
+    page: int  # the page's number in that group's KV pool
 
 
 def save(refs: list[PageRef], pools: KvStores, host_cache: HostCache) -> None:
-    """Saves pages last to first, so that the start of a text is evicted last."""
+    """Copies the pages that the host cache lacks into it, and marks all of `refs` as recently used.
+
+    The pages are stored from last to first, so that LRU eviction removes the end of a prefix before its start.
+    """
     try:
         stores = pools()
         missing = [ref for ref in refs if ref.key not in host_cache]
-        sizes = accumulate(stores[ref.group].layout.page_bytes for ref in missing)
-        missing = [ref for ref, size in zip(missing, sizes, strict=True) if size <= host_cache.capacity]
+        running_bytes = accumulate(stores[ref.group].layout.page_bytes for ref in missing)
+        missing = [
+            ref for ref, total_bytes in zip(missing, running_bytes, strict=True) if total_bytes <= host_cache.capacity
+        ]
         pages: dict[bytes, bytes] = {}
         for batch in _batches(sorted(missing, key=lambda ref: ref.group), stores):
             data = stores[batch[0].group].read([ref.page for ref in batch], len(batch) * PAGE_TOKENS)
@@ -95,5 +101,5 @@ class Restore:
 def _batches(refs: list[PageRef], stores: Sequence[KvStore]) -> Iterator[list[PageRef]]:
     """Splits `refs` into batches of about `_BATCH_BYTES`, each within one cache group."""
     for group, run in groupby(refs, lambda ref: ref.group):
-        alike, size = list(run), max(_BATCH_BYTES // stores[group].layout.page_bytes, 1)
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+        group_refs, batch_pages = list(run), max(_BATCH_BYTES // stores[group].layout.page_bytes, 1)
+        yield from (group_refs[start : start + batch_pages] for start in range(0, len(group_refs), batch_pages))

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # The name of a page's file, with a suffix while it is being written. No other file is counted or deleted.
 _KV_FILE: Final = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{8})?")
-_BLOCK_BYTES: Final = 4096
+_BLOCK_BYTES: Final = 4096  # the assumed block size of the file system, to which each file's size is rounded up
 _REST_PER_SCAN: Final = 20  # the pause between scans, as a multiple of a scan's duration
 
 
@@ -49,7 +49,7 @@ class FileBackend:
         return _name(key) in self._sizes
 
     def room_for(self, lengths: Iterable[int]) -> int:
-        """Returns how many sets of pages fit, where a set has one page of each of these byte lengths."""
+        """Returns how many KV pages of each cache group fit, given the groups' page sizes in bytes."""
         return self._capacity // sum(_on_disk(HEADER_BYTES + length) for length in lengths)
 
     def get(self, key: bytes, length: int) -> bytes | None:
@@ -113,11 +113,15 @@ class FileBackend:
             self._sizes[name] = size
 
     def _ensure_folder(self) -> int:
-        """Creates the folder if needed, and returns its mtime. KV reveals its text, so only the owner has access."""
+        """Creates the folder if needed, and returns its mtime.
+
+        Only the folder's owner gets access, because a prompt can be recovered from its KV.
+        """
         self._path.mkdir(0o700, parents=True, exist_ok=True)
         return self._path.stat().st_mtime_ns
 
     def _scan(self) -> None:
+        """Rebuilds the index from the files in the folder, in order of their mtimes."""
         started, files = time.monotonic(), []
         with os.scandir(self._path) as found:
             for file in found:

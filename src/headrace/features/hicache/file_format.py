@@ -12,7 +12,11 @@ HEADER_BYTES: Final = _HEADER.size
 
 
 def scope_of(provenance: bytes, adapter: bytes, salts: tuple[str, ...]) -> bytes:
-    """Hashes everything that a page's key depends on, except its tokens and its cache group."""
+    """Hashes everything that a KV page's key depends on, except its tokens and its cache group.
+
+    `provenance` is a hash that identifies the model, and `adapter` is a hash of the LoRA weights. `salts` are the
+    strings that keep requests from sharing cached prefixes.
+    """
     fields = [provenance, adapter, *(salt.encode(errors="surrogatepass") for salt in salts)]
     return sha256(b"".join([struct.pack("<I", VERSION), *(sha256(field).digest() for field in fields)])).digest()
 

@@ -37,7 +37,10 @@ class HostCache:
         return key in self._pages or (self._file_backend is not None and key in self._file_backend)
 
     def room_for(self, lengths: Sequence[int]) -> int:
-        """Returns how many sets of pages fit in the larger tier, where a set has one page of each byte length."""
+        """Returns how many KV pages of each cache group fit, given the groups' page sizes in bytes.
+
+        The count is for host memory or for the files, whichever holds more.
+        """
         in_memory = self.capacity // sum(lengths) if self._keeps else 0
         return max(in_memory, self._file_backend.room_for(lengths) if self._file_backend else 0)
 
@@ -51,7 +54,10 @@ class HostCache:
         return page, "storage"
 
     def keep(self, key: bytes, page: bytes | None = None) -> None:
-        """Stores or refreshes a page in every tier. Never waits for the disk, so a slow disk loses pages."""
+        """Stores a page, or marks it as recently used, in memory and later in the files.
+
+        This never waits for the disk. If the disk is slow, a page may be evicted from memory before it is written.
+        """
         with self._changed:
             if page := self._remove(key) or page:
                 self._pages[key] = page

@@ -45,13 +45,15 @@ def build_hicache(
 ) -> HiCache | None:
     if not args.enable_hierarchical_cache:
         return None
-    chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
+    chunk_bytes = pages_for(model.info.limits.chunked_prefill_size) * sum(
+        pool.layout.page_bytes for pool in model.pools
+    )
     if capacity := _host_bytes(args, model):
         # Every page reaches the files through the host cache, which must then hold at least two prefill chunks.
-        host_cache = HostCache(max(capacity, 2 * chunk) if file_backend else capacity, file_backend)
+        host_cache = HostCache(max(capacity, 2 * chunk_bytes) if file_backend else capacity, file_backend)
         logger.info("KV in host memory: up to %s", format_bytes(host_cache.capacity))
     elif file_backend:
-        host_cache = HostCache(max(_BUFFER_BYTES, 2 * chunk), file_backend, keeps=False)
+        host_cache = HostCache(max(_BUFFER_BYTES, 2 * chunk_bytes), file_backend, keeps=False)
     else:
         raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
     source = CacheSource(lambda: model.pools, model.provenance.digest, model.provenance.adapter)
@@ -60,11 +62,13 @@ def build_hicache(
 
 def _host_bytes(args: ModelArgs, model: LoadedModel) -> int:
     """Returns the host cache's size. A CPU's KV pool is already in host memory, so there the default is 0."""
-    room = available_memory() // args.dp_size
+    available = available_memory() // args.dp_size
     if not args.hicache_size and args.hicache_ratio is None:
-        return min(int(_GPU_RATIO * model.info.kv_bytes), room // 2) if model.info.device == "cuda" else 0
-    asked = int(args.hicache_size * 1e9 or (args.hicache_ratio or 0) * model.info.kv_bytes)
-    if asked > room:
+        return min(int(_GPU_RATIO * model.info.kv_bytes), available // 2) if model.info.device == "cuda" else 0
+    requested = int(args.hicache_size * 1e9 or (args.hicache_ratio or 0) * model.info.kv_bytes)
+    if requested > available:
         flag = "--hicache-size" if args.hicache_size else "--hicache-ratio"
-        raise LaunchError(f"{flag} asks for {format_bytes(asked)}, and the host has {format_bytes(room)} available")
-    return asked
+        raise LaunchError(
+            f"{flag} asks for {format_bytes(requested)}, and the host has {format_bytes(available)} available"
+        )
+    return requested

@@ -1,4 +1,8 @@
-"""HiSparse's KV connector: stages each computed prompt to the host pool, and marks which requests use a buffer."""
+"""HiSparse's KV connector: moves each prefilled prompt's KV to a pool in host memory, which is called staging.
+
+Sparse attention reads only the top-k tokens at each step, so a decoding request needs only a small buffer of its KV on
+the device.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -45,6 +49,7 @@ class HiSparse(KvConnector, StepObserver, Lifecycle):
         return self._staging
 
     def advance(self) -> None:
+        """Starts the copy for each request that is new to staging, and lets those whose copy has ended decode."""
         for req in list(self._staging):
             allocation = allocation_of(req)
             if not allocation.copies:
@@ -73,5 +78,6 @@ class HiSparse(KvConnector, StepObserver, Lifecycle):
             return
         allocation_of(req).copies.clear()
         self._device.shrink_to_buffer(req)
+        # This tells admission that pages were freed, so that a waiting request may fit now.
         self._kv_cache.releases += 1
         move([req], self._staging, self._decoding)

@@ -20,7 +20,7 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_BUFFER_PER_TOP_K: Final = 2
+_BUFFER_PER_TOP_K: Final = 2  # the default size of a request's device buffer, as a multiple of the model's top-k
 
 
 class HiSparseConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -53,16 +53,16 @@ def build_hisparse(model: LoadedModel, start: Start, scheduler: Scheduler) -> Hi
 
 
 def load_with_host_pool(args: ModelArgs, backend: Backend | None, reserved: Footprint) -> LoadedModel:
-    """Loads the model with its sparse layers' KV in a host pool, and a host-offloaded group for the device."""
+    """Loads the model with two KV pools for its sparse-attention layers: one in host memory and one on the device."""
     settings, kv = _settings(args), open_checkpoint(args).config.architecture.kv
     assert kv.sparse_group is not None, "open_checkpoint refuses HiSparse without an indexer"
     group = kv.groups[kv.sparse_group]
     assert group.indexer
-    offload = HostOffload(settings.host_to_device_ratio, _buffer(settings, group.indexer.top_k))
+    offload = HostOffload(settings.host_to_device_ratio, _buffer_tokens(settings, group.indexer.top_k))
     model = load_model(args, backend, reserved, offload=offload)
     pools = model.info.limits.pools
     (device,) = (pool for pool in pools if pool.kind is CacheKind.HOST_OFFLOADED)
-    _log(group, pools[kv.sparse_group].tokens, device.tokens, offload.buffer)
+    _log_pool_sizes(group, pools[kv.sparse_group].tokens, device.tokens, offload.buffer)
     return model
 
 
@@ -73,7 +73,7 @@ def _settings(args: ModelArgs) -> HiSparseConfig:
         raise LaunchError(f"--hisparse-config: {error}") from None
 
 
-def _buffer(settings: HiSparseConfig, index_top_k: int) -> int:
+def _buffer_tokens(settings: HiSparseConfig, index_top_k: int) -> int:
     if settings.top_k not in (None, index_top_k):
         raise LaunchError(f"--hisparse-config: top_k is {settings.top_k}, but the model's index_topk is {index_top_k}")
     buffer = settings.device_buffer_size or _BUFFER_PER_TOP_K * index_top_k
@@ -84,10 +84,10 @@ def _buffer(settings: HiSparseConfig, index_top_k: int) -> int:
     return buffer
 
 
-def _log(group: CacheGroup, host: int, device: int, buffer: int) -> None:
-    index = group.index_bytes_per_token
-    latent = group.bytes_per_token(int8=False) - index
-    sizes = map(format_bytes, (device * latent, host * index))
-    logger.info("HiSparse's device pool: %d tokens, up to %s, and %s of index keys", device, *sizes)
-    logger.info("HiSparse's host pool: %d tokens, up to %s", host, format_bytes(host * latent))
+def _log_pool_sizes(group: CacheGroup, host_tokens: int, device_tokens: int, buffer: int) -> None:
+    index_bytes = group.index_bytes_per_token
+    latent_bytes = group.bytes_per_token(int8=False) - index_bytes
+    sizes = map(format_bytes, (device_tokens * latent_bytes, host_tokens * index_bytes))
+    logger.info("HiSparse's device pool: %d tokens, up to %s, and %s of index keys", device_tokens, *sizes)
+    logger.info("HiSparse's host pool: %d tokens, up to %s", host_tokens, format_bytes(host_tokens * latent_bytes))
     logger.info("A decoding request keeps up to %d tokens on the device. The prefix cache is off", buffer)

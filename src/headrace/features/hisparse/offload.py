@@ -40,7 +40,8 @@ class Offload:
         wake()
 
     def revoke(self) -> None:
-        # Set the flag first, or the copying thread could keep retaking the lock. Then wait for the current batch.
+        # The flag is set before the lock is taken, or the copying thread could keep winning the lock for one batch
+        # after another. Taking the lock then waits for the current batch to end.
         self._revoked = True
         with self._lock:
             pass

@@ -15,13 +15,15 @@ from headrace.models.architecture import Architecture
 from headrace.models.weights.parameters import MatrixParameter, Parameter
 
 _WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's name
-# A model's own `state_dict()` also puts torch.compile's wrapper and the adapter's name into a tensor's name.
+# The parts to remove from a tensor name that comes straight from a model's `state_dict()`: the `_orig_mod.` that
+# torch.compile adds, and the adapter's name, such as the `default.` in `lora_A.default.weight`.
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
 # The prefixes that module names have in a model with a head. They are ignored when names are matched, so that an
 # adapter also fits the same model without a head, or nested differently.
 _ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "bert.")
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
+# Modules that cannot have an adapter. This pattern is used only to give a more exact error message.
 _UNADAPTABLE: Final = re.compile(r"\.(experts|gate|router|kv_b_proj|vision_tower|vision_model|visual)\.")
 _FLOAT32_MAX: Final = float(np.finfo(np.float32).max)
 
@@ -61,6 +63,7 @@ class Adapter:
         # An embedding model does not load the pooler, so the pooler's tensors are ignored too.
         if not any(name.endswith("pooler.dense.weight") for name in params):
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
+        # The prefix from `_ROOTS` that this adapter's module names have, or "" if they have none.
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
         self._hf_modules = {module: _hf_module(module, architecture) for module in linear_modules(params)}
@@ -143,7 +146,7 @@ def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
 
 
 def _hf_module(module: str, architecture: Architecture) -> tuple[str, slice]:
-    """Returns the Transformers module that contains one of our modules, and the rows that ours takes in it."""
+    """Returns the name of the Transformers module that contains `module`, and the rows that `module` has in it."""
     parent, _, last = module.rpartition(".")
     fused = (
         (f"{parent}.{hf_module}", parts[last])

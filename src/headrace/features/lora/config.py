@@ -59,7 +59,7 @@ class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
             return False
         if isinstance(self.target_modules, str):
             return self.target_modules.lower() == "all-linear" or self._selects("target_modules", module)
-        # A module that is named in full is taken whatever its layer.
+        # If `target_modules` has the module's full name, `layers_to_transform` does not apply to it.
         return module in self.target_modules or (self._selects("target_modules", module) and self._in_layers(module))
 
     def rank(self, module: str) -> int:
@@ -85,7 +85,10 @@ class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
         return layers == () or self._layer_of(module) in ((layers,) if isinstance(layers, int) else layers)
 
     def _layer_of(self, module: str) -> int | None:
-        """Returns the module's layer index: the first number after the name of a list of layers."""
+        """Returns the layer index in a module's name, such as 3 for `model.layers.3.mlp`, or None if there is none.
+
+        If `layers_pattern` is set, the index is the number that follows a match of that pattern.
+        """
         if not self.layers_pattern:
             found = _LAYER.search(module, module.find(".") + 1)
             return int(found[1]) if found else None
@@ -121,7 +124,8 @@ def read_adapter_config(path: Path) -> AdapterConfig:
 def _is_supported(option: str, value: Any) -> bool:
     if option in _SUPPORTED_VALUES:
         return value in _SUPPORTED_VALUES[option]
-    # An empty object asks for a variant with its default settings.
+    # In peft, `{}` turns a LoRA variant on with its default settings, so it does not count as off. The exception is
+    # `trainable_token_indices`, where `{}` lists no tokens.
     is_off = not value and (value != {} or option == "trainable_token_indices")
     return is_off or option in _IGNORED or option in AdapterConfig.__struct_fields__
 
@@ -139,6 +143,7 @@ def _component_starts(module: str) -> list[int]:
 
 @contextmanager
 def _as_regex(option: str) -> Iterator[None]:
+    """Turns an error from compiling or matching the regex of `option` into an `AdapterError`."""
     try:
         yield
     except (re.error, OverflowError, RecursionError) as error:

@@ -23,7 +23,10 @@ def open_adapter(name: str) -> tuple[AdapterConfig, Safetensors]:
 
 
 def _missing_config_advice(folder: Path) -> str:
-    """Returns advice for a folder with no config. Named adapters and trainers' checkpoints are one level down."""
+    """Returns the advice for an error about a folder that has no adapter config.
+
+    Named adapters and a trainer's checkpoints are saved in subfolders, so any subfolder with a config is suggested.
+    """
     inner = sorted(path.parent.name for path in folder.glob(f"*/{_CONFIG}"))
     if inner:
         return f"give one of the folders inside it, such as {', '.join(inner[:3])}"

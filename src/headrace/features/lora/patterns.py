@@ -15,7 +15,8 @@ from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, Final
 
 MAX_CHARS: Final = 20_000
-# The limit on the steps for matching one name. Real configs take a few thousand.
+# The limit on the steps for matching one module name, where a step tries one node at one position. Real configs take a
+# few thousand.
 MAX_STEPS: Final = 200_000
 
 # These nodes never backtrack, so `re` itself can match a run of them.
@@ -105,7 +106,7 @@ class _Repeat(_Part):
         self._part, self._min_count, self._max_count = part, min_count, max_count
 
     def ends(self, subject: _Subject, start: int) -> set[int]:
-        # Any repetitions beyond this many could match only the empty string.
+        # A repetition that is not empty consumes a character, so running more rounds than this changes nothing.
         rounds = len(subject.text) + 1
         newest = {start}
         for _ in range(min(self._min_count, rounds)):

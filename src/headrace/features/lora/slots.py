@@ -1,4 +1,8 @@
-"""Fills and empties the backend's adapter slots while serving goes on."""
+"""Fills and empties the backend's adapter slots while serving goes on.
+
+An adapter slot is the place for one adapter's weights in every matrix. The methods that yield are control tasks, which
+`core/control_task.py` explains.
+"""
 
 import logging
 from collections.abc import Callable
@@ -38,12 +42,12 @@ class AdapterSlots:
     def _load(self, slot: int, path: str) -> ControlTask:
         params, max_rank = self._model.weights.parameters, self._model.info.limits.max_adapter_rank
         adapter = yield from run_in_thread(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
-        # The task takes its turn only after the download, so that the download delays no weight update.
+        # `Until.EXCLUSIVE` makes later weight updates wait for this task, so it is requested only after the download.
         yield Until.EXCLUSIVE
         try:
             if adapter.nbytes > (yield from run_in_thread(self._model.spare_memory)):
                 raise MemoryError
-            yield from self._set(slot, adapter.read)
+            yield from self._write_slot(slot, adapter.read)
         except MemoryError as error:
             raise AdapterError(
                 f"there is too little memory for the {format_bytes(adapter.nbytes)} of {path}: "
@@ -54,10 +58,10 @@ class AdapterSlots:
 
     def _unload(self, slot: int) -> ControlTask:
         yield Until.EXCLUSIVE
-        yield from self._set(slot, lambda _: None)
+        yield from self._write_slot(slot, lambda _: None)
         return ""
 
-    def _set(self, slot: int, read: Callable[[str], LoraWeights | None]) -> TaskSteps[None]:
+    def _write_slot(self, slot: int, read: Callable[[str], LoraWeights | None]) -> TaskSteps[None]:
         changes = yield from run_in_thread(lambda: self._prepare(slot, read))
         yield Until.NO_STEP_IN_FLIGHT
         for change in changes:

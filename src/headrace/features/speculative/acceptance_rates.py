@@ -1,4 +1,8 @@
-"""Estimates the acceptance rate of each bucket of draft tokens."""
+"""Estimates the acceptance rate of each bucket of draft tokens.
+
+A drafter sorts its draft tokens into buckets by how promising they look: by the length of the n-gram match, or by the
+draft model's confidence. A bucket's prior is the rate that is assumed before any of its tokens have been verified.
+"""
 
 from collections.abc import Sequence
 from typing import Final, Self

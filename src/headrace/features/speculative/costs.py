@@ -6,7 +6,9 @@ from itertools import pairwise
 from operator import mul, sub
 from typing import Final, NamedTuple
 
-# The cost curve is piecewise linear on log-log axes: between two knots, the cost is a power of the token count.
+# The cost curve is piecewise linear on log-log axes, and these token counts are its knots. Between two knots, the cost
+# grows as a power of the token count. The learnt *terms* are a fixed cost for having any draft tokens, followed by the
+# exponent of each interval.
 _KNOTS: Final = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, math.inf)
 _LOG_INTERVALS: Final = [(math.log(low), math.log(high)) for low, high in pairwise(_KNOTS)]
 # A lower bound on each term keeps the curve rising, so that no draft token is free.
@@ -15,7 +17,8 @@ _MAX_TERM: Final = 2.0
 _LEARNING_RATE: Final = 0.15
 # Errors in the logarithm of a time are clamped to this, because a larger one more likely means a busy machine.
 _MAX_ERROR: Final = 0.3
-# Each step moves the terms this far back to their priors, so that a size that once timed badly is tried again.
+# Each step moves the terms back towards their priors by this fraction. Otherwise a token count that was slow once by
+# chance would never be tried again.
 _FORGETTING: Final = 0.002
 # The forgetting is applied once in this many steps, so that the cached costs usually stay valid.
 _FORGETS_EVERY: Final = 32
@@ -67,14 +70,15 @@ class StepCosts:
         return math.exp(self._log_cost(_features(tokens, draft_tokens)))
 
     def _min_accept_prob(self, tokens: int) -> float:
-        """Returns the acceptance probability below which no draft token pays.
+        """Returns the acceptance probability that a draft token needs to be worth adding to a step of `tokens` tokens.
 
-        Costs rise unevenly, so several extra tokens may be cheaper each than a single one.
+        The cost curve rises unevenly, so adding several tokens may cost less per token than adding one. The cheapest of
+        three sizes is used.
         """
-        return tokens * min((self.of(tokens + more) / self.of(tokens) - 1) / more for more in (1, 3, 7))
+        return tokens * min((self.of(tokens + extra) / self.of(tokens) - 1) / extra for extra in (1, 3, 7))
 
     def _learn(self, before: _Timed, after: _Timed) -> None:
-        """Runs one iteration of normalized least mean squares."""
+        """Moves the terms towards predicting the ratio of two steps' times, by normalized least mean squares."""
         changes = list(
             map(sub, _features(after.requests, after.draft_tokens), _features(before.requests, before.draft_tokens))
         )
@@ -103,6 +107,7 @@ class DraftCostRatio:
         if seconds > 0 and target_seconds:
             self._timings += 1
             error = _clamp(math.log(seconds / target_seconds / self.value), -_MAX_ERROR, _MAX_ERROR)
+            # The first few timings get a larger learning rate, so that a poor initial estimate is corrected quickly.
             self.value *= math.exp(max(_LEARNING_RATE, 3 / self._timings) * error)
 
     def age(self) -> None:
@@ -112,7 +117,11 @@ class DraftCostRatio:
 
 @lru_cache(4096)
 def _features(tokens: int, draft_tokens: int) -> list[float]:
-    """Returns whether the step has draft tokens, then how far its log size reaches into each knot interval."""
+    """Returns the vector whose dot product with the terms is the logarithm of a step's cost.
+
+    The first entry is 1 if the step has draft tokens. Each further entry belongs to an interval between two knots, and
+    is the length of the part of that interval that lies below the step's token count, on a log scale.
+    """
     size = math.log(tokens + draft_tokens)
     return [float(draft_tokens > 0), *(_clamp(size, low, high) - low for low, high in _LOG_INTERVALS)]
 

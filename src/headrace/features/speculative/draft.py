@@ -44,7 +44,7 @@ class Draft:
         if (
             token in self.request.params.stop.token_ids
             or token >= FIRST_PSEUDO_TOKEN
-            or not self._grammar_goes_on(token)
+            or not self._advance_grammar(token)
         ):
             self.remaining = 0
             return
@@ -61,7 +61,7 @@ class Draft:
         if self.request.constraint and self._advanced:
             self.request.constraint.roll_back(self._advanced)
 
-    def _grammar_goes_on(self, token: int) -> bool:
+    def _advance_grammar(self, token: int) -> bool:
         """Advances the grammar by `token`, and returns whether another token can follow."""
         if (constraint := self.request.constraint) is None:
             return True

@@ -7,7 +7,9 @@ from typing import Final
 from headrace.core.step import PAGE_TOKENS, DraftRequest, pages_for
 from headrace.features.speculative.acceptance_rates import AcceptanceRates
 
-# Draft tokens are bucketed by the draft model's confidence. The last bucket is for a token not yet sampled.
+# Draft tokens are sorted into buckets by the probability that the draft model gave them, and `PRIORS` has each bucket's
+# initial acceptance rate. An extra, last bucket averages over all draft tokens. It predicts the acceptance of a token
+# that has not been sampled yet, and whose probability is therefore unknown.
 _CONFIDENCE_BOUNDS: Final = (0.2, 0.35, 0.5, 0.7, 0.9)
 PRIORS: Final = (0.25, 0.4, 0.55, 0.7, 0.85, 0.97, 0.65)
 _NOT_SAMPLED: Final = len(PRIORS) - 1
@@ -26,12 +28,13 @@ class DraftModelState:
         self.computed = 0  # the number of tokens whose KV the draft model has
         self._prefixes = prefixes
         self._rates = rates
-        self._known = len(request.tokens)  # the request's length at the previous step
+        self._previous_length = len(request.tokens)  # the request's length at the previous step
         self._sampled: list[tuple[int, int]] = []  # this step's tokens, each with its bucket
-        self._prefix: Hashable = request.scope  # a hash of the pages recorded so far
+        self._prefix_hash: Hashable = request.scope  # a hash of the pages recorded so far
         self._recorded_pages = 0
+        # Count as computed the leading pages for which the draft model's pool already holds this request's prefix.
         for page in request.scheduled_req.page_tables[0][: request.scheduled_req.start // PAGE_TOKENS]:
-            if prefixes.get(page) != self._with_next_page(request):
+            if prefixes.get(page) != self._hash_with_next_page(request):
                 break
             self.computed += PAGE_TOKENS
             self._record_pages(request)
@@ -44,7 +47,7 @@ class DraftModelState:
     def follow(self, request: DraftRequest) -> None:
         """Records which of the last step's draft tokens were accepted, and discards the KV of the rest."""
         num_accepted = 0
-        for (draft_token, bucket), token in zip(self._sampled, request.tokens[self._known :], strict=False):
+        for (draft_token, bucket), token in zip(self._sampled, request.tokens[self._previous_length :], strict=False):
             self._rates.record(bucket, draft_token == token)
             self._rates.record(_NOT_SAMPLED, draft_token == token)
             if draft_token != token:
@@ -52,12 +55,15 @@ class DraftModelState:
             num_accepted += 1
         if not self._sampled:
             self._rates.record(_NOT_SAMPLED, None)
-        self.computed = min(self.computed, self._known + num_accepted, len(request.tokens) - 1)
-        self._sampled, self._known = [], len(request.tokens)
+        self.computed = min(self.computed, self._previous_length + num_accepted, len(request.tokens) - 1)
+        self._sampled, self._previous_length = [], len(request.tokens)
         self._record_pages(request)
 
     def mark_computed(self, request: DraftRequest, count: int) -> None:
-        """Accounts for `count` tokens that the draft model is about to compute, overwriting their pages."""
+        """Counts the next `count` tokens as computed, just before the draft model runs on them.
+
+        The step overwrites those tokens' pages, so the pages' entries in `prefixes` are removed.
+        """
         start, self.computed = self.computed, self.computed + count
         for page in request.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
             self._prefixes.pop(page, None)
@@ -69,12 +75,13 @@ class DraftModelState:
         return self._rates[bucket]
 
     def _record_pages(self, request: DraftRequest) -> None:
+        """Enters in `prefixes` each page that the draft model has filled since the last call."""
         while self._recorded_pages < self.computed // PAGE_TOKENS and not self.gave_up:
             page = request.scheduled_req.page_tables[0][self._recorded_pages]
-            self._prefix = self._prefixes[page] = self._with_next_page(request)
+            self._prefix_hash = self._prefixes[page] = self._hash_with_next_page(request)
             self._recorded_pages += 1
 
-    def _with_next_page(self, request: DraftRequest) -> int:
+    def _hash_with_next_page(self, request: DraftRequest) -> int:
         """Returns the hash of the prefix that ends with the first page that is not yet recorded."""
         start = self._recorded_pages * PAGE_TOKENS
-        return hash((self._prefix, *request.tokens[start : start + PAGE_TOKENS]))
+        return hash((self._prefix_hash, *request.tokens[start : start + PAGE_TOKENS]))

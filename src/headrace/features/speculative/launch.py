@@ -24,7 +24,8 @@ from headrace.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_VERIFIED_TOKENS: Final = 16
-# More verified tokens would gain nothing, and their pages would evict cached ones.
+# The limit on the tokens that a step verifies for one request. More would bring no speedup, and the KV pages reserved
+# for them would evict cached prefixes.
 _MAX_VERIFIED_TOKENS: Final = 64
 # An initial estimate of the token count at which a step becomes compute-bound.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
@@ -34,7 +35,10 @@ _COMPARED_EVERY: Final = 16
 
 
 def max_draft_tokens(args: ModelArgs) -> int:
-    """Returns the draft tokens per request and step. As in SGLang, the flag also counts the step's input token."""
+    """Returns the limit on one request's draft tokens in a step, or 0 if speculative decoding is off.
+
+    As in SGLang, `--speculative-num-draft-tokens` also counts the step's input token, so the limit is one less.
+    """
     verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MAX_VERIFIED_TOKENS)
     return verified - 1 if args.speculative_algorithm else 0
 
@@ -80,9 +84,11 @@ def with_speculation(args: ModelArgs, runner: StepRunner, models: Sequence[Loade
 def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
     if draft is None:
         return NgramDrafter()
-    target, own = model.info.model, draft.info.model
-    cost_ratio = DraftCostRatio(own.weight_bytes / target.weight_bytes)
-    return ModelDrafter(draft, draft.info.limits, min(target.vocab_size, own.vocab_size), cost_ratio, time.perf_counter)
+    target_info, draft_info = model.info.model, draft.info.model
+    cost_ratio = DraftCostRatio(draft_info.weight_bytes / target_info.weight_bytes)
+    return ModelDrafter(
+        draft, draft.info.limits, min(target_info.vocab_size, draft_info.vocab_size), cost_ratio, time.perf_counter
+    )
 
 
 def _check_draft(args: ModelArgs, draft: ModelArgs) -> int:
@@ -103,6 +109,8 @@ def _check_draft(args: ModelArgs, draft: ModelArgs) -> int:
 
 def _same_vocabulary(args: ModelArgs, draft: ModelArgs) -> bool:
     """Compares a sample of the vocabularies. Models of one family may differ in special tokens and padding."""
-    target, own = (load_tokenizer(str(find_tokenizer(each))) for each in (args, draft))
-    tokens = set(range(0, min(target.vocab_size, own.vocab_size), _COMPARED_EVERY)) - target.special_ids
-    return all(target.token_bytes(token) == own.token_bytes(token) for token in tokens)
+    target_vocab, draft_vocab = (load_tokenizer(str(find_tokenizer(each))) for each in (args, draft))
+    tokens = (
+        set(range(0, min(target_vocab.vocab_size, draft_vocab.vocab_size), _COMPARED_EVERY)) - target_vocab.special_ids
+    )
+    return all(target_vocab.token_bytes(token) == draft_vocab.token_bytes(token) for token in tokens)

@@ -5,7 +5,8 @@ from typing import Final
 
 from headrace.core.constraint import Constraint
 
-# The CPU time that one step may spend on masks. Committing the accepted tokens may take as much again.
+# The CPU time that one step may spend on the masks of draft tokens. The grammar is rolled back after drafting, so
+# advancing it again by the accepted tokens may take as much time again.
 STEP_SECONDS: Final = 0.025
 
 

@@ -8,24 +8,27 @@ from headrace.features.speculative.budget import DraftBudget
 from headrace.features.speculative.draft import Draft
 
 _ORDERS: Final = (1, 2, 4)  # the lengths of the n-grams that are looked for
-# The number of Unicode code points. Only an image's pseudo-tokens have larger ids.
+# The number of Unicode code points. Token ids are searched as the characters of a string, and only the placeholder ids
+# of image tokens are too large for that, so they wrap around.
 _CHARACTERS: Final = 0x110000
 _MAX_CHECKED_LENGTH: Final = 16  # how far back a new match is compared to find its length
-# Draft tokens are bucketed by the length of the match that precedes them.
+# Draft tokens are sorted into buckets by the length of the match that precedes them. `_LENGTHS` has the bounds between
+# the buckets, and `_PRIORS` has each bucket's initial acceptance rate.
 _LENGTHS: Final = (2, 3, 4, 6, 9, 16)
 _PRIORS: Final = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.93)
 
 
 class _NgramMatch:
-    """Tracks the earlier position that a request's text is repeating.
+    """Tracks a request's *match*: an earlier run of its tokens that equals its last tokens.
 
-    Each new token is compared with what the match predicted, so the rates are learnt even when nothing is drafted.
+    The token after the match predicts the request's next token. Every new token is compared with that prediction, so
+    the acceptance rates are learnt even when nothing is drafted.
     """
 
     def __init__(self, rates: AcceptanceRates) -> None:
         self.rates = rates
         self.source = 0  # the position after the match, whose token is the next prediction
-        self.matched = 0
+        self.matched = 0  # the length of the match in tokens, or 0 if there is none
         # The text has one character for each token. Searching it is faster than maintaining an index, and takes far
         # less time than attention does.
         self._text = ""
@@ -34,11 +37,11 @@ class _NgramMatch:
         """Takes in the request's new tokens, and extends the match or looks for another."""
         new = tokens[len(self._text) :]
         if self.matched:
-            self._score(tokens, new)
+            self._check_predictions(tokens, new)
         self._text += "".join([chr(token % _CHARACTERS) for token in new])
         self._search(tokens)
 
-    def _score(self, tokens: list[int], new: list[int]) -> None:
+    def _check_predictions(self, tokens: list[int], new: list[int]) -> None:
         for token in new:
             accepted = token == tokens[self.source]
             self.rates.record(bisect_right(_LENGTHS, self.matched), accepted)
@@ -70,14 +73,15 @@ class NgramDrafter:
         self._matches: dict[int, _NgramMatch] = {}  # each request's match, by its KV allocation
 
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
-        known, self._matches = self._matches, {}
+        previous, self._matches = self._matches, {}
         for draft in drafts:
             allocation, tokens = draft.request.scheduled_req.allocation, draft.request.tokens
-            ngram = self._matches[allocation] = known.get(allocation) or _NgramMatch(AcceptanceRates(self._rates))
+            ngram = self._matches[allocation] = previous.get(allocation) or _NgramMatch(AcceptanceRates(self._rates))
             ngram.follow(tokens)
             while ngram.matched and draft.remaining:
                 probability = ngram.rates[bisect_right(_LENGTHS, ngram.matched + len(draft.token_ids))]
                 if draft.accept_prob * probability < budget.min_accept_prob:
                     break
-                # A match that runs into the draft tokens is a repeating loop, so wrap around.
+                # If the copy reaches the end of the request's tokens, the text is repeating in a loop, so the copy
+                # starts again from `source`.
                 draft.add(tokens[ngram.source + len(draft.token_ids) % (len(tokens) - ngram.source)], probability)

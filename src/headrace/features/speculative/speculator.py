@@ -48,7 +48,8 @@ def _keep_best(drafts: list[Draft], budget: DraftBudget) -> int:
     """Puts the draft tokens that are worth verifying into the step, and returns their number."""
     if not drafts:
         return 0
-    # Acceptance probabilities fall along a draft, so the likeliest tokens form a prefix of each draft.
+    # `accept_probs` never rises along a draft. Choosing the likeliest tokens over all drafts therefore chooses a prefix
+    # of each draft, and only the length of each prefix needs to be counted.
     ranked = sorted((-accept_prob, index) for index, draft in enumerate(drafts) for accept_prob in draft.accept_probs)
     draft_tokens = budget.best(-accept_prob for accept_prob, _ in ranked).draft_tokens
     lengths = Counter(index for _, index in ranked[:draft_tokens])

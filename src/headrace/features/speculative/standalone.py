@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 # Drafting is judged this many rounds ahead, because a single draft token may not repay the fixed cost of verifying.
 _LOOKAHEAD: Final = 4
-# An output is expected to double in length, and to grow by at least this many tokens.
+# The horizon is the number of tokens that a request is expected to generate from now on. It is taken to be the length
+# of the output so far, but at least this many tokens.
 _MIN_HORIZON: Final = 32
 # The expected saving must be this many times the cost of prefilling the request in the draft model.
 _REPAYMENT: Final = 2.0
@@ -46,9 +47,9 @@ class ModelDrafter:
         self._states: dict[int, DraftModelState] = {}  # each request's state, by its KV allocation
 
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
-        known, self._states = self._states, {}
+        previous_states, self._states = self._states, {}
         for request in (draft.request for draft in drafts):
-            state = known.get(request.scheduled_req.allocation) or DraftModelState(
+            state = previous_states.get(request.scheduled_req.allocation) or DraftModelState(
                 request, self._prefixes, AcceptanceRates(self._rates)
             )
             state.follow(request)
@@ -71,7 +72,10 @@ class ModelDrafter:
     def _worth_extending(
         self, drafts: list[Draft], active: list[Draft], budget: DraftBudget
     ) -> tuple[list[Draft], float]:
-        """Returns the drafts that are worth extending, and the expected saving in cost per token."""
+        """Returns the `active` drafts that are worth another round, and the expected saving in cost per output token.
+
+        This compares verifying the tokens that all `drafts` have now with first running up to `_LOOKAHEAD` more rounds.
+        """
         next_probs = {draft: self._state(draft).next_accept_prob for draft in active if not self._state(draft).gave_up}
         active = [
             draft
@@ -81,13 +85,13 @@ class ModelDrafter:
         if not active:
             return [], 0.0
         accept_probs = [accept_prob for draft in drafts for accept_prob in draft.accept_probs]
-        best = without = budget.best(accept_probs).rate
+        best_rate = current_rate = budget.best(accept_probs).rate
         for depth in range(1, _LOOKAHEAD + 1):
             accept_probs += [
                 draft.accept_prob * next_probs[draft] ** depth for draft in active if depth <= draft.remaining
             ]
-            best = max(best, budget.best(accept_probs, depth * self._cost(len(active), budget)).rate)
-        return (active if best > without else []), 1 / without - 1 / best
+            best_rate = max(best_rate, budget.best(accept_probs, depth * self._cost(len(active), budget)).rate)
+        return (active if best_rate > current_rate else []), 1 / current_rate - 1 / best_rate
 
     def _repays_catching_up(self, draft: Draft, saving: float, budget: DraftBudget) -> bool:
         """Whether drafting is expected to save more than it costs to prefill the request in the draft model."""
@@ -115,7 +119,7 @@ class ModelDrafter:
             spare -= len(scheduled_reqs[-1].tokens) - 1
         tokens, started = sum(len(scheduled_req.tokens) for scheduled_req in scheduled_reqs), self._clock()
         result = self._runner.launch(StepPlan(scheduled_reqs, "")).result()
-        # Only a step that is mostly decoding says what a round costs.
+        # A step that prefills takes longer than a usual round, so only steps with few tokens per request are timed.
         if tokens <= 2 * len(scheduled_reqs):
             self._cost_ratio.record(self._clock() - started, budget.costs.seconds(tokens))
         budget.spent += self._cost(len(scheduled_reqs), budget)
@@ -132,15 +136,26 @@ class ModelDrafter:
 
     def _schedule(self, draft: Draft, limit: int) -> ScheduledRequest:
         """Schedules up to `limit` of the tokens that the draft model lacks, and samples if that is all of them."""
-        own, known, state = draft.request.scheduled_req, draft.request.tokens, self._state(draft)
-        uncomputed = draft.token_ids[-1:] or known[state.computed :]
-        # The draft model may prefill long after the target model, so its sliding-window layers keep the whole text.
-        tables = own.page_tables[:1] * len(self._limits.pools)
+        target, tokens, state = draft.request.scheduled_req, draft.request.tokens, self._state(draft)
+        uncomputed = draft.token_ids[-1:] or tokens[state.computed :]
+        # Every cache group of the draft model uses the target model's full-attention page table. The draft model may
+        # prefill much later than the target model, which has by then freed its early sliding-window pages.
+        tables = target.page_tables[:1] * len(self._limits.pools)
         scheduled_req = ScheduledRequest(
-            own.batch_slot, own.allocation, state.computed, uncomputed[:limit], tables, None, long_rope=own.long_rope
+            target.batch_slot,
+            target.allocation,
+            state.computed,
+            uncomputed[:limit],
+            tables,
+            None,
+            long_rope=target.long_rope,
         )
         if len(uncomputed) <= limit:
-            scheduled_req.sampler, scheduled_req.logprobs, scheduled_req.edits = own.sampler, _WITH_LOGPROB, draft.edits
+            scheduled_req.sampler, scheduled_req.logprobs, scheduled_req.edits = (
+                target.sampler,
+                _WITH_LOGPROB,
+                draft.edits,
+            )
         state.mark_computed(draft.request, len(scheduled_req.tokens))
         return scheduled_req
 

@@ -14,7 +14,8 @@ from headrace.models.architecture import Architecture
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.model import LoadedModel
 
-# Libraries and formats write these fields differently, so they are compared by their effect or not at all.
+# The same model may have different values in these config fields, depending on the library or format that wrote it.
+# `_settings` therefore skips them, and compares the values that are derived from them where they matter.
 _FORMAT_DEPENDENT: Final = frozenset({
     "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",

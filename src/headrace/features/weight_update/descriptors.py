@@ -1,4 +1,8 @@
-"""Fetches a file descriptor that `multiprocessing` has pickled. The library's own function has no timeout."""
+"""Fetches the file descriptor of a tensor's shared memory from the process that pickled the tensor.
+
+`multiprocessing` pickles a descriptor as a socket address and a key, with which the receiver asks the sender for it.
+This module makes that request itself, because the library's own function has no timeout.
+"""
 
 import os
 import socket

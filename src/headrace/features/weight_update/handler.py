@@ -1,4 +1,8 @@
-"""The control tasks that update, read and release the model's weights."""
+"""The control tasks that update, read and release the model's weights.
+
+A *call* here is a control call, a message from the service that gets one reply. A control task is the generator that
+carries it out, as `core/control_task.py` explains.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +35,7 @@ TIMEOUT_SECONDS: Final = 600.0  # how long a trainer may be silent in a transact
 MAX_VALUES_READ: Final = 1 << 24
 
 TensorCall = calls.UpdateFromFileReq | calls.UpdateFromPickleReq | calls.UpdateFromGroupReq
-# A source opens or receives no tensors until its context is entered.
+# A context manager that yields a call's tensors. It opens or receives nothing until it is entered.
 TensorSource = AbstractContextManager[Iterable[IncomingTensor]]
 
 
@@ -107,6 +111,7 @@ class WeightUpdates:
         yield Until.EXCLUSIVE
         if self._transaction is None:
             update = PendingUpdate(self._model)
+            # A broadcast can be received only once, so its tensors are copied as they arrive.
             keep = isinstance(call, calls.UpdateFromGroupReq)
             yield from run_in_thread(partial(_receive, call, source, lambda: update, keep))
             return (yield from self._apply(update))
@@ -145,7 +150,7 @@ class WeightUpdates:
         return "The weights are updated."
 
     def _relabel(self, version: str) -> ControlTask:
-        # Wait for earlier calls, or the version could label weights that one of them is about to replace.
+        # Wait for earlier updates to end, or the new version could label weights that are about to be replaced.
         yield Until.EXCLUSIVE
         self._scheduler.set_weight_version(version)
         return "Weight version updated."
@@ -169,13 +174,15 @@ class WeightUpdates:
 
 @contextmanager
 def _on_entry(open_tensors: Callable[[], list[IncomingTensor]]) -> Iterator[list[IncomingTensor]]:
+    """Makes a `TensorSource` that calls `open_tensors` only when it is entered."""
     yield open_tensors()
 
 
 def _receive(call: TensorCall, source: TensorSource, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
-    """Adds a call's tensors to the update.
+    """Adds a control call's tensors to the update that `find_update` returns.
 
-    The source is opened before `find_update` can refuse the call, because the sender is blocked until then.
+    `find_update` raises if the transaction has failed. The source is entered first even so, because the sender stays
+    blocked until its tensors have been opened or received.
     """
     with source as tensors:
         update = find_update()

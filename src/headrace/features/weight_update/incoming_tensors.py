@@ -28,13 +28,14 @@ ITEM_SIZES: Final = {name: dtype.itemsize for name, dtype in _WEIGHT_DTYPES.item
 
 
 class UpdateError(HeadraceError):
-    """A weight call was refused, and changed nothing."""
+    """A control call that concerns the weights was refused, and changed nothing."""
 
 
 class IncomingTensor(Struct, frozen=True):
     """A tensor that is read lazily.
 
-    `load` is called only after the name and shape have been checked, and works until the call has been answered.
+    `load` returns the values. It is called only after the name and shape have been checked. The sender may free the
+    data once its control call has been answered, so `load` must not be called after that.
     """
 
     name: str

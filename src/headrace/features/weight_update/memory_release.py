@@ -13,17 +13,18 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class MemoryOccupation:
-    """Releases and resumes memory by tag. The engine sleeps while any tag is released.
+    """Releases and resumes device memory. A `MemoryTag`, such as "weights", names the kind of memory.
 
-    KV pools, buffers and CUDA graphs all belong to the compiled model, so releasing any tag drops the compiled model.
-    Releasing the tag "weights" also offloads the weights.
+    The engine sleeps while any tag is released. KV pools, buffers and CUDA graphs all belong to the compiled model, so
+    releasing any tag drops the compiled model. Releasing "weights" also offloads the weights.
     """
 
     def __init__(self, models: Sequence[LoadedModel], scheduler: Scheduler) -> None:
         self._models = models
         self._scheduler = scheduler
         self._released: Set[MemoryTag] = frozenset()
-        self._restorations: dict[LoadedModel, WeightChange] = {}  # the call that restores each offloaded model
+        # For each model whose weights are offloaded, the function that restores them.
+        self._restorations: dict[LoadedModel, WeightChange] = {}
 
     def require_weights(self) -> None:
         if "weights" in self._released:

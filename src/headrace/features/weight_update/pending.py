@@ -37,7 +37,8 @@ class PendingUpdate:
         self._load_cached = lru_cache(maxsize=1)(operator.call)
         # Each parameter's loading functions, by tensor name. A tied parameter may be sent under two names.
         self._loads: defaultdict[Parameter, dict[str, Load]] = defaultdict(dict)
-        # The spool leaves enough memory free for `swap` to stage a second copy of the weights.
+        # The spool holds copies of the tensors. It moves to a file early enough to leave memory for `swap`, which
+        # prepares a second copy of the weights.
         self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)
 
     def __len__(self) -> int:
@@ -48,10 +49,10 @@ class PendingUpdate:
         return self._loads.keys()
 
     def add(self, tensors: Iterable[IncomingTensor], keep: bool) -> None:
-        """Checks and adds tensors.
+        """Checks the tensors' names and shapes, and adds the tensors to the update.
 
-        With `keep` they are copied now, and otherwise read when the update is applied. A repeated name replaces the
-        earlier tensor.
+        With `keep`, their values are copied now. Otherwise the values are read from the source when the update is
+        applied. A tensor replaces any earlier one of the same name.
         """
         for tensor in tensors:
             mapped_tensors = self._map_weights(tensor.name, tensor.shape)
@@ -61,7 +62,7 @@ class PendingUpdate:
             load = self._spool.keep(dequantize(tensor.load())) if keep and targets else tensor.load
             load_fused = partial(self._load_cached, load) if len(mapped_tensors) > 1 else load
             for mapped, param in targets:
-                self._loads[param][mapped.name] = partial(_take, mapped, load_fused)
+                self._loads[param][mapped.name] = partial(_load_part, mapped, load_fused)
 
     def end_with(self, weight_version: str | None, abort_all: bool) -> None:
         """Records the weight version to set, and whether to abort all requests, when the update is applied."""
@@ -69,6 +70,7 @@ class PendingUpdate:
         self.abort_all |= abort_all
 
     def read(self) -> Iterator[tuple[str, Parameter, HostMatrix]]:
+        """Loads and checks the tensors one at a time, and yields the name, the parameter and the values of each."""
         for param, loads in self._loads.items():
             (name, load), *tied = loads.items()
             values = load()
@@ -105,15 +107,16 @@ def _target(params: Mapping[str, Parameter], mapped: MappedTensor, sent: str) ->
     return target
 
 
-def _take(mapped: MappedTensor, load_fused: Load) -> HostMatrix:
+def _load_part(mapped: MappedTensor, load_fused: Load) -> HostMatrix:
     return mapped.extract(load_fused())
 
 
 def _is_finite(values: HostArray) -> bool:
     """Checks for NaN and infinity without copying the array.
 
-    When floats are read as integers, NaN and infinity are the largest values of each sign. The signed maximum finds a
-    positive one and the unsigned maximum a negative one, so only those two values need checking.
+    Among floats of one sign, NaN and infinity have the largest bit patterns. If the array has a positive NaN or
+    infinity, such a value is therefore its maximum when the bits are read as signed integers. The same holds for a
+    negative NaN or infinity and unsigned integers. Only those two maxima need checking.
     """
     extremes = (values.view(f"{kind}{values.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(widen(bits.view(values.dtype))).all() for bits in extremes)

@@ -1,4 +1,11 @@
-"""Reads SGLang's pickled tensors from the records that `safe_unpickle` produces."""
+"""Reads the tensors that SGLang's clients pickle for a weight update, without running any of the pickle's code.
+
+Torch pickles a tensor as a call to one of its rebuild functions. `safe_unpickle` turns each such call into a `Record`
+of the function's name and arguments, and this module finds the tensor's bytes from that record.
+
+A pickle holds either a list of (name, tensor) pairs or a *flattened bucket*: one 1-D tensor with all the data, and
+metadata that says where each named tensor lies in it.
+"""
 
 import io
 import mmap
@@ -38,6 +45,7 @@ class _Layout(Struct, array_like=True):
 
     def span(self, storage_bytes: int) -> tuple[int, int]:
         """Returns the range of storage bytes that the tensor covers."""
+        # `reach` is the distance, in elements, from the tensor's first element to its last.
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         start, stop = (ITEM_SIZES[self.dtype] * at for at in (self.offset, self.offset + reach + 1))
         if min(self.offset, *self.shape, *self.strides, 0) < 0 or stop > storage_bytes:
@@ -69,7 +77,10 @@ class _BucketEntry(Struct):
 
 
 def tensors_in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
-    """Returns the first pickle's tensors. Later pickles are for other ranks, and their memory is only released."""
+    """Returns the tensors of the first pickle in `pickled`.
+
+    Any further pickles are meant for other tensor-parallel ranks. They are opened only to release their shared memory.
+    """
     try:
         content, reader = load_records(file := io.BytesIO(pickled)), _Reader()
         if flattened:
@@ -110,13 +121,14 @@ class _Reader:
         # The dtype and bytes of each opened storage. Tied tensors share a storage, and a handle opens only once.
         self._storages: dict[Record, tuple[str, Bytes]] = {}
         self._opened: set[bytes] = set()  # the inner pickles of `LocalSerializedTensor`s
-        self._spares: list[bytes] = []  # inner pickles for other ranks
+        self._other_ranks_pickles: list[bytes] = []  # inner pickles for other ranks
         self._reads_values = True
 
     def release_rest(self, file: io.BytesIO, flattened: bool) -> None:
-        """Opens the other ranks' handles, because a sender keeps shared memory until then.
+        """Opens the tensors that were meant for other ranks, without reading their values.
 
-        Errors are ignored, since the update needs none of these tensors.
+        The sender keeps a tensor's shared memory until a receiver has opened it, so skipping these tensors would leak
+        that memory. Errors are ignored, since the update needs none of them.
         """
         self._reads_values = False
         # The loop ends with the exception that the end of the file raises.
@@ -126,7 +138,7 @@ class _Reader:
                 for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
                     self.view(tensor)
         with suppress(Exception):
-            for spare in self._spares:
+            for spare in self._other_ranks_pickles:
                 if spare not in self._opened:
                     self._view_inner(spare)
 
@@ -139,7 +151,7 @@ class _Reader:
             case Record("LocalSerializedTensor"):
                 # The record holds one inner pickle for each rank.
                 first, *others = msgspec.convert(tensor.state["values"], list[bytes])
-                self._spares += others
+                self._other_ranks_pickles += others
                 return self._view_inner(first)
             case Record("_rebuild_parameter", (data, *_)):
                 return self.view(data)
@@ -171,6 +183,7 @@ class _Reader:
 
 
 def _sizes(shape: Any) -> Any:
+    """Unwraps a shape that was pickled as a `torch.Size`."""
     return shape.args[0] if isinstance(shape, Record) else shape
 
 
@@ -211,5 +224,6 @@ def _cuda_view(
     from headrace.features.weight_update.trainer.shared import cuda_span
 
     layout = _layout(dtype.__name__, offset, shape, strides)
+    # `handles[1]` is the argument `storage_size_bytes`.
     start, stop = layout.span(handles[1])
     return _View(layout, cuda_span(device, handles, start, stop if reads_values else start))

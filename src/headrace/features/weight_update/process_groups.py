@@ -1,7 +1,7 @@
-"""Weight update groups of torch.distributed, in which the trainer is rank 0 and broadcasts the weights.
+"""Receives weight updates through torch.distributed process groups, in which the trainer is rank 0 and broadcasts.
 
-A child process joins the group for each of the server's ranks. Gloo and NCCL abort or hang on some mistakes by a peer,
-and importing torch in the server would stall every stream.
+For each of the server's tensor-parallel ranks, a child process joins the process group. The server does not join by
+itself, because Gloo and NCCL abort or hang on some mistakes by a peer, and importing torch would stall every stream.
 """
 
 import socket
@@ -38,10 +38,10 @@ _RankProcess = tuple[subprocess.Popen[bytes], socket.socket]  # the process of o
 
 
 class _Member:
-    """The server's membership of one group.
+    """The server's membership of one process group: a child process for each of its ranks.
 
-    Each command to a rank's process is a line of JSON. The reply is a line with an error, or an empty line followed by
-    the data.
+    `trainer/member.py` is the child's program, and describes the protocol. Each command is a line of JSON. The reply is
+    a line with an error, or an empty line followed by the data.
     """
 
     def __init__(self, ranks: int, timeout: float) -> None:
@@ -66,9 +66,10 @@ class _Member:
         return self._request([size] * len(self._ranks), size)
 
     def _request(self, commands: Sequence[object], size: int) -> Bytes:
-        """Sends each rank its command, and returns the first rank's data.
+        """Sends each rank's process its command, and returns the `size` bytes of data that the first rank replies with.
 
-        Any failure ends the membership, because the group's order of collectives is lost.
+        Any failure ends the membership. All ranks must take part in the same broadcasts in the same order, and after a
+        failure the server no longer knows which broadcast the trainer has reached.
         """
         if not self.close.alive:
             raise UpdateError(f"the group is closed, because {self._failure}; initialise it again")
@@ -157,7 +158,10 @@ class UpdateGroups:
         return "The group is destroyed."
 
     def broadcasts(self, call: UpdateFromGroupReq) -> AbstractContextManager[Iterator[IncomingTensor]]:
-        """Binds the call to the group that has its name now. By the time it runs, another trainer may have the name."""
+        """Returns a context manager that receives the call's tensors when it is entered.
+
+        The process group is looked up now, because by then another trainer may have created one with the same name.
+        """
         return _broadcasts(self._members.get(call.group_name), call)
 
     def close(self) -> None:
@@ -173,7 +177,11 @@ def _require(member: _Member | None, name: str) -> _Member:
 
 @contextmanager
 def _broadcasts(member: _Member | None, call: UpdateFromGroupReq) -> Iterator[Iterator[IncomingTensor]]:
-    """Yields the tensors, and drains any that are left, so that after a refusal the trainer does not hang."""
+    """Yields an iterator over the tensors that the trainer broadcasts.
+
+    On exit, any remaining broadcasts are received too. Otherwise the trainer would hang if the update were refused
+    partway through.
+    """
     member = _require(member, call.group_name)
     if member.close.alive and not member.joined:
         raise UpdateError(f"the group {call.group_name!r} is still being joined; wait for that call's reply")

@@ -17,10 +17,12 @@ logger = logging.getLogger(__name__)
 
 
 def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replicas: int = 1) -> TaskSteps[None]:
-    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.EXCLUSIVE`.
+    """Validates the whole update before changing anything, and then applies it.
 
-    The new weights are staged while steps still run. Steps then stop only while the staged weights are swapped in, and
-    the old weights are freed after the steps have resumed.
+    This is part of a control task (see `core/control_task.py`), which must already have yielded `Until.EXCLUSIVE`. The
+    new weights are first *staged*, that is, prepared in the backend's format beside the old ones, while steps still
+    run. Steps then stop only while the staged weights are swapped in, and the old weights are freed after the steps
+    have resumed.
     """
     staged = yield from run_in_thread(partial(_stage, model, update, replicas))
     yield Until.REPLICAS_READY
@@ -41,7 +43,8 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
 def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[WeightChange] | None:
     """Returns the prepared changes, or None if memory cannot hold a second copy of the weights.
 
-    In that case each tensor has still been prepared once, to validate it.
+    Before returning None, this still prepares and discards each tensor, so that a bad one is found before any weight is
+    overwritten.
     """
     # On a CPU, all replicas stage their copies in the same memory at the same time.
     copies = replicas if model.info.device == "cpu" else 1
@@ -56,7 +59,10 @@ def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[Wei
 
 
 def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
-    """Returns the size of the staged weights plus scratch for the largest: on a CPU, up to four float32 copies."""
+    """Returns the memory that staging needs: the new matrices, plus scratch space to convert the largest of them.
+
+    On a CPU, the scratch space is up to four float32 copies, which is 8 times the size of a 16-bit matrix.
+    """
     sizes = [param.nbytes for param in update.targets if isinstance(param, MatrixParameter)]
     return sum(sizes) + (8 if model.info.device == "cpu" else 1) * max(sizes, default=0)
 

@@ -1,4 +1,7 @@
-"""An update transaction: the calls between a begin and an end, which apply together or not at all."""
+"""An update transaction: several control calls whose tensors are applied together or not at all.
+
+A `BeginUpdateReq` opens the transaction, and an `EndUpdateReq` applies it.
+"""
 
 import threading
 from collections.abc import Iterator

@@ -14,11 +14,12 @@ Address = IPv4Address | IPv6Address
 
 _PRIVATE_NETWORKS: Final = [
     *map(ip_network, ["127.0.0.0/8", "::1"]),
-    # These two reach this machine, and a gateway may send them as `bootstrap_host`.
+    # Connecting to an unspecified address reaches this machine, and a gateway may send one as `bootstrap_host`.
     *map(ip_network, ["0.0.0.0", "::"]),
     *map(ip_network, ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]),
 ]
-# Most clouds serve credentials from a link-local address. Alibaba, AWS, Google and Oracle also use these private ones.
+# Cloud metadata services hand out credentials, so they are refused by default. Most have a link-local address, which is
+# outside the networks above. Alibaba, AWS, Google and Oracle also use these addresses inside them.
 _METADATA_NETWORKS: Final = [
     *map(ip_network, ["100.100.100.200", "fd00:ec2::/32", "fd20:ce::254", "fd00:c1::a9fe:a9fe"])
 ]
@@ -27,7 +28,8 @@ _METADATA_NETWORKS: Final = [
 class PeerAllowlist:
     """Connects only to the hosts in `--disaggregation-peers`, or by default to loopback and private networks.
 
-    Clients choose `bootstrap_host`, so the check is on the resolved address that is then connected to.
+    Clients choose `bootstrap_host`, and a name may resolve differently each time. The name is therefore resolved once,
+    and the same address is both checked and connected to.
     """
 
     def __init__(self, allowed: Sequence[str] = ()) -> None:

@@ -15,7 +15,8 @@ from headrace.features.disaggregation.transport.copies import PageReceiver, Page
 from headrace.features.disaggregation.transport.wire import WRONG_PROTOCOL, Kind, PeerError, Wire
 from headrace.features.disaggregation.transport_events import PagesSent, Received, TransportEvent
 
-# The size limit of a frame of pages, unless one page is larger. A message waits behind at most one frame.
+# The size limit of a frame of KV pages, although a frame always holds at least one page. Frames are kept small because
+# a message cannot be sent until the current frame has been.
 FRAME_BYTES: Final = 1 << 20
 MAX_MESSAGE_BYTES: Final = 1 << 20
 MAX_UNSENT_MESSAGES: Final = 1 << 16
@@ -26,10 +27,11 @@ _DECODER: Final = msgspec.msgpack.Decoder(PeerMessage)
 
 
 class PeerConnection:
-    """Runs three tasks on one socket: one receives, one sends, and one checks that the peer is alive.
+    """Runs three tasks on one socket: one receives, one sends, and one checks that the other worker is alive.
 
-    Each transfer has its own queue, so its pages and messages leave in order. The transfers take turns, one frame at a
-    time, and a message that waits for no pages goes ahead of them all. Other threads touch only `receivers`.
+    A transfer is the sending of one request's KV pages. Each transfer has its own queue, so that its pages and messages
+    leave in order, and the transfers take turns to send one frame each. A message whose transfer has no pages queued is
+    sent ahead of all pages. Other threads touch only `receivers`.
     """
 
     def __init__(
@@ -43,7 +45,9 @@ class PeerConnection:
         self.receivers: dict[int, PageReceiver] = {}
         self._pools = pools
         self._layouts = layouts
-        self._groups = {Kind.PAGES + group: group for group, layout in enumerate(layouts) if layout.page_bytes}
+        self._cache_group_by_kind = {
+            Kind.PAGES + group: group for group, layout in enumerate(layouts) if layout.page_bytes
+        }
         self._emit = emit
         self._messages: deque[PeerMessage] = deque()  # the messages that can be sent at once
         # The queue of each transfer that has pages to send. A queue always starts with a `PageSender`.
@@ -77,7 +81,7 @@ class PeerConnection:
     async def _receive(self, wire: Wire) -> NoReturn:
         while True:
             kind, size, transfer, first = await wire.read_header()
-            if (group := self._groups.get(kind)) is not None:
+            if (group := self._cache_group_by_kind.get(kind)) is not None:
                 layout = self._layouts[group]
                 count, rest = divmod(size, layout.page_bytes)
                 if rest or count > _frame_pages(layout):
@@ -110,6 +114,7 @@ class PeerConnection:
             await asyncio.sleep(0)
 
     async def _send_next_frame(self, wire: Wire, transfer: int) -> None:
+        """Sends one frame of the transfer's pages. Messages that were waiting only for those pages become sendable."""
         queue = self._transfer_queues[transfer]
         sender = queue[0]
         assert isinstance(sender, PageSender)
@@ -135,13 +140,13 @@ class PeerConnection:
 
         This counts heartbeat intervals instead of seconds, so that a stall of this process is not blamed on the peer.
         """
-        unheard = unread = 0
+        receive_stalls = send_stalls = 0
         while True:
             bytes_read, frames_sent = wire.bytes_read, wire.frames_sent
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            unheard = unheard + 1 if wire.bytes_read == bytes_read else 0
-            unread = unread + 1 if wire.frames_sent == frames_sent else 0
-            if max(unheard, unread) == MISSED_HEARTBEATS:
+            receive_stalls = receive_stalls + 1 if wire.bytes_read == bytes_read else 0
+            send_stalls = send_stalls + 1 if wire.frames_sent == frames_sent else 0
+            if max(receive_stalls, send_stalls) == MISSED_HEARTBEATS:
                 raise timeout_error()
             if len(self._messages) > MAX_UNSENT_MESSAGES:
                 raise PeerError("does not keep up with its messages")

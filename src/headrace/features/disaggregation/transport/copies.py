@@ -1,4 +1,8 @@
-"""The transport's only access to the KV pools. Each frame is copied under the lock that `revoke` takes."""
+"""The transport's only access to the KV pools.
+
+The scheduler calls `revoke` before it reuses a request's KV pages. Each frame is copied under the lock that `revoke`
+takes, so the transport never touches the pages once `revoke` has returned.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -41,7 +45,11 @@ class PageSender:
 
 
 class PageReceiver:
-    """Implements `KvReceiver`. The peer addresses pages by index in the transfer, so it can write no others."""
+    """Implements `KvReceiver`: writes the KV pages that arrive for one request into the pages allocated for it.
+
+    `groups` lists the allocated pages of each cache group. The sender names a page only by its index in the transfer,
+    so it cannot write to any other page of the pool. `forget` removes this receiver from its connection.
+    """
 
     def __init__(self, groups: Sequence[Sequence[int]], forget: Callable[[], object]) -> None:
         self.received_pages = 0

@@ -1,9 +1,11 @@
 """The handshake between two workers: checks the protocol version, the API key, and that their KV is compatible.
 
-Each side works out the cause of a refusal from what the other sent. Nothing about the model is revealed until the peer
-has proved that it has the key.
+The decode worker sends `MAGIC`, and the two then exchange a `_Greeting` with a random challenge. If they have a key,
+each proves it with an HMAC of both challenges. Only then do they exchange a `KvCompatibility`, so nothing about the
+model is revealed to a client without the key. No error message is sent, because each worker can see the mismatch in
+what it received.
 
-The transport puts the peer's name before each `PeerError` message, which is why the messages have no subject.
+The transport puts the other worker's name before each `PeerError` message, which is why the messages have no subject.
 """
 
 import hmac
@@ -22,7 +24,7 @@ T = TypeVar("T")
 MAGIC: Final = b"HRKV"
 VERSION: Final = 3  # the version of the frames, the handshake and `peer_messages`
 _MAX_BYTES: Final = 1 << 16
-_MAX_SHOWN: Final = 100
+_MAX_SHOWN: Final = 100  # the number of characters of a differing setting that an error message shows
 _KEY_FLAGS: Final = "--api-key, or else --admin-api-key"
 _HEALTHY: Final = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 _NOT_FOUND: Final = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -43,7 +45,7 @@ class _Greeting(Struct, frozen=True):
     """The first message. Every version of the protocol must keep these fields."""
 
     version: int
-    keyed: bool
+    keyed: bool  # whether the sender has an API key
     challenge: Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 

@@ -31,14 +31,14 @@ from headrace.features.disaggregation.transport_events import ConnectionLost, Tr
 
 logger = logging.getLogger(__name__)
 
-# The limit on connections that are still in the handshake. One more closes the oldest.
+# The limit on connections that are still in the handshake. At the limit, a new connection closes the oldest.
 MAX_HANDSHAKES: Final = 256
 # The limit on connections from decode workers. Any further ones are closed.
 MAX_ACCEPTED: Final = 4096
 # Connections stall while this many events are waiting for the scheduler.
 _MAX_EVENTS: Final = 4096
 _RETRY_SECONDS: Final = 0.05
-_FLUSH_SECONDS: Final = 2.0
+_FLUSH_SECONDS: Final = 2.0  # how long `close` waits for queued messages and pages to be sent
 
 
 class TcpTransport:
@@ -162,7 +162,10 @@ class TcpTransport:
         self._wake_needed.set()
 
     async def _stay_open(self) -> None:
-        """Waits for `close`, then flushes the connections: a drained worker may still have a `TransferDone` queued."""
+        """Waits for `close`, and then gives the connections a short time to send what they have queued.
+
+        A worker whose requests have all finished may still have a `TransferDone` to send.
+        """
         await self._closing.wait()
         # Iterate over a copy, because the scheduler's thread may add a connection.
         for connection in list(self._connections.values()):

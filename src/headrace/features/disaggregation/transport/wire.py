@@ -1,4 +1,8 @@
-"""Framing on a socket. Payloads are read into and sent from arrays, without an intermediate buffer."""
+"""Framing on a socket. Payloads are read into and sent from arrays, without an intermediate buffer.
+
+A frame is a `FrameHeader` followed by `size` bytes, which hold a MessagePack value or KV pages. A heartbeat frame has
+no payload.
+"""
 
 import asyncio
 import socket
@@ -77,6 +81,9 @@ class Wire:
         self._socket.shutdown(socket.SHUT_WR)
 
     async def drain(self) -> None:
-        """Reads to the end. Closing with unread bytes resets the connection, and the peer could lose our reply."""
+        """Discards input until the other end closes.
+
+        Closing a socket that has unread bytes resets the connection, and the other end could then lose our reply.
+        """
         while await self._loop.sock_recv(self._socket, 4096):
             pass

@@ -1,4 +1,12 @@
-"""The child process that is one server rank in a trainer's group. Its standard input is a socket to the engine."""
+"""The child process that acts as one of the server's ranks in a trainer's torch.distributed process group.
+
+Its standard input is a socket to the engine, whose end of the protocol is in `process_groups.py`. Each command from the
+engine is a line of JSON. The first holds the arguments of `_Group`, and each later one is the byte count of a broadcast
+to receive.
+
+Each command gets a reply of one line. An empty line means success, and after a broadcast it is followed by the received
+bytes if `returns_data` is set. Any other line is an error message, after which this process exits.
+"""
 
 import json
 import os
@@ -14,7 +22,8 @@ from torch.distributed.distributed_c10d import GroupName, _new_process_group_hel
 
 # The engine enforces the real timeout, by killing this process.
 _FOR_EVER: Final = timedelta(days=1)
-# A marker byte. Two of these at the end of a float make a NaN that no arithmetic produces.
+# The last two bytes of a buffer are set to this value before a broadcast. Real weights do not end with these bytes,
+# which would make the last float a NaN of a kind that no arithmetic produces.
 _UNWRITTEN: Final = 0xFF
 
 
@@ -22,7 +31,11 @@ class _Group:
     def __init__(
         self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int, returns_data: bool
     ) -> None:
-        """Joins as trainers do: outside any default group, under the group's name in rank 0's store."""
+        """Creates a standalone process group without `init_process_group`, as RL trainers do.
+
+        The ranks meet in rank 0's store at `host` and `port`, with `name` as the prefix of their keys. `size` is the
+        world size. Every rank receives the same tensors, so the engine sets `returns_data` only for its first rank.
+        """
         self._device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
         self._returns_data = returns_data
         if backend == "nccl":
@@ -30,13 +43,14 @@ class _Group:
         store = PrefixStore(name, TCPStore(host, port, size, timeout=_FOR_EVER))
         self._group, _ = _new_process_group_helper(size, rank, [], backend, store, GroupName(name), timeout=_FOR_EVER)
 
-    def receive(self, size: int) -> memoryview:
-        data = torch.empty(size, dtype=torch.uint8, device=self._device)
+    def receive(self, num_bytes: int) -> memoryview:
+        """Receives one broadcast from rank 0. Returns its bytes, or no bytes unless `returns_data` is set."""
+        data = torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
         # Gloo silently accepts a message that is too short, so mark the end of the buffer to detect one.
         data[-2:] = _UNWRITTEN
         self._group.broadcast(data, 0).wait()
         if data[-2:].tolist() == [_UNWRITTEN] * 2:
-            raise ValueError(f"a broadcast was shorter than the {size} bytes announced for it")
+            raise ValueError(f"a broadcast was shorter than the {num_bytes} bytes announced for it")
         return data.cpu().numpy().data if self._returns_data else memoryview(b"")
 
 
