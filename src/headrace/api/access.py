@@ -14,7 +14,9 @@ class Access(Enum):
     PUBLIC = auto()  # Anyone may call it. Probes and metrics have this level.
     CLIENT = auto()  # The caller needs the API key, if the server has one.
     OPERATOR = auto()  # The caller needs the admin key, or the API key if the server has only that.
-    ADMIN = auto()  # This is like OPERATOR, but a server with neither key must be bound to loopback.
+    # The caller needs the same key as for OPERATOR. If the server has no key at all, these routes work only when it is
+    # bound to a loopback address.
+    ADMIN = auto()
 
 
 class ApiKeys:
@@ -28,9 +30,10 @@ class ApiKeys:
         return access in self._keys
 
     def check(self, access: Access, authorization: bytes, api_key: bytes = b"") -> None:
-        """Raises a 401 or 403 unless the caller has this access.
+        """Raises a 401 or 403 unless the request's headers grant the access level.
 
-        `api_key` is the value of `x-api-key`. Anthropic's clients may send both headers, and one match is enough.
+        `authorization` is the value of the `Authorization` header, and `api_key` is the value of `x-api-key`.
+        Anthropic's clients may send both headers, and the key has to be right in only one of the two.
         """
         key = self._keys.get(access)
         if key is None:

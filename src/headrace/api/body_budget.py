@@ -11,9 +11,12 @@ from headrace.core.errors import RequestError
 
 MAX_UNPARSED_BYTES: Final = 256 << 20
 SMALL_BODY_BYTES: Final = 256 << 10
-SMALL_BODY_RESERVE: Final = 64 << 20  # extra room for small bodies only, so large ones cannot shut them out
+# This extra room is only for small bodies, so that large uploads can never shut out ordinary requests.
+SMALL_BODY_RESERVE: Final = 64 << 20
 WAIT_SECONDS: Final = 2.0
-PARSED_BYTES_PER_BYTE: Final = 4  # Once received, a body is charged to the service's memory budget at this rate.
+# The service has a separate budget, `MemoryBudget`, for the requests that it is working on. Once a body has arrived,
+# that budget is charged this many bytes for each byte of the body, as an estimate of the parsed request's size.
+PARSED_BYTES_PER_BYTE: Final = 4
 
 _MAX_WAITERS: Final = 512  # Each waiting request holds up to 320 KiB in its connection's buffer.
 _POLL_SECONDS: Final = 0.05
@@ -29,14 +32,17 @@ class BodyBudget:
     def __init__(self) -> None:
         self._used = 0
         self._waiters = 0
+        # For each upload that is waiting for more bytes: the time from which it counts as stalled, and the function
+        # that interrupts it.
         self._arriving: dict[BodyReservation, tuple[float, Callable[[], object]]] = {}
-        self._next_eviction = 0.0
+        self._next_search_at = 0.0
         self._log = ThrottledLog(logging.getLogger(__name__))
 
     def reservation(self) -> "BodyReservation":
         return BodyReservation(self)
 
     async def _make_room(self, extra: int, body_size: int) -> None:
+        """Waits until `extra` more bytes fit, for a body that will then have `body_size` bytes, or raises a 503."""
         give_up_at = time.monotonic() + WAIT_SECONDS
         while not self._fits(extra, body_size) and not self._evict_for(extra, body_size):
             if time.monotonic() >= give_up_at or self._waiters >= _MAX_WAITERS:
@@ -54,7 +60,9 @@ class BodyBudget:
     def _evict_for(self, extra: int, body_size: int) -> bool:
         """Evicts stalled uploads until `extra` more bytes fit, and returns whether they do."""
         now = time.monotonic()
-        if now < self._next_eviction:  # A search has just failed, and hundreds of waiters would repeat it.
+        # After a search that freed too little, skip searching for a moment. Hundreds of waiting requests would
+        # otherwise each repeat the same search.
+        if now < self._next_search_at:
             return False
         for reservation, (stalls_at, interrupt) in list(self._arriving.items()):
             if stalls_at <= now and reservation.size:
@@ -63,7 +71,7 @@ class BodyBudget:
                 interrupt()
                 if self._fits(extra, body_size):
                     return True
-        self._next_eviction = now + _POLL_SECONDS
+        self._next_search_at = now + _POLL_SECONDS
         return False
 
     def _reject(self) -> NoReturn:
@@ -85,13 +93,17 @@ class BodyReservation:
         self.release()
 
     async def grow_to(self, size: int) -> None:
-        """Raises a 503 if there is no room."""
+        """Grows the reservation to `size` bytes, waiting briefly for room. Raises a 503 if no room appears."""
         if size > self.size:
             await self._budget._make_room(size - self.size, size)
             self._resize(size)
 
     def mark_arriving(self, stalls_at: float, interrupt: Callable[[], object]) -> None:
-        """Allows eviction from the monotonic time `stalls_at` on. An eviction calls `interrupt`."""
+        """Records that the upload is waiting for more bytes from its client.
+
+        From the monotonic time `stalls_at` on, the budget may evict the upload to make room for another request. It
+        then releases this reservation and calls `interrupt`, which must make the upload fail.
+        """
         self._budget._arriving[self] = (stalls_at, interrupt)
 
     def mark_arrived(self) -> None:

@@ -17,16 +17,20 @@ class ConnectionLimits(Struct, frozen=True):
 
 
 def raise_file_limit() -> None:
-    """Raises the soft limit on open files.
+    """Raises the process's soft limit on open files.
 
-    The usual 1,024 is fewer than the requests that a GPU server runs at once.
+    Each connection takes a file descriptor, and a GPU server can run more requests at once than the usual limit of
+    1,024.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
 
 
 def connection_limits(with_grpc: bool) -> ConnectionLimits:
-    """Divides the open-file limit. gRPC gets the smaller part, because one of its connections carries many calls."""
+    """Divides the open-file limit between HTTP and gRPC, after setting some files aside for other uses.
+
+    gRPC gets the smaller part, because one gRPC connection carries many requests at once.
+    """
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     total = min(MAX_CONNECTIONS, max(files // 2, files - max(_MIN_RESERVED_FILES, files // 8)))
     grpc = total // 4 if with_grpc else 0

@@ -22,14 +22,15 @@ from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
 
-# The interpreter's thread switch interval. An engine step takes the GIL several times, and each time it may wait this
-# long for a busy thread.
+# How long a Python thread may keep the GIL while another thread wants it. Each engine step has to acquire the GIL
+# several times, and may wait this long each time, so this is lower than Python's default of 5 ms.
 _SWITCH_SECONDS: Final = 0.001
 
-# At shutdown: how long clients have to read their last frames after a drain or after an abort, and how long a running
-# model step then has to finish.
+# At shutdown, clients get this long to read the rest of their replies after all requests have finished.
 _DRAINED_SECONDS: Final = 30
+# Clients get this long instead if a second signal aborted their requests.
 _ABORTED_SECONDS: Final = 5
+# A model step that is still running after that gets this long before the process exits anyway.
 _LAST_STEP_SECONDS: Final = 2
 
 
@@ -76,7 +77,11 @@ async def _run(service: Service, ports: Ports) -> None:
 
 
 class _Shutdown:
-    """The first signal drains, the second aborts the live requests, and the third drops all connections."""
+    """Shuts the server down in stages, on SIGINT or SIGTERM.
+
+    The first signal drains the server: it refuses new requests and lets the live ones finish. The second signal aborts
+    the live requests, and the third drops all connections.
+    """
 
     def __init__(self, service: Service, frontends: list[Frontend]) -> None:
         self._service = service
@@ -113,9 +118,10 @@ class _Shutdown:
 
 
 def _close_or_exit(service: Service) -> None:
-    """Closes the service, or exits the process if that hangs.
+    """Closes the service, or exits the process if closing hangs.
 
-    A thread that is stuck in native code cannot be stopped, and every client already has its reply.
+    Closing waits for the engine's thread, which cannot be interrupted while it is in native code. Exiting without it
+    loses nothing, because every connection has already ended.
     """
     closing = threading.Thread(target=service.close, name="headrace-close", daemon=True)
     closing.start()

@@ -51,9 +51,11 @@ def _split_source(source: str) -> tuple[str, str]:
 
 
 def _load_saved(path: Path, label: str, taken: set[str]) -> list[BenchResult]:
-    """Loads saved results, and gives them names that are not in `taken`.
+    """Loads the results in a saved file, and gives each server in it a name that is not in `taken`.
 
-    A result is named after its server's address, so two runs on one port clash. The file's name is then added.
+    `label` is the NAME of a `NAME=FILE` argument, or empty. Without a label, a result keeps its saved name, which is
+    usually the server's address. Two runs against the same address then clash, so the later one gets its file's name as
+    a prefix.
     """
     saved = results.read(path)
     names = dict.fromkeys((result.name for result in saved), "")
@@ -74,7 +76,10 @@ def _unique_name(name: str, taken: Container[str]) -> str:
 
 
 def _write_reports(all_results: list[BenchResult], json_path: Path | None, chart_path: Path | None) -> None:
-    """Writes the files and then prints the tables, in that order because stdout may be a closed pipe."""
+    """Writes the JSON and chart files, and then prints the tables.
+
+    The files come first, so that they are saved even if printing fails because stdout is a closed pipe.
+    """
     try:
         for path, render in ((json_path, results.encode), (chart_path, report.chart)):
             if path:

@@ -29,19 +29,19 @@ def read_arguments(argv: list[str]) -> argparse.Namespace:
     add("--chart", type=_output_path, metavar="FILE", help="write an SVG chart of the results")
 
     add = parser.add_argument_group("a workload of your own").add_argument
-    count, natural = in_range(int, 1, _MAX_COUNT), in_range(int, 0, _MAX_COUNT)
+    positive, non_negative = in_range(int, 1, _MAX_COUNT), in_range(int, 0, _MAX_COUNT)
     custom_flags = [
         add("--rate", type=in_range(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
-        add("--requests", type=count, metavar="N", help="how many to send (64)"),
+        add("--requests", type=positive, metavar="N", help="how many to send (64)"),
         add(
             "--concurrency",
             type=in_range(int, 1, _MAX_CLIENTS),
             metavar="N",
             help="maximum requests in flight (16; 512 with --rate)",
         ),
-        add("--prompt-tokens", type=count, metavar="N", help="tokens in each prompt, after the common prefix (256)"),
-        add("--prefix-tokens", type=natural, metavar="N", help="tokens of a prefix that all prompts share (0)"),
-        add("--output-tokens", type=count, metavar="N", help="tokens to generate per request (128)"),
+        add("--prompt-tokens", type=positive, metavar="N", help="tokens in each prompt, after the common prefix (256)"),
+        add("--prefix-tokens", type=non_negative, metavar="N", help="tokens of a prefix that all prompts share (0)"),
+        add("--output-tokens", type=positive, metavar="N", help="tokens to generate per request (128)"),
         add("--seed", type=in_range(int, 0, 2**32 - 1), metavar="N", help="seed for the arrival times (0)"),
     ]
     arguments = parser.parse_intermixed_args(argv)
@@ -60,6 +60,7 @@ def _custom_workload(arguments: argparse.Namespace) -> Workload:
         common_prefix=arguments.prefix_tokens or 0,
         own_prompt=arguments.prompt_tokens or 256,
         output=arguments.output_tokens or 128,
+        # With only one output token the run measures prefill, so its throughput counts prompt tokens.
         rates_prompt=arguments.output_tokens == 1,
         request_rate=arguments.rate,
         seed=arguments.seed or 0,

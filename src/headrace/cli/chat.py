@@ -5,6 +5,7 @@ from typing import Final
 from headrace.cli.parser import in_range, text_arg
 from headrace.cli.target import TargetParser
 
+# These flags are sent in each request's body, under the same names.
 _FIELDS: Final = ("model", "temperature", "top_p", "top_k", "max_tokens", "seed", "reasoning_effort")
 
 

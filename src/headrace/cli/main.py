@@ -1,4 +1,7 @@
-"""The `headrace` command. Heavy imports wait until a command needs them, so help and mistakes answer at once."""
+"""The entry point of the `headrace` command.
+
+Slow imports are put off until a subcommand needs them, so that `--help` and usage errors appear at once.
+"""
 
 import os
 import sys
@@ -30,7 +33,8 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    # This happens with `| head`. Stdout is redirected, or Python would raise again when it flushes at exit.
+    # The reader of stdout has gone, as `| head` does. Stdout is pointed at /dev/null, because Python would otherwise
+    # raise the same error again when it flushes stdout at exit.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE

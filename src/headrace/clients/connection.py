@@ -16,7 +16,8 @@ from headrace.core.errors import HeadraceError
 
 T = TypeVar("T")
 
-_IN_PROCESS: Final = Remote("http://localhost")  # only a name: `AppTransport` opens no socket
+# This URL is only a placeholder, because `AppTransport` opens no socket.
+_IN_PROCESS: Final = Remote("http://localhost")
 _CONNECT_SECONDS: Final = 10.0
 _GET_TIMEOUT_SECONDS: Final = 30.0
 

@@ -17,7 +17,10 @@ from headrace.service.service import Service
 
 @contextmanager
 def loaded(args: ModelArgs, runner: asyncio.Runner) -> Iterator[Service]:
-    """Starts the service for the block. API keys and gRPC mode are ignored, so a server's `--config` file works too."""
+    """Loads the model, and yields its running service until the block ends.
+
+    `--api-key` and `--grpc-mode` are ignored, so that a server's `--config` file can be used unchanged.
+    """
     server = replace(args.server, api_key=None, grpc_mode=False)
     service = Service(replace(args, server=server), runner.get_loop())
     try:

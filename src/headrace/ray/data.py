@@ -26,9 +26,11 @@ def generate(
     workers: int = 1,
     batch_size: int = 256,
 ) -> Dataset:
-    """Answer each row's `prompt` or `input_ids`. A row's own `sampling_params` override these.
+    """Generates an answer to the `prompt` or `input_ids` of each row of the dataset.
 
-    Each row keeps its columns, and gains `text`, `output_ids` and `finish_reason`, or else an `error`.
+    `flags` are the options of `Engine`. If a row has a `sampling_params` column, its entries override those of the
+    `sampling_params` argument. Each row keeps its columns, and gains `text`, `output_ids` and `finish_reason`, or else
+    an `error`.
     """
     return dataset.map_batches(
         _Stage,
@@ -41,7 +43,11 @@ def generate(
 
 
 class _Stage:
-    """An async stage. Ray gives it several batches at once, so the last rows of a batch do not run alone."""
+    """The Ray actor that runs one `Engine`.
+
+    Because `__call__` is async, Ray hands the actor several batches of rows at once. The engine therefore stays busy
+    while the slowest rows of one batch finish.
+    """
 
     def __init__(self, flags: dict[str, Any], sampling_params: dict[str, Any]) -> None:
         self._engine = Engine(**flags)
@@ -59,17 +65,18 @@ class _Stage:
         except RequestError as error:
             if error.status == 503:  # The engine is gone, and every later row would fail too.
                 raise RuntimeError(error.message) from None
-            if error.status == 500 and not retried:  # Only a retry tells a bad row from an engine that has died.
+            # A 500 may come from this row, or from the engine dying. If the engine has died, the retry gets a 503.
+            if error.status == 500 and not retried:
                 return await self._result(row, retried=True)
             return {"error": error.message}
         return reply | {"finish_reason": reply["meta_info"]["finish_reason"]["type"]}
 
     async def _reply(self, row: dict[str, Any]) -> dict[str, Any]:
-        own = row.get("sampling_params") or {}
-        if not isinstance(own, dict):
+        row_params = row.get("sampling_params") or {}
+        if not isinstance(row_params, dict):
             raise InvalidRequestError("`sampling_params` must be a dict.")
-        # Arrow gives every row the keys of all rows, with nulls.
-        sampling = self._sampling_params | {name: value for name, value in own.items() if value is not None}
+        # In an Arrow column of dicts, every row has every key, with None for the keys that the row did not set.
+        sampling = self._sampling_params | {name: value for name, value in row_params.items() if value is not None}
         reply = await self._engine.async_generate(row.get("prompt"), sampling, row.get("input_ids"))
         if not isinstance(reply, dict):
             raise InvalidRequestError("A row takes one prompt, and an `n` of 1. Repeat the row for more samples.")

@@ -6,14 +6,16 @@ from headrace.config.flags import flags, format_flag, public_args
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
-# Ray chooses a worker's machine and GPUs, and nothing reaches a worker except through Ray.
+# These flags cannot be used under Ray. Ray itself chooses a worker's machine and GPUs, and a worker can be reached only
+# through Ray, not on ports of its own.
 _NOT_UNDER_RAY: Final = ("nnodes", "dist_init_addr", "base_gpu_id", "grpc_mode", "grpc_port", "disaggregation_mode")
 
 
 def resources(args: ModelArgs) -> dict[str, int]:
-    """Returns Ray actor options.
+    """Returns the Ray actor options that reserve one worker's CPUs, GPUs and memory.
 
-    Nothing is auto-detected, because the caller's machine may differ from the cluster's.
+    The flags must state the device and, on a CPU, the threads. They are not detected, because this code runs on the
+    caller's machine, which may differ from the cluster's.
     """
     values = public_args(args)
     for name in _NOT_UNDER_RAY:

@@ -17,18 +17,24 @@ from headrace.service.service import Service
 
 _DEPLOYMENT_DEFAULTS: Final = {
     "name": "Headrace",
-    # Serve's default of 5 would starve the batch. The engine has its own queue and limit.
+    # Serve's default of 5 requests at a time would keep the engine's batch nearly empty. The engine has its own queue
+    # and its own limit.
     "max_ongoing_requests": 4096,
     "graceful_shutdown_timeout_s": 300,
 }
 
 
 def build_app(options: Mapping[str, Any]) -> serve.Application:
-    """`options` are the flags of `headrace serve` in snake_case, and as `deployment` those of `serve.deployment`."""
+    """Returns the Ray Serve application.
+
+    `options` holds the flags of `headrace serve`, in snake_case. It may also have the key `deployment`, whose value is
+    a dict of arguments for Ray's `serve.deployment`.
+    """
     args = parse_launch_args({name: value for name, value in options.items() if name != "deployment"})
     config = _DEPLOYMENT_DEFAULTS | options.get("deployment", {})
     config["ray_actor_options"] = resources(args) | config.get("ray_actor_options", {})
-    # Anyone may reach Serve's proxy, so apply the access rules of a public address.
+    # The worker binds no port, but `host` also decides the access rules. Serve's proxy may be reachable by anyone, so
+    # the worker must not treat itself as a loopback server.
     server = replace(args.server, host="0.0.0.0")
     return serve.deployment(serve.ingress()(Worker), **config).bind(replace(args, server=server))
 

@@ -1,4 +1,4 @@
-"""The calls that load, unload and list LoRA adapters."""
+"""The gRPC methods that load, unload and list LoRA adapters."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from headrace.service.protocol.parsing import parse_decoded
 
 async def load(rpc: Rpc, request: pb.LoadLoRAAdapterRequest) -> pb.LoadLoRAAdapterResponse:
     source = parse_decoded(MessageToDict(request, preserving_proto_field_name=True), AdapterSource)
-    return pb.LoadLoRAAdapterResponse(**_fields(rpc, await rpc.service.adapters.load(source)))
+    return pb.LoadLoRAAdapterResponse(**_response_fields(rpc, await rpc.service.adapters.load(source)))
 
 
 async def unload(rpc: Rpc, request: pb.UnloadLoRAAdapterRequest) -> pb.UnloadLoRAAdapterResponse:
-    named = parse_decoded(MessageToDict(request, preserving_proto_field_name=True), AdapterName)
-    return pb.UnloadLoRAAdapterResponse(**_fields(rpc, await rpc.service.adapters.unload(named)))
+    adapter_name = parse_decoded(MessageToDict(request, preserving_proto_field_name=True), AdapterName)
+    return pb.UnloadLoRAAdapterResponse(**_response_fields(rpc, await rpc.service.adapters.unload(adapter_name)))
 
 
 async def list_loaded(rpc: Rpc, _: pb.ListLoadedLoRAAdaptersRequest) -> pb.ListLoadedLoRAAdaptersResponse:
@@ -30,6 +30,6 @@ async def list_loaded(rpc: Rpc, _: pb.ListLoadedLoRAAdaptersRequest) -> pb.ListL
     return response
 
 
-def _fields(rpc: Rpc, result: AdapterResult) -> dict[str, Any]:
+def _response_fields(rpc: Rpc, result: AdapterResult) -> dict[str, Any]:
     ids = [adapter.id for adapter in rpc.service.adapters.loaded.values()]
     return {"success": result.success, "message": result.error_message, "loaded_lora_ids": ids}

@@ -1,4 +1,4 @@
-"""The control calls: abort, cache flush and profiling."""
+"""The gRPC methods that abort a request, flush the prefix cache, and start and stop profiling."""
 
 from collections.abc import Awaitable
 from pathlib import Path

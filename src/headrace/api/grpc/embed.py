@@ -16,7 +16,7 @@ from headrace.service.resources.workers import InputSize
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     service = rpc.service
     model = embeddings.cross_encoder(service) if request.is_cross_encoder else embeddings.embedding_model(service)
-    # In this message, rank 0 is indistinguishable from an unset rank.
+    # Protobuf cannot tell 0 from unset in this message's `data_parallel_rank`, so 0 is treated as unset.
     options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
     prompt = await service.workers.run(lambda: _prompt(request, options), InputSize(cheap_values=rpc.request_bytes))
     embedded = await embeddings.embed(

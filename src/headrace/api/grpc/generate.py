@@ -1,4 +1,4 @@
-"""`Generate`: token ids in, and token ids out."""
+"""The `Generate` gRPC method, which takes a prompt as token ids and returns the generated token ids."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -15,7 +15,8 @@ from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.resources.workers import InputSize
 
-# With this trailer, the gateway blames the request instead of the worker, and does not retry.
+# This trailing metadata tells the gateway that the request's grammar failed. The gateway then blames the request
+# instead of this worker, and does not retry.
 _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
 
 
@@ -24,7 +25,9 @@ async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     size = InputSize(cheap_values=rpc.request_bytes)
     call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), size, ahead_of_tokenizing=True)
     if call.routing.bootstrap_host:
-        # Until it has the headers, a gateway cannot abort this request, even if its peer request has failed.
+        # With prefill/decode disaggregation, the gateway must be able to abort this request when its peer request on
+        # the other worker fails. The gateway can abort only after it has the response headers, so they are sent at
+        # once.
         await rpc.context.send_initial_metadata(())
     try:
         with await rpc.service.submit(call) as generation:
@@ -48,10 +51,13 @@ async def _send(rpc: Rpc, generation: Generation, replies: "_ResponseBuilder") -
 
 
 class _ResponseBuilder:
-    """Formats deltas as `GenerateResponse` messages.
+    """Formats deltas as `GenerateResponse` messages. A delta is one sample's output since the last read.
 
-    A stream sends a `chunk` for each delta, and a `complete` when a sample finishes. A unary reply has only the
-    `complete`. `hide_output` leaves out the token that a logprobs-only request had to sample.
+    A `GenerateResponse` holds either a `chunk` or a `complete`. A stream sends a `chunk` for each delta, and a
+    `complete` when a sample finishes. A request that is not streamed gets only the `complete` of each sample.
+
+    A request that wants only logprobs still has to sample one token (see `to_call`). `hide_output` leaves that token
+    out of the reply.
     """
 
     def __init__(self, generation: Generation, hide_output: bool) -> None:
@@ -64,9 +70,9 @@ class _ResponseBuilder:
         return self._complete(delta, delta.logprobs)
 
     def streamed(self, deltas: list[Delta]) -> list[pb.GenerateResponse | RequestError]:
-        """Returns the messages for these deltas.
+        """Returns the messages for these deltas, followed by an error for each sample that failed.
 
-        Failures come last, so that every token generated before them is sent.
+        Raising an error ends the stream, so the errors come last and every generated token is sent before them.
         """
         messages: list[pb.GenerateResponse | RequestError] = []
         failures: list[RequestError] = []
@@ -81,6 +87,7 @@ class _ResponseBuilder:
         return messages + failures
 
     def _gather_token_ids_logprobs(self, delta: Delta) -> list[TokenLogprob]:
+        """Collects the logprobs that `token_ids_logprob` asked for, and returns all of the sample's so far."""
         token_ids_logprobs = self._token_ids_logprobs.setdefault(delta.sample.index, [])
         token_ids_logprobs += (item for item in delta.logprobs if item.packed_asked)
         return token_ids_logprobs
@@ -92,7 +99,11 @@ class _ResponseBuilder:
         return response
 
     def _complete(self, delta: Delta, token_ids_logprobs: list[TokenLogprob]) -> pb.GenerateResponse:
-        """As in SGLang, a stream's `complete` repeats the last chunk, but with every token's `token_ids_logprobs`."""
+        """Returns the `complete` message that ends a sample.
+
+        As in SGLang, a stream's `complete` repeats the tokens of the last chunk only, but its `token_ids_logprobs`
+        cover the whole output.
+        """
         response = pb.GenerateResponse(request_id=self._request_id)
         self._fill(response.complete, delta, token_ids_logprobs)
         response.complete.output_ids.extend([] if self._hide_output else delta.tokens)
@@ -150,7 +161,10 @@ def _fill_output_logprobs(
 
 
 def _fill_input_logprobs(message: pb.InputLogProbs, sample: Sample, start: int, options: LogprobOptions) -> None:
-    """The token at `start` gets an empty entry, because logprobs begin with the token after it."""
+    """Fills in the logprobs of the prompt's tokens from position `start` on.
+
+    The token at `start` gets an empty entry, because the engine's logprobs begin with the next token.
+    """
     logprobs = sample.prompt_logprobs
     message.token_ids.extend([sample.prompt_ids[start], *(item.token for item in logprobs)])
     message.token_logprobs.add()

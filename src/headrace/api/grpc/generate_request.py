@@ -17,6 +17,7 @@ from headrace.service.protocol.unimplemented_fields import unsupported
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
 _UNSUPPORTED: Final = ("input_embeds", "return_hidden_states")
+# These sampling fields are copied as they are, under the same name.
 _PLAIN_SAMPLING: Final = (
     "temperature",
     "min_p",
@@ -41,7 +42,8 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
     _check_sizes(request, vocab_size)
     params, processor = request.sampling_params, request.custom_logit_processor or None
     if logprobs_only(request):
-        # The engine computes these logprobs only when it samples a token. The reply leaves that token out.
+        # The engine computes `token_ids_logprob` only at a position where it samples a token, so ask for one token. The
+        # reply leaves that token out.
         params, processor = pb.SamplingParams(max_new_tokens=1, ignore_eos=True, n=params.n), ""
     logprobs = LogprobRequest(
         enabled=request.return_logprob,
@@ -69,9 +71,9 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
 def _routing_fields(request: pb.GenerateRequest) -> RoutingFields:
     rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
     routing = RoutingFields(data_parallel_rank=rank)
-    if (pairing := request.disaggregated_params).ByteSize():
-        routing.bootstrap_host, routing.bootstrap_room = pairing.bootstrap_host, pairing.bootstrap_room
-        routing.bootstrap_port = pairing.bootstrap_port or None
+    if (bootstrap := request.disaggregated_params).ByteSize():
+        routing.bootstrap_host, routing.bootstrap_room = bootstrap.bootstrap_host, bootstrap.bootstrap_room
+        routing.bootstrap_port = bootstrap.bootstrap_port or None
     return routing
 
 
@@ -83,7 +85,10 @@ def _reject_unsupported(request: pb.GenerateRequest) -> None:
 
 
 def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
-    """Checks sizes before anything is copied, because an item can take one byte on the wire and forty in Python."""
+    """Checks the lengths of the message's lists, before any is copied into Python objects.
+
+    An item can take one byte on the wire and forty in Python, so even a modest message could use a lot of memory.
+    """
     params = request.sampling_params
     check_limit("input_ids", len(request.tokenized.input_ids), limits.MAX_LIST_ITEMS, "tokens")
     check_limit("token_ids_logprob", len(request.token_ids_logprob), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
@@ -94,7 +99,11 @@ def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
 
 
 def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
-    """Protobuf cannot tell zero from unset, so a zero that would be invalid becomes the neutral value."""
+    """Returns the message's sampling fields as the `sampling_params` dict of `/generate`.
+
+    Protobuf cannot tell zero from unset in most of these fields. Where zero is not a valid value, as for `top_p`, it is
+    replaced with the value that turns the setting off.
+    """
     bias = params.logit_bias
     sampling = {name: getattr(params, name) for name in _PLAIN_SAMPLING} | {
         "top_p": params.top_p or 1.0,
@@ -104,7 +113,8 @@ def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
         "stream_interval": params.stream_interval or None,
         "stop": list(params.stop) or None,
         "stop_token_ids": list(params.stop_token_ids) or None,
-        "logit_bias": {key: bias[key] for key in bias} or None,  # `dict` would copy it in one long C call.
+        # `dict(bias)` would copy the map in one long C call, holding the GIL throughout.
+        "logit_bias": {key: bias[key] for key in bias} or None,
         "custom_params": _custom_params(params),
     }
     if params.HasField("max_new_tokens"):

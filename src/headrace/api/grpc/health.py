@@ -1,4 +1,7 @@
-"""The gateway's `HealthCheck`, and the standard health service. Neither waits for a step."""
+"""The gateway's `HealthCheck` method, and gRPC's standard health service.
+
+Both only read the service's state, so they answer at once even while a model step is running.
+"""
 
 import asyncio
 from typing import Final
@@ -10,7 +13,8 @@ from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import RequestError
 
 _SERVICE_NAMES: Final = ("", pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name)
-_WATCH_SECONDS: Final = 0.2  # A stuck step raises no event, so `watch` has to poll.
+# Nothing notifies `watch` when a model step gets stuck, so it polls the status at this interval.
+_WATCH_SECONDS: Final = 0.2
 
 
 async def health_check(rpc: Rpc, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:

@@ -14,7 +14,10 @@ _GRID_FORMATS: Final = {"int64": struct.Struct("<3q"), "uint32": struct.Struct("
 
 
 def images_of(inputs: pb.MultimodalInputs) -> tuple[object, ...]:
-    """Prefers `pixel_values`, because a gateway that sends them may also send the files that they came from."""
+    """Returns the request's images, as preprocessed patches, as encoded files or as URLs.
+
+    `pixel_values` takes precedence, because a gateway that has preprocessed the images may send the original files too.
+    """
     if inputs.video_urls or inputs.audio_urls or inputs.video_data or inputs.audio_data:
         raise _invalid("has video or audio, which this server does not support")
     if inputs.HasField("pixel_values"):
@@ -32,17 +35,22 @@ def _patches(inputs: pb.MultimodalInputs) -> tuple[Patches, ...]:
     The tensor holds the patches of all images, one image after another. `image_grid_thw` gives each image's (frames,
     rows, columns), counted in patches.
     """
-    tensor = inputs.model_specific_tensors.get("image_grid_thw", pb.TensorData())
-    form, values = _GRID_FORMATS.get(tensor.dtype), inputs.pixel_values.data
-    if inputs.pixel_values.dtype != "float32" or form is None or not tensor.data or len(tensor.data) % form.size:
+    grid_tensor = inputs.model_specific_tensors.get("image_grid_thw", pb.TensorData())
+    grid_format, values = _GRID_FORMATS.get(grid_tensor.dtype), inputs.pixel_values.data
+    if (
+        inputs.pixel_values.dtype != "float32"
+        or grid_format is None
+        or not grid_tensor.data
+        or len(grid_tensor.data) % grid_format.size
+    ):
         raise _invalid("needs `pixel_values` in float32, with an `image_grid_thw` in int64 or uint32")
-    check_limit("mm_inputs", len(tensor.data) // form.size, MAX_CALL_IMAGES, "images")
-    grids = list(form.iter_unpack(tensor.data))
+    check_limit("mm_inputs", len(grid_tensor.data) // grid_format.size, MAX_CALL_IMAGES, "images")
+    grids = list(grid_format.iter_unpack(grid_tensor.data))
     if any(frames != 1 or min(rows, columns) < 1 for frames, rows, columns in grids):
         raise _invalid("has an `image_grid_thw` that is not of still images")
     ends = [0, *accumulate(rows * columns for _, rows, columns in grids)]
-    patch_bytes, rest = divmod(len(values), ends[-1])
-    if rest:
+    patch_bytes, extra_bytes = divmod(len(values), ends[-1])
+    if extra_bytes:
         raise _invalid("has `pixel_values` that do not match its `image_grid_thw`")
     return tuple(
         Patches(values[start * patch_bytes : end * patch_bytes], rows, columns)

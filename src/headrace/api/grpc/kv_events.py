@@ -1,4 +1,8 @@
-"""`SubscribeKvEvents`: changes to the prefix cache, each batch with the server's load."""
+"""The `SubscribeKvEvents` gRPC method, which streams the prefix cache's changes to the gateway.
+
+The gateway uses the events to route each prompt to a worker that has its prefix cached. Each event says that a KV block
+was stored or removed, or that the cache was cleared. Every message also reports the server's load.
+"""
 
 import time
 from collections.abc import Sequence
@@ -21,7 +25,8 @@ _HEARTBEAT_SECONDS: Final = 1.0  # The gateway stops routing to a worker whose s
 
 
 async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
-    if rpc.service.args.dp_size > 1:  # The gateway then infers the cache from the prompts that it routes.
+    # Without KV events, the gateway estimates each worker's cache from the prompts that it has routed there.
+    if rpc.service.args.dp_size > 1:
         raise StatusError(StatusCode.UNIMPLEMENTED, "A server with --dp-size sends no KV events.")
     async with rpc.service.kv_feed.subscribe(request.start_sequence_number) as subscription:
         try:
@@ -35,7 +40,7 @@ async def _relay(rpc: Rpc, subscription: Subscription) -> None:
 
     While there are no events, it sends the load alone, whenever the load changes or a heartbeat is due.
     """
-    samples, sent_at, sent_load = 0, 0.0, None
+    num_sent, sent_at, sent_load = 0, 0.0, None
     while True:
         batch = await subscription.read(_LOAD_CHECK_SECONDS)
         if failure := rpc.service.failure:
@@ -44,9 +49,9 @@ async def _relay(rpc: Rpc, subscription: Subscription) -> None:
         if batch is None and load == sent_load and time.monotonic() - sent_at < _HEARTBEAT_SECONDS:
             continue
         message = _batch(batch or EventBatch(subscription.cursor, time.time(), ()))
-        samples, sent_at, sent_load = samples + 1, time.monotonic(), load
+        num_sent, sent_at, sent_load = num_sent + 1, time.monotonic(), load
         message.load.CopyFrom(load)
-        message.load.sample, message.load.load_only = samples, batch is None
+        message.load.sample, message.load.load_only = num_sent, batch is None
         await rpc.write(message)
 
 
@@ -70,7 +75,11 @@ def _batch(batch: EventBatch) -> common.KvEventBatch:
 
 
 def _add_events(message: common.KvEventBatch, changes: Sequence[BlockEvent]) -> None:
-    """Consecutive blocks of one prefix are merged into one event, and so are consecutive removals."""
+    """Appends `changes` to the message's events.
+
+    A stored block joins the previous event if it is the child of that event's last block. Consecutive removals share
+    one event too.
+    """
     previous: BlockEvent | None = None
     for change in changes:
         if isinstance(change, BlockStored):
@@ -88,7 +97,9 @@ def _add_events(message: common.KvEventBatch, changes: Sequence[BlockEvent]) -> 
 
 
 def _stored(first: BlockStored) -> common.KvBlocksStored:
-    plain, adapter = namespace_parts(first.namespace)
-    # The message has no field for `extra_key`. It goes into the salt, so that different namespaces never match.
-    salt = "\0".join(plain).rstrip("\0") or None
+    """Returns a "stored" event that has no blocks yet, for a run of blocks that begins with `first`."""
+    salt_and_key, adapter = namespace_parts(first.namespace)
+    # Requests share cached blocks only if both their `cache_salt` and their `extra_key` are equal. The message has no
+    # field for `extra_key`, so the two are joined into one salt.
+    salt = "\0".join(salt_and_key).rstrip("\0") or None
     return common.KvBlocksStored(parent_block_hash=first.parent, cache_salt=salt, lora_name=adapter)

@@ -1,6 +1,8 @@
-"""Parses a large message in pieces, and counts the values of each piece before it is parsed.
+"""Parses a large protobuf message in pieces, and counts the values of each piece before it is parsed.
 
-Protobuf's parser is one C call that holds the GIL, and a value of two bytes can take a hundred times that in memory.
+Parsing the message at once would have two problems. Protobuf's parser is one C call that holds the GIL, which would
+stall every stream. And a value that takes two bytes on the wire can take a hundred times as much memory once it is
+parsed, so a limit on the message's size does not limit its memory enough.
 """
 
 from typing import Final, cast
@@ -17,18 +19,21 @@ MAX_MESSAGES: Final = 1 << 16
 SMALL_MESSAGE_BYTES: Final = 2 * MAX_MESSAGES  # A message of this size cannot exceed any of those limits.
 
 _PIECE_BYTES: Final = 1 << 18
-_MAX_DEPTH: Final = 100  # the parser's own limit
+_MAX_DEPTH: Final = 100  # Protobuf's own parser has the same limit on nesting.
+# These are protobuf's wire types. Each field starts with a tag, a varint that holds `field_number << 3 | wire_type`.
 _VARINT: Final = 0
 _DELIMITED: Final = 2
 _START_GROUP: Final = 3
 _END_GROUP: Final = 4
-_WIRE_WIDTHS: Final = {1: 8, 5: 4, _START_GROUP: 0, _END_GROUP: 0}  # in bytes, by fixed-width wire type
+_WIRE_WIDTHS: Final = {1: 8, 5: 4, _START_GROUP: 0, _END_GROUP: 0}  # the bytes after the tag, by wire type
 _PACKED_WIDTHS: Final = {
     **dict.fromkeys((FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_FIXED32, FieldDescriptor.TYPE_SFIXED32), 4),
     **dict.fromkeys((FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FIXED64, FieldDescriptor.TYPE_SFIXED64), 8),
 }
 _STRING_TYPES: Final = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
-_CONTINUED: Final = bytes(range(0x80, 0x100))  # every byte of a varint but its last
+# Every byte of a varint except the last has its high bit set. Deleting these byte values from a run of varints
+# therefore leaves one byte for each varint.
+_CONTINUATION_BYTES: Final = bytes(range(0x80, 0x100))
 
 
 def parse_in_pieces(body: bytes, message: Message) -> None:
@@ -37,6 +42,8 @@ def parse_in_pieces(body: bytes, message: Message) -> None:
 
 
 class _Quota:
+    """Counts down how many more values of one kind a message may hold, and rejects the request beyond that."""
+
     def __init__(self, limit: int, unit: str) -> None:
         self._left = limit
         self._problem = f"takes the request past its limit of {limit} {unit}"
@@ -51,8 +58,8 @@ class _Quota:
 class _Reader:
     """Walks the wire format of a message, and charges each value to a quota before protobuf parses it.
 
-    Parsing two runs of fields one after the other gives the same message as parsing them together. The reader
-    therefore hands protobuf about `_PIECE_BYTES` of whole fields at a time.
+    Protobuf allows a message to be split between any two fields: merging the parts one after the other gives the same
+    result as parsing the whole. The reader therefore hands protobuf about `_PIECE_BYTES` of whole fields at a time.
     """
 
     def __init__(self, body: bytes) -> None:
@@ -63,15 +70,22 @@ class _Reader:
         self._messages = _Quota(MAX_MESSAGES, "nested messages")
 
     def read(self, descriptor: Descriptor, at: int, end: int, path: tuple[str, ...], target: Message | None) -> None:
-        """Counts the fields from `at` to `end`. If there is a `target`, it also merges them into that."""
+        """Counts the fields between the byte offsets `at` and `end`, and merges them into `target` if one is given.
+
+        `path` holds the names of the enclosing fields. A nested message is usually only counted by the recursive call,
+        and is merged later along with its parent's other fields. If it is larger than a piece and not repeated, it
+        becomes the recursive call's `target`, and so is merged in pieces too.
+        """
         if len(path) > _MAX_DEPTH:
             raise DecodeError
         fields, merged_to = descriptor.fields_by_number, at
-        open_groups = 0  # proto3 declares no groups, so each is an unknown field, which no piece may end inside
+        # A "group" is protobuf's obsolete way to nest fields between a start tag and an end tag. proto3 cannot declare
+        # groups, so everything inside one is an unknown field. A piece must not end while a group is open.
+        open_groups = 0
         while at < end:
             check_cancelled()
             tag_at = at
-            number, wire_type, start, at = self._field(at, end)
+            number, wire_type, start, at = self._scan_field(at, end)
             field = None if open_groups else fields.get(number)
             if wire_type != _DELIMITED:
                 open_groups += (wire_type == _START_GROUP) - (wire_type == _END_GROUP)
@@ -95,14 +109,15 @@ class _Reader:
         target.MergeFromString(memoryview(self._body)[start:end])  # type: ignore[arg-type]
 
     def _count_packed(self, start: int, end: int, path: tuple[str, ...], field: FieldDescriptor) -> None:
+        """Counts the numbers in a packed repeated field, which stores them back to back without tags."""
         if start == end or field.type in _PACKED_WIDTHS:
             self._numbers.spend(max((end - start) // _PACKED_WIDTHS.get(field.type, 1), 1), path, field)
             return
         for at in range(start, end, _PIECE_BYTES):
             piece = self._body[at : min(at + _PIECE_BYTES, end)]
-            self._numbers.spend(max(len(piece.translate(None, _CONTINUED)), 1), path, field)
+            self._numbers.spend(max(len(piece.translate(None, _CONTINUATION_BYTES)), 1), path, field)
 
-    def _field(self, at: int, end: int) -> tuple[int, int, int, int]:
+    def _scan_field(self, at: int, end: int) -> tuple[int, int, int, int]:
         """Returns the field's number, its wire type, and where its value starts and ends."""
         tag, start = self._varint(at, end)
         wire_type = tag & 7

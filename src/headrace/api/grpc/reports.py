@@ -1,4 +1,7 @@
-"""The info and load calls. They report the same as the HTTP routes, wherever the messages have a field for it."""
+"""The gRPC methods that report the model, the server and its load.
+
+They send the same values as the HTTP routes, except for those that the protobuf messages have no field for.
+"""
 
 import time
 from collections.abc import Mapping
@@ -13,7 +16,8 @@ from headrace.api.grpc.rpc import Rpc
 
 M = TypeVar("M", bound=Message)
 
-NO_TOKEN: Final = -1  # This stands for a missing token id, because the fields cannot be absent and 0 is a real token.
+# This stands for a special token that the model lacks. An unset field would read as 0, which is a real token id.
+NO_TOKEN: Final = -1
 _INT32_MAX: Final = 2**31 - 1
 
 

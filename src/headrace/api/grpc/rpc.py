@@ -26,11 +26,15 @@ from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
 
+# A request message must arrive within this time.
 MESSAGE_SECONDS: Final = 60
+# A message that has not arrived by this time is charged to the `BodyBudget`.
 SLOW_MESSAGE_SECONDS: Final = 5
+# An RPC is ended if its client reads nothing for this long.
 UNREAD_SECONDS: Final = 60
 
 _throttled: Final = ThrottledLog(logger)
+# The gRPC status for each HTTP status that the service's errors carry.
 _CODES: Final = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -42,17 +46,20 @@ _CODES: Final = {
     429: StatusCode.RESOURCE_EXHAUSTED,
     503: StatusCode.UNAVAILABLE,
 }
+# The service's errors use the field names of the HTTP API. These fields have another name in the protobuf messages.
 _FIELD_NAMES: Final = {
     "rid": "request_id",
     "ebnf": "ebnf_grammar",
     "timeout": "timeout_s",
     "routed_dp_rank": "data_parallel_rank",
 }
-_DETAILS_BYTES: Final = 2000  # Even escaped, the details then fit the 8 KiB of trailers that clients accept.
+# Error messages are cut to this length. gRPC sends them percent-encoded in the trailers, which can triple their size,
+# and clients accept only 8 KiB of trailers.
+_DETAILS_BYTES: Final = 2000
 
 
 class StatusError(Exception):
-    """Ends a call with a gRPC status that has no HTTP equivalent."""
+    """Ends an RPC with a gRPC status. A handler raises this directly for a status that has no HTTP equivalent."""
 
     def __init__(self, code: StatusCode, details: str, trailers: tuple[tuple[str, str], ...] = ()) -> None:
         super().__init__(details)
@@ -61,7 +68,7 @@ class StatusError(Exception):
 
 
 class Rpc(Struct, frozen=True):
-    """A call that has passed access control."""
+    """What a handler receives: one RPC that has passed access control."""
 
     service: Service
     context: "grpc.aio.ServicerContext[bytes, bytes]"
@@ -84,14 +91,16 @@ Handler = Callable[[Rpc, Any], Awaitable[Message | None]]
 class Method(Struct, frozen=True):
     handler: Handler
     access: Access = Access.CLIENT
-    waits_for_model: bool = False  # If so, the request is charged to the service's memory budget while it is queued.
+    # Whether the request may queue for the model. Such a request is charged to the service's memory budget, however
+    # small it is.
+    waits_for_model: bool = False
 
 
 class RpcEndpoint:
     """Serves one gRPC method.
 
-    For each call it checks the key, receives and parses the request within the memory budgets, and runs the handler. It
-    turns any error into a gRPC status.
+    For each RPC it checks the API key, receives and parses the request within the memory budgets, and runs the handler.
+    It turns any error into a gRPC status.
     """
 
     def __init__(
@@ -105,9 +114,10 @@ class RpcEndpoint:
         self._budget = budget
 
     def as_handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """Registers the call as client-streaming.
+        """Returns the gRPC handler, which declares the method as client-streaming although clients send one message.
 
-        A unary handler would start only after its whole message had arrived, too late to check the key or time it out.
+        The two forms look the same on the wire. A unary handler would start only after the whole message had arrived,
+        which is too late to check the API key first or to time out a slow upload.
         """
         if self._descriptor.server_streaming:
             return grpc.stream_stream_rpc_method_handler(self._respond)
@@ -115,7 +125,8 @@ class RpcEndpoint:
 
     async def _respond(self, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
         note_headers(dict(iter(context.invocation_metadata() or ())))
-        # The client may disconnect while its status is queued behind a message that it has not read.
+        # gRPC raises `InternalError` if the client disconnects while the error status is still waiting behind a message
+        # that the client has not read. There is nobody left to tell.
         with suppress(grpc.aio.InternalError):
             outcome = await self._outcome(context)
             if isinstance(outcome, StatusError):
@@ -126,7 +137,7 @@ class RpcEndpoint:
     async def _outcome(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | StatusError | None:
         try:
             self._keys.check(self._method.access, _authorization(context))
-            return await self._call(context)
+            return await self._receive_and_handle(context)
         except RequestError as error:
             return _as_status(error)
         except StatusError as error:
@@ -137,13 +148,14 @@ class RpcEndpoint:
             logger.exception("%s failed", self._descriptor.name)
             return StatusError(StatusCode.INTERNAL, "The server failed to handle this call; see its log.")
 
-    async def _call(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | None:
+    async def _receive_and_handle(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | None:
         body = await _receive(context, self._budget)
         with self._service.budget.hold(0) as reservation:
             is_large = len(body) > SMALL_MESSAGE_BYTES
             if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
-            size = InputSize(cheap_values=len(body) if is_large else 0)  # A small message is parsed in one C call.
+            # A size of 0 makes a small message parse right here on the event loop, where it takes one short C call.
+            size = InputSize(cheap_values=len(body) if is_large else 0)
             request = await self._service.workers.run(lambda: self._parse(body), size, ahead_of_tokenizing=True)
             return await self._method.handler(Rpc(self._service, context, len(body)), request)
 
@@ -158,13 +170,15 @@ class RpcEndpoint:
 
 
 async def _receive(context: "grpc.aio.ServicerContext[bytes, bytes]", budget: BodyBudget) -> bytes:
-    """Returns the request's bytes.
+    """Returns the bytes of the request message.
 
-    gRPC hides a message's size until it is complete, so a slow one is charged at the largest size allowed.
+    gRPC does not reveal a message's size until all of it has arrived. A message that takes more than
+    `SLOW_MESSAGE_SECONDS` is therefore charged to `budget` as if it had the largest size allowed.
     """
     reading = asyncio.ensure_future(context.read())
     try:
-        # Wait one second at a time, so that a single stall of the event loop cannot make a message look slow.
+        # Wait in several one-second steps. If the event loop itself stalls, that uses up only one step, and the client
+        # is not mistaken for a slow one.
         for _ in range(SLOW_MESSAGE_SECONDS):
             if not reading.done():
                 await asyncio.wait([reading], timeout=1)

@@ -1,4 +1,4 @@
-"""The table of calls, and the gRPC server made from it. It runs on the service's own event loop."""
+"""The gRPC server and its table of methods. The server runs on the service's own event loop."""
 
 import asyncio
 import socket
@@ -23,15 +23,16 @@ _SCHEDULER: Final = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
 _HEALTH: Final = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
 MAX_METADATA_BYTES: Final = 16 << 10
-MAX_CONNECTION_CALLS: Final = 1 << 16  # A gateway sends all its calls over one connection.
+MAX_CONNECTION_CALLS: Final = 1 << 16  # A gateway sends all its RPCs over one connection.
 HANDSHAKE_SECONDS: Final = 10
-IDLE_SECONDS: Final = 300  # A connection with no call for this long is closed. The client reconnects by itself.
+IDLE_SECONDS: Final = 300  # A connection with no RPC for this long is closed. The client reconnects by itself.
 PING_SECONDS: Final = 60  # the time between the server's pings, and the time allowed for an answer
 
 _OPTIONS: Final = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would silently take half the calls.
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # Between these two limits gRPC refuses calls at random, so they are the same.
+    # gRPC has a soft and a hard limit on metadata, and refuses RPCs at random between the two. Making the limits equal
+    # removes that range.
     ("grpc.max_metadata_size", MAX_METADATA_BYTES),
     ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
     ("grpc.max_concurrent_streams", MAX_CONNECTION_CALLS),
@@ -39,7 +40,7 @@ _OPTIONS: Final = (
     ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
     ("grpc.keepalive_time_ms", PING_SECONDS * 1000),
     ("grpc.keepalive_timeout_ms", PING_SECONDS * 1000),
-    # The gateway pings idle connections, and by default that gets them closed.
+    # The gateway pings idle connections. With the default settings, gRPC would close a connection for doing that.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     # A burst of calls has to wait for the event loop. With gRPC's default limits, most of them would be refused.
@@ -75,7 +76,8 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
 class GrpcServer:
     """Serves the gRPC methods. Create it on the running event loop.
 
-    gRPC binds its own socket, so `reserved` only keeps the port occupied until `start`.
+    gRPC cannot use an existing socket, and binds its own. The `reserved` socket only keeps other processes from taking
+    the port while the model loads, and `start` closes it.
     """
 
     def __init__(self, service: Service, reserved: socket.socket, budget: BodyBudget, max_connections: int) -> None:

@@ -6,14 +6,14 @@ from typing import Final
 from headrace.service.protocol.parsing import slices
 from headrace.utils.cancellation import check_cancelled
 
-_MAX_SHARED: Final = 1 << 18  # the most ids to intern, which is the size of a large vocabulary
+_MAX_SHARED: Final = 1 << 18  # Interning stops after this many distinct ids, which covers a large vocabulary.
 
 
 def id_list(ids: Sequence[int]) -> list[int]:
-    """Returns the ids as a list.
+    """Returns the ids of a repeated protobuf field as a list.
 
-    It copies them in slices, so that other threads get the GIL. Equal ids share one int object, which cuts the list's
-    memory to a fifth.
+    The ids are copied a slice at a time, so that other threads get the GIL in between. They are also interned: equal
+    ids share one int object, which cuts the memory of a long list to a fifth.
     """
     shared: dict[int, int] = {}
     copied: list[int] = []

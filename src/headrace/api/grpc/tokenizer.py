@@ -67,7 +67,10 @@ class TokenizerArchive:
 
 
 def _zip(files: dict[str, bytes]) -> bytes:
-    """The archive has no timestamps, so workers with the same files send the same digest."""
+    """Returns a zip archive of the files.
+
+    The archive records no modification times, so workers with the same files report the same SHA-256 to the gateway.
+    """
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
         for name, content in files.items():

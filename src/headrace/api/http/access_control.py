@@ -1,4 +1,4 @@
-"""Checks API keys, and protects routes without a key from web pages (cross-site requests and DNS rebinding)."""
+"""Checks API keys. Where no key is needed, it keeps other sites' web pages from calling the server."""
 
 import logging
 import re
@@ -27,6 +27,10 @@ class AccessControl:
     If the route needs a key, the key alone decides. Without a key, any web page that the user opens could make the
     browser call this server. Requests that come from a browser are then refused, unless the page is the server's own or
     its origin is in `--allowed-origins`. Programs such as curl are not affected.
+
+    There are two threats. A foreign web page can send a cross-site request, which the browser's `Origin` and
+    `Sec-Fetch-Site` headers reveal. It can also use DNS rebinding, in which its own domain name is made to resolve to
+    this server. The browser then treats the request as same-origin, and only the `Host` header shows the foreign name.
     """
 
     def __init__(self, args: ServerArgs) -> None:
@@ -37,15 +41,15 @@ class AccessControl:
         self._log = ThrottledLog(logging.getLogger(__name__))
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
-        # With a key, any origin is allowed: a browser never adds a bearer key by itself, so a page that sends one was
-        # given it.
-        keyed = self._keys.requires_key(Access.CLIENT)
-        if not keyed and not self._origins:
+        # If the server has an API key, every origin is allowed. A browser never adds a bearer key by itself, so a web
+        # page can send the key only if the user gave it to that page.
+        has_api_key = self._keys.requires_key(Access.CLIENT)
+        if not has_api_key and not self._origins:
             return app
         return CORSMiddleware(
             app,
-            allow_origins=["*"] if keyed else [],
-            allow_origin_regex=None if keyed else "(?i)" + "|".join(map(re.escape, self._origins)),
+            allow_origins=["*"] if has_api_key else [],
+            allow_origin_regex=None if has_api_key else "(?i)" + "|".join(map(re.escape, self._origins)),
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
@@ -68,15 +72,18 @@ class AccessControl:
             allowed = self._is_allowed_origin(origin.lower(), site, host)
             return None if allowed else f"The page at {origin[:200]!r} may not call this server. {_HOW_TO_ALLOW}"
         if method not in ("GET", "HEAD"):
-            # Browsers send `Origin` with every other method, so this is a program unless `Sec-Fetch-Site` says
-            # otherwise.
+            # Browsers send `Origin` with every method except GET and HEAD. This request has none, so it comes from a
+            # program, unless `Sec-Fetch-Site` shows that a foreign web page sent it.
             return f"A page may not call this server. {_HOW_TO_ALLOW}" if site in ("cross-site", "same-site") else None
         if changes_state:
-            # `Sec-Fetch-Site: none` does not prove that the user asked: prefetches and redirected links carry it too.
+            # Some routes change the server's state even on a GET, which a mere link or image can trigger. Among
+            # browsers' requests, only those from the server's own page may do that. `Sec-Fetch-Site: none` is not
+            # enough: it usually means that the user typed the URL, but prefetches and redirected links carry it too.
             own_host = self._is_own_host(host)
             from_browser = _is_browser(headers) or (not own_host and _may_be_browser(headers))
             if from_browser and not (own_host and site == "same-origin"):
                 return "This route changes the server's state, so a browser may not GET it. Use POST."
+        # A browser that reaches a loopback server under a foreign host name is a sign of DNS rebinding.
         private = access is not Access.PUBLIC and self._keys.on_loopback
         if private and site is None and _is_browser(headers) and not self._is_own_host(host):
             return f"The page at {host[:200]!r} may not read from this server. {_HOW_TO_ALLOW}"
@@ -91,9 +98,9 @@ class AccessControl:
         return site in (None, "same-origin") and page_host == host != "" and self._is_own_host(host)
 
     def _is_own_host(self, host: str) -> bool:
-        """Whether `host` is a name that no outsider can own.
+        """Whether `host`, the value of the `Host` header, is a name that no outsider can control.
 
-        A page can point its own domain at this server (DNS rebinding).
+        Any other name may be an attacker's domain that has been made to resolve to this server (DNS rebinding).
         """
         name = re.sub(r":[0-9]*$", "", host).strip("[]")
         if host in self._hosts or name == "localhost" or name.endswith(".localhost") or _is_ip_address(name):

@@ -1,4 +1,4 @@
-"""Builds the ASGI application from the routes of every module."""
+"""Builds the ASGI application from the `Routes` table of every route module."""
 
 import asyncio
 from functools import partial

@@ -27,13 +27,14 @@ logger = logging.getLogger(__name__)
 class Endpoint:
     """The ASGI application of one path.
 
-    It checks access, receives the body, runs the operation's handler and sends the response that the handler returns.
-    If the client disconnects, the handler is cancelled, which aborts its call. Errors are written in the operation's
-    own format.
+    It checks access, receives the body, runs the route's handler and sends the response that the handler returns. If
+    the client disconnects, the handler is cancelled, which aborts whatever it had submitted to the engine. Errors are
+    written in the route's own format.
 
-    Two budgets apply. `BodyBudget` covers a body until it is parsed, and the service's `MemoryBudget` covers the
-    request from its arrival until the reply has been sent. Metrics use the fixed `label`, so a client cannot create new
-    series.
+    Two memory budgets apply. `BodyBudget` covers a body until it is parsed, and the service's `MemoryBudget` covers the
+    request from its arrival until the reply has been sent.
+
+    Metrics name the route by the fixed `label` instead of the requested URL, so a client cannot create new time series.
     """
 
     def __init__(
@@ -67,7 +68,8 @@ class Endpoint:
             return
         else:
             return
-        # Sent outside the `except` block, so that the traceback no longer keeps the partial body in memory.
+        # The rejection is sent outside the `except` block. Inside it, the exception's traceback would keep the partly
+        # received body in memory for as long as the client took to read.
         await rejection(scope, receive, counting_send)
 
     async def _serve(self, raw_request: HttpRequest, send: Send) -> None:
@@ -76,7 +78,8 @@ class Endpoint:
             return
         await raw_request.receive()
         with self._service.budget.hold(0) as reservation:
-            # Only client requests are charged, so probes, reports and aborts pass however full the server is.
+            # Only requests with a body to `Access.CLIENT` routes are charged. Health probes, reports and aborts
+            # therefore get through even when the budget is used up.
             if raw_request.size and self._operation.access is Access.CLIENT:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * raw_request.size)
             await _cancel_on_disconnect(self._respond(raw_request, send), raw_request.starlette.receive)

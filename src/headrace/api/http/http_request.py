@@ -40,9 +40,9 @@ class HttpRequest:
         self._body, self.size = body, len(body)
 
     async def json(self, schema: type[T]) -> T:
-        """Parses the body as `schema`, and frees the bytes so that a queued request does not hold its prompt twice.
+        """Parses the body as `schema`. This can be called only once, because it also frees the body's bytes.
 
-        It can therefore be called only once.
+        Keeping the bytes would make a queued request hold its prompt twice.
         """
         parsed = await self.service.workers.run(
             lambda: self._with_rank_header(_parse_body(self._body, schema)),
@@ -54,6 +54,7 @@ class HttpRequest:
         return parsed
 
     def _with_rank_header(self, parsed: T) -> T:
+        """Lets the `X-Data-Parallel-Rank` header override the body's `routed_dp_rank`."""
         if isinstance(parsed, RoutingFields) and (rank := self.starlette.headers.get("x-data-parallel-rank")):
             try:
                 parsed.routed_dp_rank = int(rank)
@@ -79,7 +80,8 @@ class HttpRequest:
 
 def _parse_body(body: bytearray, schema: type[T]) -> T:
     if len(body) <= _SMALL_BODY_BYTES:
-        # Unlike msgspec's, this slower parser reads NaN and half characters, so an error can name their field.
+        # The standard library's parser is slower than msgspec's, but it accepts NaN and unpaired surrogates. Validation
+        # then rejects such a value with an error that names its field.
         return parse(_decode(json.loads, body), schema)
     check_count(_count_bytes(body, b","), MAX_BODY_COMMAS, "commas")
     check_count(_count_bytes(body, b"[{:"), MAX_BODY_NESTS, "opening brackets and colons")
@@ -94,5 +96,9 @@ def _decode(decode: Callable[[bytearray], object], body: bytearray) -> object:
 
 
 def _count_bytes(body: bytearray, characters: bytes) -> int:
-    """Counts punctuation, which bounds the number of JSON values, and so their memory, before any is built."""
+    """Counts how often any of `characters` occurs in the body.
+
+    Counting punctuation gives an upper bound on the number of JSON values, so a body that would take too much memory is
+    rejected before it is decoded.
+    """
     return sum(piece.count(character) for piece in slices(body) for character in characters)

@@ -11,7 +11,8 @@ from headrace.api.http.http_request import HttpRequest
 from headrace.core.errors import RequestError
 
 Handler = Callable[[HttpRequest], Awaitable[ASGIApp]]
-# A formatter's return annotation is the schema of the route's errors.
+# Turns an error into a response body. `/openapi.json` uses the function's return annotation as the schema of the
+# route's errors.
 ErrorFormatter = Callable[[RequestError], object]
 Content = Mapping[str, object]  # the Python type of a body, by media type
 
@@ -40,7 +41,7 @@ class Contract(Struct, frozen=True):
 
 
 class Operation(Struct, frozen=True, eq=False):
-    """One handler, with the paths and methods that lead to it."""
+    """One HTTP route: a handler, with the paths and methods that lead to it. The name is OpenAPI's."""
 
     paths: tuple[str, ...]
     methods: tuple[str, ...]
@@ -53,9 +54,9 @@ class Operation(Struct, frozen=True, eq=False):
 
     @property
     def changes_state(self) -> bool:
-        """Whether the route takes POST.
+        """Whether calling the route may change the server's state, which is assumed of every route that takes POST.
 
-        Some such routes also take GET for SGLang's clients, and a GET then changes the server's state too.
+        Some of these routes, such as `/flush_cache`, also take GET for SGLang's clients, with the same effect.
         """
         return bool(self.paths) and "POST" in self.methods
 

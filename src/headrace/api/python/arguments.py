@@ -13,6 +13,7 @@ S = TypeVar("S", bound=Struct)
 
 
 def arguments(method: str, schema: type[S], /, **fields: Any) -> S:
+    """Returns the keyword arguments of the `Engine` method named `method`, validated as `schema`."""
     for name in fields:
         if name not in schema.__struct_fields__ and name not in unimplemented_fields(schema):
             raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
@@ -20,7 +21,10 @@ def arguments(method: str, schema: type[S], /, **fields: Any) -> S:
 
 
 def _as_json(name: str, value: object) -> object:
-    """Copy `value` as a client would have sent it: arrays and tuples become lists, and keys and paths strings."""
+    """Copies `value` into the form that it would have in a JSON body.
+
+    Arrays and tuples become lists, and dict keys and paths become strings.
+    """
     try:
         plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_plain)
     except (AttributeError, TypeError, RecursionError):

@@ -49,13 +49,14 @@ class _RerankArguments(embeddings.EmbeddingOptions, kw_only=True):
 class Engine:
     """A model served in this process. Keyword arguments are the flags of `headrace serve`, in snake_case.
 
-    Every method is safe from any thread, and the async ones from any event loop. Each weight update also takes
+    Each `Engine` runs its service on a background event loop, in a thread of its own. Every method can be called from
+    any thread, and the async methods from any event loop. Each weight update method also takes the keyword arguments
     `weight_version` and `abort_all_requests`.
     """
 
     def __init__(self, **options: Any) -> None:
         self._args = parse_launch_args(options)
-        self._hook: ReplyHook | None = None
+        self._reply_hook: ReplyHook | None = None
         self._thread = LoopThread()
         try:
             self._service = Service(self._args, self._thread.loop)
@@ -82,12 +83,12 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         **options: Any,
     ) -> Any:
-        """Take the fields of `/generate`, with `prompt` for `text`, and return its reply.
+        """Generates output as `/generate` does. Takes that route's fields, with `prompt` in place of `text`.
 
-        That is a dict, a list of them for a batch or for `n > 1`, or with `stream=True` an iterator of them.
+        Returns a dict, or a list of dicts for a batch or for `n > 1`. With `stream=True`, returns an iterator of dicts.
         """
-        request = _request(prompt, sampling_params, input_ids, options)
-        return self._thread.call(partial(self._generate, request, request.to_call(), self._hook))
+        request = _generate_request(prompt, sampling_params, input_ids, options)
+        return self._thread.call(partial(self._generate, request, request.to_call(), self._reply_hook))
 
     async def async_generate(
         self,
@@ -96,12 +97,15 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         **options: Any,
     ) -> Any:
-        """As `generate`. Cancelling the call aborts its requests."""
-        request = _request(prompt, sampling_params, input_ids, options)
-        return await self._thread.async_call(partial(self._generate, request, request.to_call(), self._hook))
+        """The async form of `generate`. Cancelling it aborts its requests."""
+        request = _generate_request(prompt, sampling_params, input_ids, options)
+        return await self._thread.async_call(partial(self._generate, request, request.to_call(), self._reply_hook))
 
     def encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
-        """Take the fields of `/encode`, with `prompt` for `text`, and return its reply: a dict, or a list of them."""
+        """Embeds or classifies as `/encode` does. Takes that route's fields, with `prompt` in place of `text`.
+
+        Returns a dict, or a list of dicts for a batch.
+        """
         request = arguments("encode", embeddings.EncodeRequest, text=prompt, **options)
         return self._thread.call(partial(embeddings.encode, self._service, request))
 
@@ -110,13 +114,13 @@ class Engine:
         return await self._thread.async_call(partial(embeddings.encode, self._service, request))
 
     def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[dict[str, Any]]:
-        """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
+        """Scores each `[query, document]` pair. Returns one dict per pair, in order, with the score in `embedding`."""
         request = arguments("rerank", _RerankArguments, prompt=prompt, **options)
         scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
         return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
 
     def score(self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any) -> scores.ScoreResult:
-        """Take the fields of `/v1/score`. The result has `scores` and `prompt_tokens`."""
+        """Scores label tokens as `/v1/score` does, with its fields. The result has `scores` and `prompt_tokens`."""
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
         request = arguments("score", scores.ScoreRequest, **fields)
         return self._thread.call(partial(scores.score, self._service, request))
@@ -129,28 +133,32 @@ class Engine:
         return await self._thread.async_call(partial(scores.score, self._service, request))
 
     def defer_replies(self, hook: ReplyHook | None) -> None:
-        """From now on, hand each finished reply to `hook`, and withhold it until what `hook` returns is done.
+        """Sets a hook that sees each finished reply of later `generate` calls, and can delay that reply.
 
-        That is a future or an awaitable, or None for no delay. If it fails, so does the request, with status 500.
-        If the request is aborted first, it is cancelled. `hook` runs on the engine's event loop, so it must not block.
+        The hook returns a future or an awaitable, and the caller gets the reply only once that work is done. The hook
+        returns None to let the reply through at once. If the hook's work fails, the request fails with status 500. If
+        the request is aborted first, the work is cancelled.
+
+        The hook runs on this `Engine`'s background event loop, so it must not block. Passing None removes the hook.
         """
-        self._hook = hook
+        self._reply_hook = hook
 
     def abort(self, rid: str = "", *, abort_all: bool = False, prefix: bool = False) -> None:
-        """Abort one request and its children, every request whose id starts with `rid`, or all requests.
+        """Aborts the request `rid`, along with all its samples if it is a batch or has `n > 1`.
 
-        Each returns its output so far.
+        With `prefix`, this aborts every request whose id starts with `rid`, and with `abort_all` every request. An
+        aborted request returns the output that it has generated so far.
         """
         fields = parse({"rid": rid, "abort_all": abort_all, "prefix": prefix}, AbortReq)
         self._thread.post(lambda: self._service.abort(fields))
 
     def flush_cache(self, timeout: float = 0.0) -> FlushResult:
-        """Empty the prefix cache, waiting up to `timeout` seconds for the engine to be idle."""
+        """Empties the prefix cache, waiting up to `timeout` seconds for the engine to be idle."""
         reply = self._thread.call(lambda: self._service.flush_cache(timeout))
         return FlushResult(reply.success, reply.message)
 
     def pause_generation(self, mode: PauseMode = "abort") -> None:
-        """Stop generating, and return once no step is in flight. New requests wait."""
+        """Stops generating, and returns once no model step is in flight. New requests wait until the pause ends."""
         options = parse({"mode": mode}, PauseOptions)
         self._thread.call(lambda: self._service.pause(options.mode))
 
@@ -160,7 +168,10 @@ class Engine:
     def update_weights_from_disk(
         self, model_path: PathLike, load_format: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
-        """Return success, a message, and SGLang's count of paused requests, which is always 0 here."""
+        """Loads new weights from a checkpoint.
+
+        Returns whether it succeeded, a message, and SGLang's count of paused requests, which is always 0 here.
+        """
         fields = {"model_path": model_path, "load_format": load_format, **options}
         update = arguments("update_weights_from_disk", requests.DiskUpdate, **fields)
         return *self._run_update(lambda: self._service.weights.from_disk(update)), 0
@@ -168,8 +179,10 @@ class Engine:
     def update_weights_from_tensor(
         self, named_tensors: Any, load_format: str | None = None, flush_cache: bool = True, **options: Any
     ) -> UpdateResult:
-        """Take `(name, tensor)` pairs or a dict, of torch tensors or NumPy arrays, or the output of SGLang's
-        serializer.
+        """Loads new weights from torch tensors or NumPy arrays.
+
+        `named_tensors` is a list of `(name, tensor)` pairs, a dict, or the output of SGLang's serializer. `flush_cache`
+        is accepted for SGLang's callers and ignored, because KV from old weights is never reused.
         """
         with self._tensor_payload() as payload:
             update = arguments("update_weights_from_tensor", requests.TensorUpdate, load_format=load_format, **options)
@@ -190,7 +203,10 @@ class Engine:
         load_format: str | None = None,
         **options: Any,
     ) -> UpdateResult:
-        """Receive these tensors, which the group's rank 0 broadcasts meanwhile."""
+        """Receives new weights from the process group. The trainer, as rank 0, must broadcast them during this call.
+
+        `flush_cache` is accepted for SGLang's callers and ignored, because KV from old weights is never reused.
+        """
         with self._tensor_payload() as payload:
             fields = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
             options |= {"group_name": group_name, "load_format": load_format}
@@ -206,7 +222,7 @@ class Engine:
         group_name: str | None = None,
         backend: str | None = None,
     ) -> UpdateResult:
-        """Join a trainer's process group. The default backend is Gloo on a CPU, and NCCL on a GPU."""
+        """Joins a trainer's process group. The default backend is Gloo on a CPU, and NCCL on a GPU."""
         group = arguments(
             "init_weights_update_group",
             requests.GroupOptions,
@@ -224,7 +240,7 @@ class Engine:
         return self._run_update(lambda: self._service.weights.leave_group(group))
 
     def begin_weight_update(self, selector: str = "all") -> UpdateResult:
-        """Begin an update transaction. The tensors sent until `end_weight_update` are applied together."""
+        """Begins an update transaction. The tensors sent until `end_weight_update` are applied together."""
         arguments("begin_weight_update", requests.BeginOptions, selector=selector)
         return self._run_update(self._service.weights.begin)
 
@@ -233,13 +249,13 @@ class Engine:
         return self._run_update(lambda: self._service.weights.end(update))
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> UpdateResult:
-        """Change the version label, and leave the weights as they are."""
+        """Changes the version label, and leaves the weights as they are."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
         request = arguments("update_weight_version", requests.VersionUpdate, **fields)
         return self._run_update(lambda: self._service.weights.update_version(request))
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
-        """Return the first rows of a matrix, or the first values of a vector."""
+        """Returns the first `truncate_size` rows of a weight matrix, or that many values of a vector."""
         query = arguments("get_weights_by_name", requests.WeightQuery, name=name, truncate_size=truncate_size)
         return msgspec.json.decode(self._thread.call(lambda: self._service.weights.read(query)), type=list[Any])
 
@@ -252,7 +268,7 @@ class Engine:
         self._thread.call(lambda: self._service.weights.resume_memory(options))
 
     def load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
-        """The result has `success`, `error_message` and `loaded_adapters`."""
+        """Loads a LoRA adapter. The result has `success`, `error_message` and `loaded_adapters`."""
         return self._thread.call(partial(self._service.adapters.load, _adapter_source(lora_name, lora_path, pinned)))
 
     async def async_load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
@@ -261,7 +277,7 @@ class Engine:
         )
 
     def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
-        """Return once the adapter's requests have ended."""
+        """Unloads a LoRA adapter, and returns once the requests that use it have ended."""
         return self._thread.call(partial(self._service.adapters.unload, _adapter_name(lora_name)))
 
     async def async_unload_lora_adapter(self, lora_name: str) -> AdapterResult:
@@ -274,7 +290,10 @@ class Engine:
         streaming: bool = False,
         timeout: float | None = None,
     ) -> str:
-        """Return the id for `session_params`. The first argument is SGLang's, and has no effect."""
+        """Opens a session, and returns the id to pass in `session_params`.
+
+        `capacity_of_str_len` is accepted for SGLang's callers and ignored.
+        """
         options = parse({"session_id": session_id, "streaming": streaming, "timeout": timeout}, SessionOptions)
         return self._thread.run(lambda: self._service.open_session(options))
 
@@ -282,12 +301,12 @@ class Engine:
         self._thread.run(lambda: self._service.close_session(session_id))
 
     def start_profile(self, **options: Any) -> str:
-        """Take the fields of `/start_profile`, and return the path that the trace will have."""
+        """Starts profiling, with the fields of `/start_profile`. Returns the path that the trace will have."""
         fields = arguments("start_profile", ProfileOptions, **options)
         return str(self._thread.call(lambda: self._service.start_profile(fields)))
 
     def stop_profile(self) -> str:
-        """Return the path of the trace, once it is written."""
+        """Stops profiling, and returns the path of the trace once it is written."""
         return str(self._thread.call(self._service.stop_profile))
 
     def get_server_info(self) -> dict[str, Any]:
@@ -297,7 +316,7 @@ class Engine:
         return self._service.reports.model_info()
 
     def shutdown(self) -> None:
-        """End the live requests and stop the engine. Calling it again does nothing."""
+        """Ends the live requests and stops the engine. Calling it again does nothing."""
         atexit.unregister(self.shutdown)
         self._thread.close(self._stop_service)
 
@@ -307,7 +326,10 @@ class Engine:
 
     @contextmanager
     def _tensor_payload(self) -> Iterator[TensorPayload]:
-        """From the caller's thread, tell the service to expect tensors, and report them lost if the block raises."""
+        """Tells the service that tensors are on their way, while the caller's thread prepares them in the block.
+
+        If the block raises, the open update transaction fails. Otherwise it could commit without these tensors.
+        """
         payload = self._thread.run(self._service.weights.expect_payload)
         try:
             yield payload
@@ -334,7 +356,9 @@ def _call_hook(
     return hook(GenerateReplies(request, call, generation, incremental=False, as_objects=True).reply(whole))
 
 
-def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
+def _generate_request(
+    prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]
+) -> GenerateRequest:
     fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
     images = fields.pop("image_data", None)  # Pillow images cannot be converted to JSON.
     return msgspec.structs.replace(arguments("generate", GenerateRequest, **fields), image_data=images)

@@ -17,12 +17,14 @@ class LoopThread:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, name="headrace-service", daemon=True)
-        self._lock = threading.RLock()  # The lock is reentrant, because a finalizer may call `post` at any point.
+        # The garbage collector can run a `Stream`'s finalizer, which calls `post`, on a thread that already holds this
+        # lock. The lock must therefore be reentrant.
+        self._lock = threading.RLock()
         self._open = True
         self._thread.start()
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Block until `work` is done. An interrupt cancels it."""
+        """Runs `work` on the loop, blocks until it is done, and returns its result. Ctrl-C cancels the work."""
         self._check_not_on_loop_thread()
         future = self._start(work)
         try:
@@ -42,13 +44,13 @@ class LoopThread:
         return await asyncio.wrap_future(self._start(work))
 
     def post(self, callback: Callable[[], object]) -> None:
-        """Run `callback` soon, unless the loop has stopped."""
+        """Schedules `callback` on the loop without waiting for it. Does nothing once `close` has been called."""
         with self._lock:
             if self._open:
                 self.loop.call_soon_threadsafe(callback)
 
     def close(self, cleanup: Callable[[], None] | None = None) -> None:
-        """Stop accepting work, run `cleanup` on the loop, and wait for the running tasks."""
+        """Stops accepting work, runs `cleanup` on the loop, waits for the running tasks, and then ends the thread."""
         self._check_not_on_loop_thread()
         with self._lock:
             if not self._open:

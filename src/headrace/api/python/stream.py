@@ -10,12 +10,16 @@ from headrace.service.protocol.generate_response import GenerateResponse
 
 
 class Stream:
-    """The frames of a streamed call. It is both an iterator and an async iterator, for any thread or event loop."""
+    """Yields the dicts ("frames") that a streamed `/generate` would send as events.
+
+    It is both an iterator and an async iterator, and works from any thread or event loop.
+    """
 
     def __init__(self, replies: GenerateReplies, thread: LoopThread) -> None:
         self._replies = replies
         self._thread = thread
         self._frames: deque[GenerateResponse] = deque()
+        # This closes the generation once, either when it is called or when the stream is garbage-collected.
         self._abort = weakref.finalize(self, thread.post, replies.generation.close)
 
     def __iter__(self) -> Self:
@@ -52,10 +56,10 @@ class Stream:
         self.close()
 
     def _close_if_exhausted(self) -> None:
-        """Closes the call if its last frame has been read, or if a read returned nothing.
+        """Closes the generation if its last frame has been fetched, or if the latest fetch produced no frames.
 
-        After the last frame the engine may shut down, so it must not be asked again. A read that returned nothing may
-        have been interrupted and lost frames, so the stream cannot go on.
+        Once the last frame is here, the caller may shut the engine down and still iterate, so the stream must not ask
+        the engine again. A fetch without frames may have been interrupted and lost some, so the stream cannot go on.
         """
         if not self._frames or self._replies.generation.exhausted:
             self._abort()

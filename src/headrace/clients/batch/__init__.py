@@ -1,1 +1,5 @@
-"""Answers a file of requests. The output file is the only state that outlives a run."""
+"""`headrace batch`: answers a JSONL file of requests.
+
+A run can be interrupted and resumed. It keeps no state except the output file, whose results show which input lines are
+done.
+"""

@@ -17,9 +17,9 @@ _AUTH_STATUSES: Final = (401, 403, 407)
 class FailureScope(Enum):
     """What a failed attempt is attributed to, which decides whether it is retried."""
 
-    SERVER = auto()  # the server is down or overloaded, so any line would have failed
-    UNCLEAR = auto()  # the cause may be this line, so it gets a limited number of tries
-    RUN = auto()  # the URL or the key is wrong, or the engine has died
+    SERVER = auto()  # The server is down or overloaded, so any line would have failed. The line is retried.
+    UNCLEAR = auto()  # The line itself may be the cause, so it gets a limited number of tries.
+    RUN = auto()  # The URL or the key is wrong, or the engine has died. The whole run stops.
 
 
 class FailedAttempt(NamedTuple):
@@ -59,7 +59,8 @@ class _BatchReply(msgspec.Struct):
     usage: _Usage | None = None
     error: object = None
     metadata: object = None
-    weight_version: object = None  # used by routes whose `metadata` field belongs to the caller
+    # `/v1/responses` reports the version here, because its `metadata` field holds the caller's own data.
+    weight_version: object = None
 
     @property
     def unfinished(self) -> bool:
@@ -99,7 +100,8 @@ def _http_error(
     connection: ModelConnection, request: BatchRequest, status: int, content: bytes
 ) -> CompletedLine | FailedAttempt:
     error = error_fields(content)
-    # A 404 is the request's fault only if the error names a field. A proxy whose server is down answers 404 too.
+    # A 404 can mean that the request named an unknown model, but a proxy also answers 404 when the server behind it is
+    # down. The request is blamed only if the error names one of its fields.
     if status in _BAD_REQUEST_STATUSES or (status == 404 and error.get("param")):
         result = _result(request, status, None, msgspec.json.encode({"error": error}))
         return CompletedLine(result, error_message=f"Line {request.number}: {connection.quote(error['message'])}")

@@ -10,7 +10,8 @@ from msgspec import Struct
 from headrace.clients.batch.result import ServedBy
 from headrace.clients.connection import ModelConnection, ServerError
 
-# A fine-tune or a merged adapter changes at least one of these tensors. A model need not have them all.
+# The first rows of these tensors serve as a fingerprint of the weights. A fine-tune or a merged adapter changes at
+# least one of the tensors. Any that the model lacks are skipped.
 _SAMPLED_TENSORS: Final = (
     "model.embed_tokens.weight",
     "model.layers.0.self_attn.q_proj.weight",
@@ -39,7 +40,8 @@ class _ModelList(Struct):
 class _HeadraceInfo(Struct):
     served_model_name: str
     weight_version: str
-    max_req_input_len: int  # required so that SGLang, whose reply lacks it, is not taken for Headrace
+    # This field is never read. SGLang's reply lacks it, so requiring it keeps SGLang from being mistaken for Headrace.
+    max_req_input_len: int
 
 
 class _Replicas(Struct):
@@ -58,7 +60,7 @@ class ServerIdentity(Struct, frozen=True):
 
     model: str | None  # the model's path, or None for a server with several models
     adapters: dict[str, str]  # each LoRA adapter's path, by its name
-    weights: str | None = None  # a digest of sampled weights
+    weights: str | None = None  # a fingerprint of the weights, from `_weights_digest`
     default_name: str | None = None  # the model name in replies to requests that name none
 
     def served_by(self, body: bytes) -> ServedBy:
@@ -98,14 +100,14 @@ async def identify(connection: ModelConnection) -> ServerIdentity:
 
 
 async def _weights_digest(connection: ModelConnection, version: str) -> str | None:
-    """Hashes the weight version and the first rows of a few tensors. Returns None if the server gives none."""
-    replicas, samples = (await connection.get("/server_info", _Replicas)).dp_size, []
+    """Hashes the weight version and the first rows of a few tensors. Returns None if the server withholds them."""
+    dp_size, tensor_rows = (await connection.get("/server_info", _Replicas)).dp_size, []
     for name in _SAMPLED_TENSORS:
         query = msgspec.json.encode({"name": name, "truncate_size": _SAMPLED_ROWS})
         async with connection.open("/get_weights_by_name", query) as response:
             if response.status_code == 200:
                 values = msgspec.json.decode(await response.aread(), type=list)
-                samples.append(values[0] if replicas > 1 else values)
+                tensor_rows.append(values[0] if dp_size > 1 else values)
             elif response.status_code != 400:  # 400 only means that the model has no such tensor
                 return None
-    return hashlib.sha256(msgspec.json.encode([version, samples])).hexdigest()[:16] if samples else None
+    return hashlib.sha256(msgspec.json.encode([version, tensor_rows])).hexdigest()[:16] if tensor_rows else None

@@ -1,4 +1,8 @@
-"""The state of each input line. It is rebuilt from the two files, and kept in SQLite so that memory stays bounded."""
+"""Tracks the state of each input line during a run.
+
+Each run rebuilds the index from the input and output files. The index is a temporary SQLite database, so that memory
+stays bounded however many lines there are.
+"""
 
 import hashlib
 import sqlite3
@@ -24,7 +28,8 @@ class LineIndex:
     """Records each input line's digest and whether it is answered, and which line owns each `custom_id`."""
 
     def __init__(self) -> None:
-        self._database = sqlite3.connect("")  # an unnamed temporary file, which even a kill does not leave behind
+        # An empty name makes SQLite use a temporary file that disappears even if the process is killed.
+        self._database = sqlite3.connect("")
         self._database.executescript(_SCHEMA)
 
     def add(self, lines: Iterable[Line]) -> int:

@@ -43,8 +43,9 @@ def run_batch(
     """Runs the batch, and returns its line counts. Raises `BatchError` unless every line has a result."""
     try:
         with open_source(input_path) as source:
-            # Stop before writing an error for every line. Those results would no longer match once the user converts
-            # the file, and would block the next run.
+            # A file in the wrong format stops the run here, instead of getting an error result for every line. Once the
+            # user had converted the file, such results would no longer match its lines, and the next run would refuse
+            # to resume.
             if cause := why_not_jsonl(source.lines()):
                 raise BatchError(f"{input_path} must have one JSON object on each line, and no line is one. {cause}.")
             with open_output(output_path, source) as output, closing(LineIndex()) as index:
@@ -130,9 +131,10 @@ class _BatchJob:
                 yield read_request(line, self._index.claim)
             except LineError as error:
                 message = f"Line {line.number}: {error}."
-                name = result_id(line.number, line.digest)
+                line_result_id = result_id(line.number, line.digest)
                 yield CompletedLine(
-                    BatchResult(name, error.custom_id, None, Error(error.code, message)), error_message=message
+                    BatchResult(line_result_id, error.custom_id, None, Error(error.code, message)),
+                    error_message=message,
                 )
 
     def _save(self, answered: CompletedLine) -> None:

@@ -20,8 +20,8 @@ class EarlierModels:
 
     def __init__(self) -> None:
         self._served_by: dict[ServedBy, int] = {}
-        # Some results have no `served_by`. For those, this maps the model name in the reply to the first output line
-        # that has it, and that result's input line.
+        # Results that older versions wrote have no `served_by`, so their only clue is the `model` field of the reply.
+        # This maps each such model name to the (output line, input line) numbers of the first result that has it.
         self._names: dict[str, tuple[int, int]] = {}
 
     def record(self, result: BatchResult, output_line: int, number: int) -> None:
@@ -40,30 +40,33 @@ class EarlierModels:
         current = identity.default_name
         if not current:
             return
-        others = {
+        differing_by_input_line = {
             number: (name, output_line) for name, (output_line, number) in self._names.items() if name != current[:1024]
         }
-        if not others:
+        if not differing_by_input_line:
             return
         for line in lines:
-            # A reply echoes any model name that its request gave, so only other replies reveal the server's model.
-            if line.number in others and not _names_a_model(line):
-                name, output_line = others[line.number]
+            # If a request names a model, the reply just repeats that name. Only the reply to a request without a name
+            # shows which model the server really had.
+            if line.number in differing_by_input_line and not _names_a_model(line):
+                name, output_line = differing_by_input_line[line.number]
                 yield f"its line {output_line} comes from the model {name[:200]!r}, and not {current[:200]!r}"
 
 
 class ModelCheckingSender:
-    """Sends requests, and identifies the server again after a failed attempt or a change of weight version.
+    """Sends requests, and checks that the server's model stays the same during the run.
 
-    The server may have restarted with another model, so no result is kept until that check has passed.
+    A failed attempt may mean that the server restarted with another model, and a new weight version means that the
+    weights were updated. After either event, the server is identified again before any further result is returned.
     """
 
     def __init__(self, connection: ModelConnection, identity: ServerIdentity, may_change: bool) -> None:
         self._connection = connection
         self._identity = identity
         self._may_change = may_change
-        # Each event that calls for a new check adds one to the first count. The second count is how many of
-        # those events the last check covered, so concurrent requests can share one check.
+        # `_checks_requested` counts the failed attempts and the changes of weight version. `_checks_done` is the value
+        # that this count had when the last successful check began. A check is due while the two differ, so concurrent
+        # requests share one check.
         self._checks_requested = 0
         self._checks_done = 0
         self._version: object = None
@@ -88,15 +91,17 @@ class ModelCheckingSender:
             if self._checks_done < requested:
                 requested = self._checks_requested
                 try:
-                    now = await identify(self._connection)
+                    current_identity = await identify(self._connection)
                 except ServerError as error:
                     return FailedAttempt(FailureScope.SERVER, str(error))
-                if not self._may_change and (other := now.conflict(self._identity.served_by(request.body))):
+                if not self._may_change and (
+                    other := current_identity.conflict(self._identity.served_by(request.body))
+                ):
                     return FailedAttempt(
                         FailureScope.RUN, f"The server's model has changed: the results so far come from {other}."
                     )
                 self._checks_done = requested
-                self._identity = now if self._may_change else self._identity
+                self._identity = current_identity if self._may_change else self._identity
         return None
 
 

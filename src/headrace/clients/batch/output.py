@@ -18,7 +18,7 @@ from headrace.clients.batch.source import InputFile
 
 _LINE_START: Final = b'{"id":"%b' % ID_PREFIX.encode()  # the start of every output line
 # This matches the start of a result line, even one that ends partway through its id.
-_OWN_ID: Final = re.compile(re.escape(_LINE_START) + rb'(\d+(_[0-9a-f]{0,16})?$|\d+_[0-9a-f]{16}")')
+_RESULT_START: Final = re.compile(re.escape(_LINE_START) + rb'(\d+(_[0-9a-f]{0,16})?$|\d+_[0-9a-f]{16}")')
 _HEAD_BYTES: Final = 1 << 20
 
 
@@ -116,6 +116,10 @@ def _parse_result(text: bytes) -> BatchResult | None:
 
 
 def _is_cut_short(text: bytes, position: int) -> bool:
-    """Returns whether `text` is a result cut short by a kill, or the zeros that a power cut leaves after results."""
+    """Returns whether `text`, a line that starts at byte `position`, is the remains of an interrupted write.
+
+    A killed process leaves the start of a result without a newline. A power cut can also leave zero bytes at the end of
+    the file. Zeros are accepted only after the first line, because a file that starts with them may not be ours.
+    """
     written = text.rstrip(b"\0") if position else text
-    return not text.endswith(b"\n") and (_LINE_START.startswith(written) or bool(_OWN_ID.match(written)))
+    return not text.endswith(b"\n") and (_LINE_START.startswith(written) or bool(_RESULT_START.match(written)))

@@ -38,26 +38,27 @@ def read_request(line: Line, claim: Callable[[str, int], int]) -> BatchRequest:
     `claim` reserves a `custom_id`, and returns the line number that owns it.
     """
     envelope = _envelope(line.text)
-    name = envelope.custom_id
-    if name is None or name == "":
+    custom_id = envelope.custom_id
+    if custom_id is None or custom_id == "":
         raise LineError("missing_custom_id", "`custom_id` is missing")
-    if not isinstance(name, str):
-        raise LineError("invalid_custom_id", f"`custom_id` must be a string, and is {_quote(name)}")
-    if (owner := claim(name, line.number)) != line.number:
-        # This error's result has no `custom_id`, so that a join on that id still finds exactly one result.
-        raise LineError("duplicate_custom_id", f"the `custom_id` {_quote(name)} is a duplicate of line {owner}'s")
+    if not isinstance(custom_id, str):
+        raise LineError("invalid_custom_id", f"`custom_id` must be a string, and is {_quote(custom_id)}")
+    if (owner := claim(custom_id, line.number)) != line.number:
+        # This error's result gets no `custom_id`, so that looking the id up in the output finds only the first line's
+        # result.
+        raise LineError("duplicate_custom_id", f"the `custom_id` {_quote(custom_id)} is a duplicate of line {owner}'s")
     if str(envelope.method).upper() != "POST":
-        raise LineError("invalid_method", f"`method` must be POST, and is {_quote(envelope.method)}", name)
+        raise LineError("invalid_method", f"`method` must be POST, and is {_quote(envelope.method)}", custom_id)
     if envelope.url not in ROUTES:
         cause = f"`url` must be one of {', '.join(ROUTES)}, and is {_quote(envelope.url)}"
-        raise LineError("invalid_url", cause, name)
+        raise LineError("invalid_url", cause, custom_id)
     try:
         stream = msgspec.json.decode(envelope.body, type=_Body).stream
     except msgspec.DecodeError:
-        raise LineError("invalid_body", "`body` must be a JSON object", name) from None
+        raise LineError("invalid_body", "`body` must be a JSON object", custom_id) from None
     if stream:
-        raise LineError("streaming_unsupported", "a batch cannot stream; remove `stream` from `body`", name)
-    return BatchRequest(line.number, line.digest, name, str(envelope.url), bytes(envelope.body))
+        raise LineError("streaming_unsupported", "a batch cannot stream; remove `stream` from `body`", custom_id)
+    return BatchRequest(line.number, line.digest, custom_id, str(envelope.url), bytes(envelope.body))
 
 
 def why_not_jsonl(lines: Iterable[Line]) -> str | None:

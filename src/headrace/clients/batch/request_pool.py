@@ -24,8 +24,9 @@ _Attempt = asyncio.Future[CompletedLine | FailedAttempt]
 class RequestPool:
     """Sends requests under an adaptive concurrency limit.
 
-    Each failure lowers the limit to the number still in flight, and each result raises it by one. So a server with a
-    full queue is fed as fast as it drains, and a server that is down sees one request at a time.
+    Each failed attempt lowers the limit to the number of requests still in flight, but not below one. Each result
+    raises the limit by one, up to `concurrency`. A server whose queue is full therefore gets new requests only as fast
+    as it finishes old ones, and a server that is down sees one request at a time.
     """
 
     def __init__(
@@ -93,7 +94,8 @@ class RequestPool:
             async with asyncio.timeout(_RAISE_LIMIT_AFTER_SECONDS):
                 attempt = await self._finished.get()
         except TimeoutError:
-            self._raise_limit()  # slow requests must not keep the limit low
+            # The limit also rises with time, or a few slow requests would keep it low long after a failure.
+            self._raise_limit()
         else:
             self._handle_outcome(self._in_flight.pop(attempt), attempt.result())
 

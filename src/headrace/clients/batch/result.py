@@ -1,4 +1,8 @@
-"""One line of the output, in OpenAI's format. Its `id` names the input's line, by number and by digest."""
+"""One line of the output file, in OpenAI's batch format.
+
+A result's `id` holds the number of the input line that it answers, and a hash ("digest") of that line's text. A later
+run uses the two to match the result to its input.
+"""
 
 import re
 from typing import Final
@@ -11,7 +15,7 @@ _ID: Final = re.compile(rf"{ID_PREFIX}(\d{{1,18}})_([0-9a-f]{{16}})")
 
 class ServedBy(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str | None = None
-    weights: str | None = None  # a digest of sampled weights
+    weights: str | None = None  # a hash of the weight version and of the first rows of a few tensors
     adapter: tuple[str, str] | None = None  # the LoRA adapter's name and path
 
 

@@ -44,7 +44,10 @@ class InputFile:
                     yield Line(number, _digest(text), text)
 
     def was_touched(self) -> bool:
-        """Returns whether the file changed since it was opened. Checks the path, because editors replace the file."""
+        """Returns whether the file has changed since it was opened.
+
+        This looks at the path instead of the open file, because many editors save by replacing the file.
+        """
         with os_errors_as_batch_error(f"read {self.path}"):
             return not self._spooled and _version(self.path.stat()) != _version(self.status)
 
@@ -58,7 +61,8 @@ def open_source(path: Path) -> Iterator[InputFile]:
     with ExitStack() as stack:
         with os_errors_as_batch_error(f"read {path}"):
             file: BinaryIO = stack.enter_context(path.open("rb"))
-            if spooled := not file.seekable():  # a pipe, and the lines are read twice
+            # The input is read more than once, so a pipe is first copied to a temporary file.
+            if spooled := not file.seekable():
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
         yield InputFile(path, file, spooled)

@@ -1,1 +1,1 @@
-"""`headrace bench`: loads any OpenAI-compatible server, and reports how fast it was."""
+"""`headrace bench`: puts load on any OpenAI-compatible server, and reports its throughput and latency."""

@@ -49,7 +49,7 @@ def render_svg(title: str, bars: list[Bar], footnote: str = "") -> str:
         column: left + _COLUMN_WIDTH * index for index, column in enumerate(_distinct(bar.column for bar in bars))
     }
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(_distinct(bar.series for bar in bars))}
-    # The bars are sorted by value, so each key ends up with its largest value.
+    # Find the largest value on each scale. The bars are visited in ascending order, so the largest is written last.
     longest = {(bar.column, bar.scale): bar.value or 0 for bar in sorted(bars, key=lambda bar: bar.value or 0)}
     width = max(left + _COLUMN_WIDTH * len(columns), 600) + _MARGIN
     text_width = width - 2 * _MARGIN

@@ -1,4 +1,4 @@
-"""The few OpenAI calls that a benchmark makes."""
+"""The client that sends a benchmark's requests to one OpenAI-compatible server."""
 
 import time
 from collections.abc import Iterable, Iterator

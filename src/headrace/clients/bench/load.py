@@ -50,7 +50,8 @@ def run(
         due = outcome.started + offset
         time.sleep(max(0, due - time.perf_counter()))
         free_clients.acquire()
-        # At a given rate, the wait for a free client is part of the latency. Leaving it out would hide an overload.
+        # With a request rate, latency is measured from the time that the request was due, so it includes any wait for a
+        # free client. Otherwise an overloaded server would look faster than it is.
         sent_at = due if workload.request_rate else time.perf_counter()
         # The thread is a daemon, so that Ctrl-C does not wait for its reply.
         thread = threading.Thread(target=request, args=(prompt, fields(index), sent_at), daemon=True)

@@ -21,7 +21,7 @@ class Reply:
     @classmethod
     def gather(cls, frames: Iterable[tuple[float, Frame]], ended: float, streamed: bool) -> "Reply":
         """Builds a reply from its frames, each of which comes with its arrival time."""
-        texts, finish_reason, usage, counted = [], None, Usage(), 0
+        texts, finish_reason, usage, tokens_so_far = [], None, Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
             # Some servers fill the usage with zeros.
@@ -32,12 +32,14 @@ class Reply:
             texts.append(frame.text)
             finish_reason = frame.choices[0].finish_reason or finish_reason
             cumulative = frame.usage.completion_tokens if frame.usage else None
-            # A chunk without text still counts as a token if the server's running total has grown. A server that
-            # reports only a final total does so in a closing chunk, which holds no token.
-            reports_running_usage = counted or not chunks
-            if streamed and (frame.text or (reports_running_usage and cumulative and cumulative > counted)):
+            # A chunk can hold a token that has no text. Such a chunk is recorded if the server's running token count
+            # has grown. But some servers report only a final count, in a closing chunk that holds no token. To tell the
+            # two apart, a count is trusted only if the previous recorded chunk had one too, or if this chunk is the
+            # first.
+            reports_running_usage = tokens_so_far or not chunks
+            if streamed and (frame.text or (reports_running_usage and cumulative and cumulative > tokens_so_far)):
                 chunks.append((arrived, cumulative))
-                counted = cumulative or 0
+                tokens_so_far = cumulative or 0
         return cls(
             text="".join(texts),
             finish_reason=finish_reason,
@@ -49,20 +51,22 @@ class Reply:
 
     @property
     def counts_each_chunk(self) -> bool:
+        """Whether the number of tokens in every chunk is known, because each has one token or reports a count."""
         return len(self.chunks) == self.output_tokens or all(cumulative for _, cumulative in self.chunks)
 
     def token_gaps(self) -> list[tuple[float, float]]:
         """Returns the inter-token latencies, as (seconds, number of tokens with that latency).
 
-        The tokens of one chunk share the wait before it. Chunks without token counts are assumed to be equal in size.
+        The time since the previous chunk is divided equally among a chunk's tokens. If the server did not report a
+        token count with every chunk, all chunks are assumed to hold the same number of tokens.
         """
         if self.output_tokens is None or not self.chunks:
             return []
         tokens_per_chunk = self.output_tokens / len(self.chunks)
-        counted = all(cumulative for _, cumulative in self.chunks)
+        has_counts = all(cumulative for _, cumulative in self.chunks)
         progress = [
-            (when, cumulative if counted and cumulative else tokens_per_chunk * n)
+            (when, cumulative if has_counts and cumulative else tokens_per_chunk * n)
             for n, (when, cumulative) in enumerate(self.chunks, 1)
         ]
-        steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(progress)]
-        return [(seconds / tokens, tokens) for seconds, tokens in steps if tokens > 0]
+        intervals = [(end - start, after - before) for (start, before), (end, after) in pairwise(progress)]
+        return [(seconds / tokens, tokens) for seconds, tokens in intervals if tokens > 0]

@@ -67,8 +67,9 @@ def summarize(run: LoadRun, workload: Workload, notes: list[str]) -> BenchMetric
     replies = [reply for _, reply in run.replies]
     prompt_tokens = _total([reply.prompt_tokens for reply in replies])
     output_tokens = _total([reply.output_tokens for reply in replies])
-    rated = prompt_tokens if workload.rates_prompt else output_tokens
-    # Gaps from only the replies that have a count would be a biased sample.
+    throughput_tokens = prompt_tokens if workload.rates_prompt else output_tokens
+    # Inter-token latencies need each reply's token count. If any reply lacks it, none are reported, because the
+    # remaining replies would be a biased sample.
     gaps = [] if output_tokens is None else [gap for reply in replies for gap in reply.token_gaps()]
     return BenchMetrics(
         seconds=run.seconds,
@@ -76,7 +77,7 @@ def summarize(run: LoadRun, workload: Workload, notes: list[str]) -> BenchMetric
         failed=len(run.failures),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
-        tokens_per_second=None if rated is None else rated / run.seconds,
+        tokens_per_second=None if throughput_tokens is None else throughput_tokens / run.seconds,
         first_token_ms=latency([(reply.chunks[0][0] - sent_at, 1) for sent_at, reply in run.replies if reply.chunks]),
         inter_token_ms=latency(gaps),
         request_ms=latency([(reply.ended - sent_at, 1) for sent_at, reply in run.replies]),
@@ -85,13 +86,21 @@ def summarize(run: LoadRun, workload: Workload, notes: list[str]) -> BenchMetric
 
 
 def latency(samples: list[tuple[float, float]]) -> LatencyStats | None:
-    """Summarizes (seconds, weight) samples. Percentiles use the weighted nearest rank."""
+    """Summarizes (seconds, weight) pairs, in which a weight of n counts as n measurements of that latency.
+
+    Percentiles use the nearest-rank method, without interpolation.
+    """
     if not samples:
         return None
     ordered = sorted(samples)
-    ranks = list(accumulate(weight for _, weight in ordered))
-    p50, p90, p99 = (1000 * ordered[bisect_left(ranks, ranks[-1] * percent / 100)][0] for percent in (50, 90, 99))
-    return LatencyStats(1000 * sum(seconds * weight for seconds, weight in ordered) / ranks[-1], p50, p90, p99)
+    cumulative_weights = list(accumulate(weight for _, weight in ordered))
+    p50, p90, p99 = (
+        1000 * ordered[bisect_left(cumulative_weights, cumulative_weights[-1] * percent / 100)][0]
+        for percent in (50, 90, 99)
+    )
+    return LatencyStats(
+        1000 * sum(seconds * weight for seconds, weight in ordered) / cumulative_weights[-1], p50, p90, p99
+    )
 
 
 def _total(counts: list[int | None]) -> int | None:

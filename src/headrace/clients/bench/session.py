@@ -14,7 +14,11 @@ from headrace.clients.remote import printable
 
 
 def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[BenchResult]:
-    """Yields the results. All servers run one workload before the next starts, because a machine's speed drifts."""
+    """Yields the result of each workload on each server.
+
+    Every server runs a workload before the next workload starts. A machine's speed drifts over time, so the runs that
+    will be compared should be close together.
+    """
     for client in servers.values():
         client.detect_extensions(stream)
     for workload_name, workload in workloads.items():

@@ -25,6 +25,7 @@ class Workload:
 
     @property
     def rated_tokens(self) -> int:
+        """The number of tokens that the workload's throughput counts: all prompt tokens, or all output tokens."""
         return self.requests * (self.prompt if self.rates_prompt else self.output)
 
     @property

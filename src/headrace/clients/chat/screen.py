@@ -6,8 +6,9 @@ from typing import Final, Literal
 
 from rich.console import Console
 
-# Every terminal escape sequence starts with a C0 or C1 character. Other unprintable characters are kept, because emoji
-# and many scripts need them.
+# Control characters are replaced, so that a model's output cannot send escape sequences to the terminal. Every such
+# sequence starts with a C0 or C1 control character. Other unprintable characters are kept, because emoji and many
+# writing systems need them.
 _CONTROL_REPLACEMENTS: Final = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], "\N{REPLACEMENT CHARACTER}") | {
     ord("\n"): "\n",
     ord("\t"): "\t",

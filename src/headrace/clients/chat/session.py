@@ -19,7 +19,10 @@ _MAKE_ROOM: Final = "/trim makes room, and /clear starts afresh"
 
 
 def run_chat(target: Remote | ModelArgs, conversation: ChatHistory, once: bool) -> bool:
-    """Runs the chat, and returns whether it succeeded. An interactive chat always does, as its user saw each error."""
+    """Runs the chat, and returns whether it succeeded.
+
+    An interactive chat counts as a success even if some questions failed, because its user has seen each error.
+    """
     screen, keyboard = Screen(), Keyboard()
     if isinstance(target, ModelArgs):
         screen.hint(f"Loading {target.model_path}")

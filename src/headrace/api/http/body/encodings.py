@@ -33,7 +33,10 @@ def _gzip(first_byte: int) -> _Decompressor:
 
 
 def _deflate(first_byte: int) -> _Decompressor:
-    """HTTP's `deflate` has a zlib header, which some clients leave out."""
+    """Returns a decompressor for `deflate`, with or without a zlib header as the body's first byte shows.
+
+    HTTP requires the header, but some clients leave it out.
+    """
     return zlib.decompressobj(zlib.MAX_WBITS if first_byte & 0x0F == zlib.DEFLATED else -zlib.MAX_WBITS)
 
 
@@ -79,6 +82,7 @@ async def decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIter
 
 
 def _pieces(decompressor: _Decompressor, data: bytes, encoding: str) -> Iterator[bytes]:
+    """Feeds `data` to the decompressor, and yields the output in pieces of at most `_OUTPUT_BYTES`."""
     while True:
         try:
             piece = decompressor.decompress(data, _OUTPUT_BYTES)

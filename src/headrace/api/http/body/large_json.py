@@ -1,7 +1,8 @@
-"""Decodes a large JSON body in pieces, because one long C call would hold the GIL and stop every stream.
+"""Decodes a large JSON body in pieces, because one long C call would hold the GIL and stall every stream.
 
-A regular expression finds a run of whole items within a short slice, and msgspec decodes the run. Only an item that
-is too long or too deep for that is taken apart here.
+Inside an array or an object, a regular expression finds the next "run": as many consecutive, complete items as fit in
+`_SLICE_BYTES`. The run is wrapped in brackets and decoded by msgspec. An item that is too long or too deeply nested to
+be part of a run is parsed by the Python code here, which again looks for runs inside the item.
 """
 
 import codecs
@@ -13,8 +14,10 @@ from msgspec.json import decode
 from headrace.core.errors import RequestError
 from headrace.utils.cancellation import check_cancelled
 
-MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
-MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector visits every array in one uninterrupted pass.
+# Strings, floats and containers are limited in number, because one can take 4 bytes in the body and 80 in Python.
+MAX_BODY_NON_INTEGERS: Final = 1 << 20
+# Arrays have a lower limit, because Python's garbage collector visits every list in one pass that holds the GIL.
+MAX_BODY_ARRAYS: Final = 1 << 17
 
 _SLICE_BYTES: Final = 1 << 14
 _RUN_DEPTH: Final = 8
@@ -33,7 +36,8 @@ def _run_pattern() -> bytes:
     items end, and msgspec validates them.
     """
     string = rb'"%b"' % _any_number_of(rb'[^"\\]++', rb"\\.")
-    # This never matches, so nothing can nest below the innermost level.
+    # Build the pattern for a nested array or object from the inside out. The innermost pattern never matches, so an
+    # item that nests deeper than `_RUN_DEPTH` ends the run.
     nested = rb"(?!)"
     for _ in range(_RUN_DEPTH):
         nested = rb"[\[{]%b[\]}]" % _any_number_of(rb'[^"\[\]{}]++', string, nested)
@@ -65,7 +69,7 @@ class _Decoder:
     def __init__(self, body: bytes | bytearray) -> None:
         self._body = body
         self._offset = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
-        self._integers: dict[int, int] = {}
+        self._interned_integers: dict[int, int] = {}
         self._non_integers = self._arrays = 0
 
     def document(self) -> object:
@@ -87,7 +91,7 @@ class _Decoder:
         add_all = items.extend if opening == b"[" else items.update
         self._count(non_integers=1, arrays=int(opening == b"["))
         self._offset += 1
-        if self._take(closing):
+        if self._consume_if(closing):
             return items
         while True:
             if (end := self._end_of(_RUN)) > self._offset:
@@ -102,7 +106,7 @@ class _Decoder:
                 key = self._string()
                 self._expect(b":")
                 items[key] = self._value()
-            if self._take(closing):
+            if self._consume_if(closing):
                 return items
             self._expect(b",")
 
@@ -111,22 +115,32 @@ class _Decoder:
         text = ""
         while not self._body.startswith(b'"', self._offset):
             end = self._end_of(_TEXT)
-            for _ in range(3):  # A piece must not end within a UTF-8 character.
+            # A piece must not end inside a UTF-8 character, so back up over as many as three continuation bytes.
+            for _ in range(3):
                 if end < len(self._body) and self._body[end] & 0xC0 == 0x80:
                     end -= 1
             if end <= self._offset:
                 raise self._error("invalid or unfinished string")
-            text += self._decode(b'"', end, b'"')  # CPython grows it in place, where a join would double the memory.
+            # CPython extends the string in place. Joining a list of pieces would need twice the memory.
+            text += self._decode(b'"', end, b'"')
         self._offset += 1
         return text
 
     def _compact(self, values: Any) -> Any:
-        """Interns the ids of an all-integer list, which cuts its memory to a fifth, and counts the other values."""
+        """Reduces the memory of a decoded list or dict, counts its values against the limits, and returns it.
+
+        In a list that holds only integers, such as token ids, equal values are made to share one int object. That cuts
+        the list's memory to a fifth.
+        """
         items: Any = values.values() if type(values) is dict else values
         kinds = list(map(type, items))
         if (integers := kinds.count(int)) == len(kinds):
             if items is values:
-                share = self._integers.setdefault if len(self._integers) < _MAX_SHARED_INTEGERS else self._integers.get
+                share = (
+                    self._interned_integers.setdefault
+                    if len(self._interned_integers) < _MAX_SHARED_INTEGERS
+                    else self._interned_integers.get
+                )
                 values[:] = map(share, values, values)
             return values
         self._count(len(kinds) - integers, kinds.count(list))
@@ -152,23 +166,25 @@ class _Decoder:
             raise ValueError(re.sub(r"(?<=\(byte )\d+", lambda at: str(int(at[0]) + offset), str(error))) from None
 
     def _end_of(self, pattern: re.Pattern[bytes]) -> int:
+        """Returns the offset at which a match of `pattern` from the current offset ends, at most one slice ahead."""
         check_cancelled()
         match = pattern.match(self._body, self._offset, self._offset + _SLICE_BYTES)
         assert match, "every pattern matches the empty string"
         return match.end()
 
     def _peek(self) -> bytes:
+        """Skips whitespace, and returns the next byte without consuming it. Returns b"" at the end of the body."""
         while (end := self._end_of(_WHITESPACE)) > self._offset:
             self._offset = end
         return bytes(self._body[end : end + 1])
 
-    def _take(self, mark: bytes) -> bool:
+    def _consume_if(self, mark: bytes) -> bool:
         found = self._peek() == mark
         self._offset += found
         return found
 
     def _expect(self, mark: bytes) -> None:
-        if not self._take(mark):
+        if not self._consume_if(mark):
             raise self._error(f"expected '{mark.decode()}'")
 
     def _error(self, problem: str) -> ValueError:

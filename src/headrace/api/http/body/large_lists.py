@@ -1,4 +1,8 @@
-"""Type-checks a large body's long lists in slices. msgspec would hold the GIL for the whole of each list."""
+"""Type-checks the long lists of a large request body, a slice at a time.
+
+msgspec would hold the GIL while it checked a whole list, which would stall every stream. Each long list is therefore
+checked here first, and the body is then parsed with a schema that accepts any value for those fields.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -19,8 +23,8 @@ _SLICE_VALUES: Final = 1 << 14
 def parse_in_slices(raw: object, schema: type[T]) -> T:
     """Like `parse_decoded`, but may return an instance of a subclass of `schema`, and modifies `raw`."""
     if isinstance(raw, dict) and issubclass(schema, msgspec.Struct):
-        long = [field for field in fields(schema) if _is_long(raw.get(field.encode_name))]
-        if checked := tuple(field.name for field in long if _convert_field(raw, field)):
+        long_fields = [field for field in fields(schema) if _is_long(raw.get(field.encode_name))]
+        if checked := tuple(field.name for field in long_fields if _convert_field(raw, field)):
             return cast(T, parse_decoded(raw, _without_type_checks(schema, checked)))
     return parse_decoded(raw, schema)
 
@@ -34,7 +38,7 @@ def _is_long(value: object) -> bool:
 
 
 def _convert_field(raw: dict[str, Any], field: FieldInfo) -> bool:
-    """Converts one list in place, and returns whether it could.
+    """Type-checks and converts the list in one field of `raw`, stores it back, and returns whether it was valid.
 
     A list that is too long or has an invalid item is left as it is, so that `parse_decoded` reports the error.
     """
@@ -55,7 +59,7 @@ def _convert_field(raw: dict[str, Any], field: FieldInfo) -> bool:
 
 
 def _allows_length(kind: inspect.Type, length: int) -> bool:
-    """Whether the type allows a list this long. Checking the slices would not show that."""
+    """Whether the field's type allows a list this long. Each slice could pass a `max_length` that the whole exceeds."""
     match kind:
         case inspect.UnionType(types=members):
             return any(_allows_length(member, length) for member in members)
@@ -65,18 +69,21 @@ def _allows_length(kind: inspect.Type, length: int) -> bool:
 
 
 def _slices(items: list[Any]) -> Iterator[list[Any]]:
-    """Splits a list by its number of values, counting those of inner lists, as in a batch of token ids."""
-    for block_start in range(0, len(items), _SLICE_VALUES):
-        block = items[block_start : block_start + _SLICE_VALUES]
-        start = values = 0
-        if list in set(map(type, block)):
-            for end, item in enumerate(block, 1):
-                values += len(item) if type(item) is list else 1
-                if values >= _SLICE_VALUES:
-                    yield block[start:end]
-                    start, values = end, 0
-        if start < len(block):
-            yield block[start:]
+    """Splits a list into slices of about `_SLICE_VALUES` values.
+
+    An inner list, such as one prompt in a batch of token ids, counts as its length, and is never split.
+    """
+    for span_start in range(0, len(items), _SLICE_VALUES):
+        span = items[span_start : span_start + _SLICE_VALUES]
+        start = num_values = 0
+        if list in set(map(type, span)):
+            for end, item in enumerate(span, 1):
+                num_values += len(item) if type(item) is list else 1
+                if num_values >= _SLICE_VALUES:
+                    yield span[start:end]
+                    start, num_values = end, 0
+        if start < len(span):
+            yield span[start:]
 
 
 @cache

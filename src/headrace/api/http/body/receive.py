@@ -17,7 +17,8 @@ from headrace.core.errors import RequestError
 BODY_TIMEOUT_SECONDS: Final = 30
 MIN_BYTES_PER_SECOND: Final = 4096
 
-# An upload is stalled once it falls this many seconds behind this rate. It is evicted only if others need its memory.
+# An upload counts as stalled once it has fallen `_STALL_SECONDS` behind a rate of `_STALL_BYTES_PER_SECOND`. The
+# `BodyBudget` evicts a stalled upload only if other requests need its memory.
 _STALL_SECONDS: Final = 1.0
 _STALL_BYTES_PER_SECOND: Final = 64 << 10
 
@@ -53,9 +54,12 @@ async def body_chunks(
 async def _raw_chunks(
     request: Request, limit: int, timeout_seconds: float, reservation: BodyReservation | None
 ) -> AsyncIterator[bytes]:
-    """Yields the body as it arrives.
+    """Yields the body's bytes as they arrive, without decompressing them.
 
-    Waiting uses up `timeout_seconds` and each byte earns some of it back, so a trickle times out as silence does.
+    The client starts with an allowance of `timeout_seconds`. Time spent waiting is subtracted from the allowance, and
+    every `MIN_BYTES_PER_SECOND` bytes add a second back, up to the starting value. A client that sends a slow trickle
+    therefore times out, just as a silent one does. A second, smaller allowance decides in the same way when the upload
+    counts as stalled.
     """
     size, seconds_left, seconds_to_stall = 0, timeout_seconds, _STALL_SECONDS
     async with aclosing(request.stream()) as stream:
@@ -81,7 +85,7 @@ async def _next_chunk(
                 reservation.mark_arriving(stalls_at, lambda: None if timeout.expired() else timeout.reschedule(0))
             return await anext(stream, b"")
     except TimeoutError:
-        # The budget evicts an upload by moving its deadline to 0.
+        # A deadline of 0 means that the budget evicted this upload, through the callback above.
         if timeout.when() == 0:
             raise RequestError("The request body stalled while other requests needed its memory.", 503) from None
         _log.warning("Timed out a request whose body had stopped arriving")

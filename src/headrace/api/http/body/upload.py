@@ -1,4 +1,4 @@
-"""Receives a body of tensors, which may be as large as the model."""
+"""Receives the request body of a weight update, which holds tensors and may be as large as the model."""
 
 import asyncio
 import codecs
@@ -25,13 +25,14 @@ class TensorUpload:
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
+        # the start of the body, which has been read ahead
         self._head = b""
 
     @classmethod
     async def open(cls, request: Request, weight_bytes: int) -> Self:
         limit = limits.MAX_BODY_BYTES + limits.MAX_UPLOAD_MODELS * weight_bytes
         upload = cls(body_chunks(request, limit, limits.MAX_UPLOAD_SILENCE_SECONDS))
-        upload._head = await upload._take(_LENGTH_BYTES)
+        upload._head = await upload._read_at_least(_LENGTH_BYTES)
         if not upload._is_safetensors and not upload.is_json:
             raise InvalidRequestError("The request body is neither a safetensors file nor a JSON object.")
         return upload
@@ -42,12 +43,19 @@ class TensorUpload:
 
     @property
     def _is_safetensors(self) -> bool:
-        """The high half of a safetensors header's length is zero, and JSON never contains a zero byte."""
+        """Whether the body starts as a safetensors file does.
+
+        Such a file starts with its header's length as a little-endian 64-bit integer, so bytes 4 to 7 are zero. JSON
+        never contains a zero byte.
+        """
         return self._head[4:_LENGTH_BYTES] == bytes(4)
 
     async def is_large(self) -> bool:
-        """Reads ahead, because `Content-Length` may be missing or may give the compressed size."""
-        self._head += await self._take(_WRITE_BYTES)
+        """Returns whether the body has at least `_WRITE_BYTES`.
+
+        This reads ahead to find out, because `Content-Length` may be missing or may give the compressed size.
+        """
+        self._head += await self._read_at_least(_WRITE_BYTES)
         return len(self._head) >= _WRITE_BYTES
 
     async def read(self) -> bytes:
@@ -72,9 +80,9 @@ class TensorUpload:
         piece, self._head = self._head, self._head[:_LENGTH_BYTES]
         while piece:
             yield piece
-            piece = await self._take(_WRITE_BYTES)
+            piece = await self._read_at_least(_WRITE_BYTES)
 
-    async def _take(self, min_bytes: int) -> bytes:
+    async def _read_at_least(self, min_bytes: int) -> bytes:
         """Returns at least `min_bytes`, or fewer at the end of the body."""
         taken = bytearray()
         async for chunk in self._chunks:

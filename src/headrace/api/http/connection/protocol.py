@@ -1,11 +1,14 @@
 """Uvicorn's HTTP/1.1 protocol, extended with per-connection deadlines and limits, and made to decline an `Upgrade`.
 
-This is the only module that imports Uvicorn, and it relies on Uvicorn's internals. The public settings cannot limit
-the size or the time of a request's head under httptools, bound a pipeline, abort the running request of a pipeline on
-a disconnect, or linger before closing. A protocol of our own over httptools would need all the code here, and also
-response framing, `100-continue` and flow control. `tests/api/test_uvicorn_internals.py` fails if an internal changes.
+A request's "head" is its request line and headers. A "cycle" is Uvicorn's state for one request and its response. A
+client "pipelines" when it sends further requests before the first is answered. To "linger" is to stop sending but keep
+reading for a while before closing, so that a client which is still uploading receives the reply.
 
-A request's "head" is its request line and headers. A "cycle" is Uvicorn's state for one request and its response.
+This is the only module that imports Uvicorn, and it relies on Uvicorn's internals. With the httptools parser, Uvicorn's
+public settings cannot limit the size of a head or the time that it takes to arrive, limit the number of pipelined
+requests, abort the running request of a pipeline on a disconnect, or linger. A protocol of our own over httptools would
+need all the code here, and also response framing, `100-continue` and flow control.
+`tests/api/test_uvicorn_internals.py` fails if an internal changes.
 """
 
 import asyncio
@@ -30,7 +33,8 @@ MAX_HEADERS: Final = 256
 MAX_PIPELINED: Final = 64
 MAX_PIPELINED_BYTES: Final = 1 << 20
 HEAD_SECONDS: Final = 30
-# This is longer than clients keep an idle connection, so the server never closes one just as a request is sent on it.
+# Clients give up an idle connection sooner than this. The server therefore never closes a connection just as the client
+# sends a new request on it.
 IDLE_SECONDS: Final = 120
 UNREAD_SECONDS: Final = 60
 
@@ -40,7 +44,7 @@ _PROBES: Final = (b"/health", b"/health_generate", b"/ready", b"/metrics")
 
 
 class _StopParsingError(Exception):
-    """Only an exception from a callback stops the parser within a read."""
+    """Raised in a parser callback to stop httptools partway through its input, which nothing else can do."""
 
 
 class ProtocolFactory:
@@ -68,7 +72,7 @@ class ProtocolFactory:
 
     @property
     def has_running_handlers(self) -> bool:
-        """A handler may outlive its connection, as a weight update does."""
+        """Whether any handler is still running. A handler may outlive its connection, as a weight update's does."""
         return bool(self._state.tasks)
 
 
@@ -84,7 +88,9 @@ class Http1Protocol(HttpToolsProtocol):
     """
 
     def __init__(self, tracker: ConnectionTracker, **uvicorn_arguments: Any) -> None:
-        # The parser calls `on_body` for each chunk. One read can hold 40,000, which is too many for a Python method.
+        # The parser calls `on_body` for each chunk of a chunked body, and one read from the socket can hold 40,000 tiny
+        # chunks. A Python method would be too slow for that, so the chunks are collected by `list.append`, and
+        # `_flush_body_chunks` hands them to Uvicorn together.
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # type: ignore[method-assign, assignment]
         super().__init__(**uvicorn_arguments)
@@ -99,10 +105,10 @@ class Http1Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # Have the kernel close a connection whose client reads nothing, and buffer little of its reply meanwhile.
-        peer = transport.get_extra_info("socket")
+        client_socket = transport.get_extra_info("socket")
         if sys.platform == "linux":  # Elsewhere, only `MAX_BUFFERED_BYTES` closes such a connection.
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_KERNEL_BYTES)
+            client_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+        client_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_KERNEL_BYTES)
         self._set_deadline(HEAD_SECONDS)
         self._tracker.add(self)
 
@@ -117,7 +123,8 @@ class Http1Protocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        # The parser buffers a header of any length without a callback, so feed it no more than the limit allows.
+        # The parser buffers an unfinished header of any length without calling back. To enforce `MAX_HEAD_BYTES`, it is
+        # fed only as many bytes at a time as the limit still allows.
         while data and not self._done_reading:
             room = MAX_HEAD_BYTES - self._head_bytes
             data = self._feed(data[:room]) + data[room:]
@@ -195,10 +202,11 @@ class Http1Protocol(HttpToolsProtocol):
         super()._start_asgi_task(cycle, app)
 
     def _feed(self, data: bytes) -> bytes:
-        """Parses `data`, and returns the bytes that must be parsed again.
+        """Parses `data`, and returns the bytes that must be parsed again, which are usually none.
 
-        Java's client offers HTTP/2 by default. The parser stops at any such offer, and would lose the body after it.
-        So the head is parsed a second time, without the offer.
+        A request may offer to switch protocols with an `Upgrade` header, as Java's client does by default for HTTP/2.
+        The parser stops at the end of such a head, and would lose the body. In that case this method starts a new
+        parser, and returns the head without its `Upgrade` header, followed by the rest of `data`.
         """
         self._head_bytes += len(data)
         try:
@@ -222,8 +230,8 @@ class Http1Protocol(HttpToolsProtocol):
     def _yield_to_event_loop(self) -> None:
         """Pauses reading for one iteration of the event loop.
 
-        The rest of a rejected body has no handler to throttle it. Without the pause, the event loop would read from
-        this socket 32 times in a row.
+        After a request has been rejected, the rest of its body still arrives, and no handler is there to slow it down.
+        Without the pause, the event loop would read from this socket 32 times in a row while other connections waited.
         """
         self.flow.pause_reading()
         self.loop.call_soon(lambda: None if self.transport.is_closing() else self.flow.resume_reading())
@@ -246,9 +254,9 @@ class Http1Protocol(HttpToolsProtocol):
         return sum(len(cycle.body) for cycle, _ in self.pipeline) if self.pipeline else 0
 
     def _stop_pipelining(self) -> None:
-        """Discards the newest queued request.
+        """Discards the newest queued request, and closes the connection once the earlier requests are answered.
 
-        HTTP requires a client to resend what a closed connection left unanswered.
+        The request is not lost, because HTTP requires a client to resend what a closed connection left unanswered.
         """
         self.pipeline.popleft()
         assert self._running, "requests are queued only behind one that runs"

@@ -28,16 +28,17 @@ class Connection(Protocol):
 
 
 class ConnectionTracker:
-    """Knows every open connection, and which of them are waiting for their client.
+    """Knows every open connection, and which connections are waiting for their client to send something.
 
-    A new connection over the limit evicts the one that has been silent longest. Once a second, `watch` closes the
-    connections that have passed their deadline, and sheds buffers if they are over budget.
+    When a new connection exceeds the limit, the connection whose client has been silent longest is closed. Once a
+    second, `watch` sweeps over the connections. It closes those that have passed their deadline. If all buffers
+    together exceed `MAX_BUFFERED_BYTES`, it also closes stalled connections with large buffers.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.log = ThrottledLog(logging.getLogger(__name__))
-        self._buffered: dict[Connection, int] = {}  # every connection, with its bytes at the last sweep
+        self._buffered: dict[Connection, int] = {}  # every connection, with its buffered bytes at the last sweep
         # The connections that wait for their client, the longest silent first.
         self._waiting: dict[Connection, None] = {}
 
@@ -61,6 +62,7 @@ class ConnectionTracker:
             self._drop(next(iter(self._waiting)))
 
     def update(self, connection: Connection, waits_for_client: bool) -> None:
+        """Records activity on a connection. If it waits for its client, it moves to the end of the eviction order."""
         self._waiting.pop(connection, None)
         if waits_for_client and connection in self._buffered:
             self._waiting[connection] = None

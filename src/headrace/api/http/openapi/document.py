@@ -1,4 +1,4 @@
-"""Builds an OpenAPI 3.1 document from the operations and their contracts."""
+"""Builds an OpenAPI 3.1 document from the routes (`Operation`) and what each reads and writes (`Contract`)."""
 
 import re
 from collections.abc import Iterator
@@ -125,8 +125,11 @@ def _responses(operation: Operation, contract: Contract, schemas: Schemas) -> No
             "x-event-data": schemas.schema_for(contract.events),
         }
     responses: Node = {"200": {"description": "Success.", "content": reply}}
-    for status, own in contract.errors.items():
-        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": _content(schemas, own, error)}
+    for status, special_content in contract.errors.items():
+        responses[str(status)] = {
+            "description": HTTPStatus(status).phrase,
+            "content": _content(schemas, special_content, error),
+        }
     return responses | {"default": {"description": "Rejected or failed.", "content": _content(schemas, error)}}
 
 

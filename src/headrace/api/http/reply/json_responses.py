@@ -11,10 +11,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.utils.integers import ceil_div
 
+# A piece holds about this many JSON values at most.
 _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
 _BYTES_PER_VALUE: Final = 16  # This many bytes of text or of encoded JSON count as one value.
 _SAMPLED_ITEMS: Final = 16
+# Unlike a number, a value of these types can be of any size.
 _UNBOUNDED_TYPES: Final = (dict, list, str, Raw)
 
 
@@ -40,7 +42,10 @@ def json_response(content: object) -> ASGIApp:
 
 
 def reply_bytes(response: ASGIApp) -> int:
-    """Estimates the memory that a reply holds until its client has read it. The service accounts for streams."""
+    """Estimates the memory that a response holds until its client has read it.
+
+    An event stream counts as 0 here, because the service itself counts a stream's unread output.
+    """
     if isinstance(response, LargeJsonResponse):
         return _estimate_bytes(response.content)
     return len(response.body) if isinstance(response, Response) else 0
@@ -108,6 +113,6 @@ def _estimate_bytes(value: object) -> int:
     if isinstance(value, dict):
         return sum(map(_estimate_bytes, value.values()))
     if isinstance(value, list) and value:
-        sample = value[:: ceil_div(len(value), _SAMPLED_ITEMS)]
-        return sum(map(_estimate_bytes, sample)) * len(value) // len(sample)
+        sampled_items = value[:: ceil_div(len(value), _SAMPLED_ITEMS)]
+        return sum(map(_estimate_bytes, sampled_items)) * len(value) // len(sampled_items)
     return 40 + (len(value) if isinstance(value, Raw | str) else 0)

@@ -1,4 +1,8 @@
-"""Server-sent events. An idle stream sends comments, so that proxies do not time it out."""
+"""Streams a reply as server-sent events.
+
+A "frame" is the JSON value in one event's `data`. While a stream has no frames to send, it sends SSE comment lines, so
+that proxies do not time it out.
+"""
 
 import asyncio
 import time
@@ -12,7 +16,7 @@ from headrace.api.http.reply.json_responses import json_pieces, send_pieces
 from headrace.core.errors import RequestError
 from headrace.service.outputs.generation import Generation
 
-# Both leave a margin below the 10 s that the manual promises.
+# The manual promises that a stream is never silent for more than 10 s. Both of these times leave a margin below that.
 COMMENT_SECONDS: Final = 5.0
 STATUS_SECONDS: Final = 8.0  # how long the headers are held back, so that a rejection can still set the status
 _COMMENT: Final = b": working\n\n"
@@ -26,7 +30,7 @@ Frames = Sequence[Any]
 
 
 class EventSource(Struct, frozen=True):
-    """A call that the service accepted. `read` returns its next frames, and None after the last."""
+    """An API call that the service has accepted. `read` returns its next frames, and None after the last."""
 
     generation: Generation
     read: Callable[[], Awaitable[Frames | None]]
@@ -37,10 +41,13 @@ async def event_stream(
     error_frames: Callable[[RequestError], Iterable[Any]],
     named: bool = False,
 ) -> ASGIApp:
-    """Returns the streaming response of a call that `submission` submits.
+    """Starts `submission`, which submits an API call to the service, and returns the response that streams its output.
 
-    If the call is rejected within `STATUS_SECONDS`, the error is raised. A later one is sent as `error_frames`.
-    With `named`, each event is named after its frame's `type`, and no `[DONE]` follows the last.
+    The HTTP status cannot change once the headers are sent, so this first waits up to `STATUS_SECONDS` for the service
+    to accept the call. A rejection within that time is raised, and becomes an ordinary error response. After that time
+    the stream starts with status 200, and a rejection is sent as the frames that `error_frames` returns.
+
+    With `named`, each event has an `event:` line with its frame's `type`, and the stream does not end with `[DONE]`.
     """
     task = asyncio.create_task(submission)
     try:
@@ -54,9 +61,10 @@ async def event_stream(
 
 
 class _EventStream:
-    """The ASGI response that writes a call's frames until they end, with keep-alive comments in between.
+    """The ASGI response that writes an API call's frames until they end, with keep-alive comments in between.
 
-    It owns the call. However the response ends, it closes the `Generation`, which aborts any unfinished samples.
+    This object is responsible for ending the call. However the response ends, it closes the `Generation`, which aborts
+    any unfinished samples.
     """
 
     def __init__(
@@ -72,6 +80,7 @@ class _EventStream:
         comments = None
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            # If the call is not accepted yet, the client has already waited long, so the first comment is due at once.
             self._sent_at = time.monotonic() if self._submission.done() else 0.0
             comments = asyncio.create_task(self._send_comments(send))
             await self._send_frames(send)

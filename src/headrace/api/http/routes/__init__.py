@@ -1,1 +1,1 @@
-"""The handlers, with one package for each API dialect. Each module registers its own in a `Routes` table."""
+"""The HTTP handlers, with one package for each API dialect. Each module lists its handlers in a `Routes` table."""

@@ -1,4 +1,8 @@
-"""Shared by the Responses and Messages APIs, whose replies are lists of reasoning, text and tool call blocks."""
+"""Builds the replies of the Responses and Messages APIs, which are lists of content blocks.
+
+The service parses a model's output into "pieces", each of which is some reasoning, some answer text or one whole tool
+call. A content block is a run of consecutive reasoning pieces, a run of consecutive text pieces, or one tool call.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -18,9 +22,11 @@ Event = Mapping[str, object]
 
 
 class BlockWriter(Protocol):
-    """Formats one sample as a dialect's stream events.
+    """Formats one sample as the stream events of one API.
 
-    A non-streaming reply is built through the same calls, so the two forms cannot differ.
+    The methods are called in this order: `start`; then `open`, `append` for each piece, and `close` for each block; and
+    at last `finish`, or `fail` at any point. A reply that is not streamed is built by the same methods, with their
+    events discarded, so the two forms cannot differ.
     """
 
     def start(self, sample: Sample) -> Iterator[Event]: ...

@@ -1,4 +1,4 @@
-"""Builds chat template messages from a dialect's flat list of items."""
+"""Builds the messages that chat templates read, from the items or content blocks of Responses and Messages requests."""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -141,15 +141,18 @@ async def _check_special_tokens(service: Service, sources: Sequence[str | list[i
         await service.tokenize(["a"], add_special_tokens) for add_special_tokens in (True, False)
     ]
     # The tokenizer puts its special token at the start of a text, or else at the end.
-    end, verb = (0, "begin") if with_special[:1] != without_special[:1] else (-1, "end")
-    if with_special != without_special and any(ids and ids[end] != with_special[end] for ids in sources):
-        problem = f"`input` holds token ids that do not {verb} with this model's marker, {with_special[end]}."
+    position, verb = (0, "begin") if with_special[:1] != without_special[:1] else (-1, "end")
+    if with_special != without_special and any(ids and ids[position] != with_special[position] for ids in sources):
+        problem = f"`input` holds token ids that do not {verb} with this model's marker, {with_special[position]}."
         advice = "To embed the ids as they are, send add_special_tokens: false."
         raise InvalidRequestError(f"{problem} {_WRONG_TOKENIZER_HINT} {advice}", "input")
 
 
 def _encoded(values: list[float]) -> Raw:
-    """Encodes the values now, because freeing millions of Python floats at once would stall every stream."""
+    """Encodes one vector as JSON right away, so that its Python floats can be freed.
+
+    If the floats were kept until the reply was sent, freeing millions of them at once would stall every stream.
+    """
     return Raw(json.encode(values))
 
 

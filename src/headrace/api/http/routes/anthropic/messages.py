@@ -38,20 +38,23 @@ from headrace.service.protocol.call import AdapterSelector
 
 routes: Final = Routes(error_body)
 
+# The service's errors use the field names of `/generate`. These fields have another name in this API.
 _FIELD_NAMES: Final = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop": "stop_sequences",
     "json_schema": "output_config.format",
 }
-# An aborted turn can be sent back to be continued, which is what `pause_turn` says.
+# Anthropic has no stop reason for an abort. The closest is `pause_turn`, which tells the client that it can send the
+# partial answer back to have it continued.
 _STOP_REASONS: Final[dict[str, StopReason]] = {
     "stop": "end_turn",
     "tool_calls": "tool_use",
     "length": "max_tokens",
     "abort": "pause_turn",
 }
-_SIGNATURE: Final = "unsigned"  # Some clients drop a thinking block whose signature is empty.
+# Anthropic signs each `thinking` block, and some clients drop a block whose signature is empty. This is a placeholder.
+_SIGNATURE: Final = "unsigned"
 
 
 class TokenCount(Struct):
@@ -91,14 +94,17 @@ async def count_tokens(raw_request: HttpRequest) -> ASGIApp:
 
 
 class _MessageWriter:
-    """The `BlockWriter` of the Messages API. It yields the stream's events, and builds the full message meanwhile."""
+    """The `BlockWriter` (see content_blocks.py) of the Messages API.
+
+    Its methods yield the stream's events, and also build up the complete message that `full` returns.
+    """
 
     def __init__(self, rid: str, model: str, max_tokens: int) -> None:
         self._rid = rid
         self._model = model
         self._max_tokens = max_tokens
         self._content: list[ContentBlock] = []
-        self._call_id = ""
+        self._tool_call_id = ""
         self._finished: AssistantMessage | None = None
 
     def start(self, sample: Sample) -> Iterator[MessageEvent]:
@@ -106,7 +112,7 @@ class _MessageWriter:
         yield {"type": "message_start", "message": message}
 
     def open(self, first: Piece) -> Iterator[MessageEvent]:
-        self._call_id = f"toolu_{uuid4().hex[:24]}"
+        self._tool_call_id = f"toolu_{uuid4().hex[:24]}"
         empty = ToolCall(first.name, "{}") if isinstance(first, ToolCall) else type(first)("")
         yield {"type": "content_block_start", "index": len(self._content), "content_block": self._block(empty)}
 
@@ -163,7 +169,7 @@ class _MessageWriter:
             case Text():
                 return {"type": "text", "text": block.text}
             case ToolCall():
-                return {"type": "tool_use", "id": self._call_id, "name": block.name, "input": Raw(block.arguments)}
+                return {"type": "tool_use", "id": self._tool_call_id, "name": block.name, "input": Raw(block.arguments)}
 
     def _stop(self, sample: Sample) -> MessageStop:
         assert sample.finish_info and sample.outcome

@@ -30,7 +30,8 @@ from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS,
 
 Content = str | list[dict[str, Any]]
 
-# Claude Code opens `system` with this line. It differs between requests, so nothing after it would stay cached.
+# Claude Code starts its system prompt with this line, which differs between requests. The line is removed, because
+# otherwise the rest of the prompt would never hit the prefix cache.
 _BILLING_LINE: Final = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
@@ -130,10 +131,10 @@ class MessagesRequest(CountRequest, kw_only=True):
     cache_salt: Key = ""
 
     def call(self, rid: str, can_reason: bool) -> Call:
-        """Builds the call.
+        """Converts the request to the `Call` that the service runs.
 
-        Agents always send a reasoning budget and a large `max_tokens`, so the budget is ignored for a model that cannot
-        reason, and the length is clipped to the context.
+        Agents always send a reasoning budget and a large `max_tokens`, whatever the model. To avoid rejecting them, the
+        budget is ignored for a model that cannot reason, and `max_tokens` is lowered to what fits in the context.
         """
         output_format = (self.output_config and self.output_config.format) or self.output_format
         budget = self.thinking.budget_tokens if self.thinking and can_reason else None

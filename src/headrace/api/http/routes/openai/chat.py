@@ -51,8 +51,8 @@ routes: Final = Routes(error_body)
 async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(ChatRequest)
     call = await raw_request.run_by_size(request.call)
-    names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
-    return await respond(raw_request.service, request, call, _ChatWriter(request), names)
+    field_names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
+    return await respond(raw_request.service, request, call, _ChatWriter(request), field_names)
 
 
 class _ChatWriter:
@@ -67,12 +67,12 @@ class _ChatWriter:
         self._unsent_reasoning: defaultdict[int, list[Piece]] = defaultdict(list)
 
     def full(self, generation: Generation, delta: Delta) -> ChatContent:
-        calls = _tool_calls(delta.pieces)
+        tool_calls = _tool_calls(delta.pieces)
         message: ChatMessage = {
             "role": "assistant",
-            "content": _text(delta.pieces, Text) or (None if calls else ""),
+            "content": _text(delta.pieces, Text) or (None if tool_calls else ""),
             "reasoning_content": _text(delta.pieces, Reasoning) or None,
-            "tool_calls": calls or None,
+            "tool_calls": tool_calls or None,
         }
         fields: ChatContent = {"message": message, "logprobs": self._logprobs(generation, delta)}
         if self._request.return_meta_info:
@@ -81,15 +81,17 @@ class _ChatWriter:
 
     def chunk(self, generation: Generation, delta: Delta) -> tuple[ChatChunkContent, bool]:
         index, pieces = delta.sample.index, self._pieces_to_send(delta)
-        new: ChatDelta = {"role": "assistant"} if delta.first else {}
+        chat_delta: ChatDelta = {"role": "assistant"} if delta.first else {}
         if reasoning := _text(pieces, Reasoning):
-            new["reasoning_content"] = reasoning
+            chat_delta["reasoning_content"] = reasoning
         if calls := _tool_calls(pieces):
-            new["tool_calls"] = [{"index": at, **call} for at, call in enumerate(calls, self._num_tool_calls[index])]
+            chat_delta["tool_calls"] = [
+                {"index": at, **call} for at, call in enumerate(calls, self._num_tool_calls[index])
+            ]
             self._num_tool_calls[index] += len(calls)
         if (text := _text(pieces, Text)) or not pieces:
-            new["content"] = text
-        return {"delta": new, "logprobs": self._logprobs(generation, delta)}, bool(pieces)
+            chat_delta["content"] = text
+        return {"delta": chat_delta, "logprobs": self._logprobs(generation, delta)}, bool(pieces)
 
     def _pieces_to_send(self, delta: Delta) -> list[Piece]:
         """Without `stream_reasoning`, holds the reasoning back until it is complete."""
@@ -124,8 +126,8 @@ def _tool_calls(pieces: list[Piece]) -> list[ChatToolCall]:
         {
             "id": f"call_{uuid4().hex[:24]}",
             "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
+            "function": {"name": piece.name, "arguments": piece.arguments},
         }
-        for call in pieces
-        if isinstance(call, ToolCall)
+        for piece in pieces
+        if isinstance(piece, ToolCall)
     ]

@@ -58,7 +58,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         self.return_token_ids |= self.return_prompt_token_ids  # `return_token_ids` returns the prompt's ids too
 
     def conversation(self) -> Conversation:
-        think, effort = self._thinking()
+        think, effort = self._reasoning_settings()
         # `prefix` is DeepSeek's name for `continue_final_message`.
         is_prefix = bool(self.messages) and self.messages[-1].get("prefix") is True
         return Conversation(
@@ -78,7 +78,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         prompts = self.prompts([self.conversation()], logprobs, self.images_config.image_mode)
         return replace(self.to_call(prompts, chat=True), document=self.document)
 
-    def _thinking(self) -> tuple[bool | None, str | None]:
+    def _reasoning_settings(self) -> tuple[bool | None, str | None]:
         """Returns whether to reason, and the reasoning effort.
 
         Three fields can set these. As in SGLang, `thinking` overrides `reasoning`, which overrides `reasoning_effort`.

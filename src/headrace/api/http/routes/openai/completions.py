@@ -60,9 +60,9 @@ async def completions(raw_request: HttpRequest) -> ASGIApp:
 
 
 class _CompletionWriter:
-    """The `ChoiceWriter` of completions.
+    """The `ChoiceWriter` of `/v1/completions`, which formats a choice's text and logprobs.
 
-    It formats a choice's text and logprobs, after the prompt's if `echo` is set.
+    With `echo`, the prompt's text and logprobs come before those of the output.
     """
 
     full_object = chunk_object = "text_completion"
@@ -70,6 +70,7 @@ class _CompletionWriter:
     def __init__(self, echoed_prompts: list[PromptSource] | None, with_logprobs: bool) -> None:
         self._echoed_prompts = echoed_prompts
         self._with_logprobs = with_logprobs
+        # The `text_offset` of each sample's next token, in characters, by sample index.
         self._offsets: Counter[int] = Counter()
 
     def chunk(self, generation: Generation, delta: Delta) -> tuple[CompletionContent, bool]:
@@ -86,7 +87,10 @@ class _CompletionWriter:
     def _logprobs(
         self, generation: Generation, sample: Sample, logprobs: list[TokenLogprob | int]
     ) -> CompletionLogprobs:
-        """A bare token id in `logprobs` is the prompt's first token, which has no logprob."""
+        """Formats the `logprobs` field of a choice.
+
+        An item of `logprobs` that is a bare token id stands for the prompt's first token, which has no logprob.
+        """
         tokenizer = generation.tokenizer
 
         def tokens() -> Iterator[int]:

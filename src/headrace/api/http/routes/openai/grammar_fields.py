@@ -10,7 +10,9 @@ from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol.call import RoutingFields
 from headrace.service.protocol.limits import check_limit
 
-_MAX_CHOICE_CHARS: Final = 40_000  # the total length of all choices, which must fit the regex size limit once escaped
+# A list of allowed answers, as in `guided_choice`, becomes one regex. This limit on their total length keeps the regex
+# within its own size limit, even after escaping.
+_MAX_CHOICE_CHARS: Final = 40_000
 
 _Json = str | dict[str, Any] | None
 _Choices = Annotated[list[str], Meta(max_length=_MAX_CHOICE_CHARS // 4)] | None

@@ -59,7 +59,7 @@ def _cards(service: Service) -> dict[str, ModelCard]:
         "id": base,
         "object": "model",
         "created": int(service.reports.started_at),
-        "owned_by": "sglang",  # gateways choose a worker's protocol by this
+        "owned_by": "sglang",  # Gateways read this value to decide which protocol the worker speaks.
         "root": service.weights.model_path,
         "parent": None,
         "max_model_len": service.info.limits.max_request_tokens,

@@ -1,4 +1,8 @@
-"""Builds what chat and completion replies share: the envelope, usage, finish reasons and streaming."""
+"""Builds the parts that chat and completion replies have in common, whether they are streamed or not.
+
+These are the envelope (`id`, `object`, `created` and `model`), the usage and the finish reasons. Each of OpenAI's
+"choices" is one of the service's samples.
+"""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -73,9 +77,10 @@ class _ReplyBuilder:
         self._with_token_ids = request.return_token_ids or not generation.has_text
         self._options = request.stream_options or StreamOptions()
         self._finished = False
-        self._head = {
-            # `/abort_request` accepts this id. With a list of `rid`s, the call's first id is a hidden parent, so the
-            # reply shows the first prompt's id.
+        self._envelope = {
+            # A client can pass the reply's id to `/abort_request`. Normally that is the first of `all_ids`, which
+            # matches every sample. If the client gave a list of `rid`s, the first is an internal id that the client
+            # does not know, so the reply shows the first prompt's id instead.
             "id": generation.all_ids[1 if isinstance(request.rid, list) else 0],
             "object": writer.chunk_object if request.stream else writer.full_object,
             "created": int(time.time()),
@@ -88,7 +93,7 @@ class _ReplyBuilder:
 
     def _full(self, deltas: Iterable[Delta]) -> Fields:
         generation = self.generation
-        return self._head | {
+        return self._envelope | {
             "choices": encoded_replies(deltas, lambda delta: self._choice(delta, self._writer.full(generation, delta))),
             "usage": _usage(generation.samples),
             "metadata": weight_versions(generation.samples[0]),
@@ -101,7 +106,7 @@ class _ReplyBuilder:
         deltas = await self.generation.read()
         if not deltas:
             self._finished = True
-            usage = self._head | {"choices": [], "usage": _usage(self.generation.samples)}
+            usage = self._envelope | {"choices": [], "usage": _usage(self.generation.samples)}
             return [usage] if self._options.include_usage else None
         return await self.generation.format_deltas(deltas, self._chunks)
 
@@ -118,7 +123,7 @@ class _ReplyBuilder:
         return chunks
 
     def _chunk(self, delta: Delta, content: ChoiceContent) -> Fields:
-        chunk: Fields = self._head | {"choices": [self._choice(delta, content)]}
+        chunk: Fields = self._envelope | {"choices": [self._choice(delta, content)]}
         if delta.sample.finish_info:
             chunk["metadata"] = weight_versions(delta.sample)
         if self._options.continuous_usage_stats:
@@ -143,11 +148,11 @@ class _ReplyBuilder:
         return fields
 
 
-def _usage(choices: Iterable[Sample]) -> CompletionUsage:
+def _usage(samples: Iterable[Sample]) -> CompletionUsage:
     """Sums the token counts. A prompt counts once, however many samples it has."""
     prompt_tokens = cached_tokens = completion_tokens = reasoning_tokens = 0
     prompt_index = None
-    for sample in choices:
+    for sample in samples:
         if sample.prompt_index != prompt_index:
             prompt_index = sample.prompt_index
             prompt_tokens += sample.prompt_tokens

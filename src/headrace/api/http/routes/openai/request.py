@@ -30,15 +30,19 @@ _SAMPLING_FIELDS: Final[dict[str, str]] = {
     **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens", "stream_interval")},
     **{name: name for name in ("custom_logit_processor", "custom_params")},
 }
-# llama-server's and vLLM's aliases for some of those keys, each with its neutral value.
+# llama-server and vLLM have other names for some sampling fields. This maps the `sampling_params` key to that other
+# name, and to the value that means "not set".
 _ALIASES: Final = {
     "max_new_tokens": ("n_predict", -1),
     "n": ("n_cmpl", 1),
     "repetition_penalty": ("repeat_penalty", 1),
     "no_stop_trim": ("include_stop_str_in_output", False),
 }
+# These fields all mean the same: the maximum number of reasoning tokens, or -1 for no limit.
 _BUDGET_FIELDS: Final = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
-_ACCEPTED_REPEAT_LAST_N: Final = (-1, 64)  # llama-server's whole context, and its default
+# llama-server's `repeat_last_n` limits penalties to the last N tokens, which this server cannot do. Two values are
+# accepted anyway: -1, which means the whole context, and 64, which is llama-server's default.
+_ACCEPTED_REPEAT_LAST_N: Final = (-1, 64)
 _MAX_BIASES: Final = Meta(max_length=1 << 19)  # This is larger than any vocabulary.
 
 _Biases = Annotated[dict[str, float | bool], _MAX_BIASES] | Annotated[list[tuple[int, float | bool]], _MAX_BIASES]
@@ -100,7 +104,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
         names = self._sampling_field_names()
         if grammar := self.requested_grammar():
             names[grammar.kind] = grammar.field
-        if budget := self._budget_field():
+        if budget := self._reasoning_budget_field():
             names |= dict.fromkeys(("thinking_budget", "custom_params"), budget)
         return names
 
@@ -108,7 +112,11 @@ class OpenAIRequest(GrammarFields, kw_only=True):
         return AdapterSelector(model=self.model, lora_path=self.lora_path)
 
     def to_call(self, prompts: list[Prompt], chat: bool, batch: bool = False, secret_id: str | None = None) -> Call:
-        """A chat defaults to the whole context and the checkpoint's sampling settings. A completion does neither."""
+        """Returns the `Call` that the service runs for these prompts.
+
+        By default, a chat request may generate until the context is full, and uses the checkpoint's sampling settings.
+        A completion request generates 16 tokens by default, and ignores the checkpoint's settings.
+        """
         return Call(
             prompts=prompts,
             batch=batch,
@@ -150,16 +158,16 @@ class OpenAIRequest(GrammarFields, kw_only=True):
         """Maps each `sampling_params` key to the field that supplies it, which is an alias if the client used one."""
         length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names = {**_SAMPLING_FIELDS, "max_new_tokens": length}
-        for native, (other, default) in _ALIASES.items():
-            value, other_value = getattr(self, names[native]), getattr(self, other)
-            if other_value is None or (other_value == default and value is not None):
+        for key, (alias, default) in _ALIASES.items():
+            value, alias_value = getattr(self, names[key]), getattr(self, alias)
+            if alias_value is None or (alias_value == default and value is not None):
                 continue
-            if value not in (None, default, other_value):
-                raise _conflict(names[native], other)
-            names[native] = other
+            if value not in (None, default, alias_value):
+                raise _conflict(names[key], alias)
+            names[key] = alias
         return names
 
-    def _budget_field(self) -> str | None:
+    def _reasoning_budget_field(self) -> str | None:
         given = [name for name in _BUDGET_FIELDS if getattr(self, name) != -1]
         for other in given[1:]:
             if getattr(self, other) != getattr(self, given[0]):
@@ -167,7 +175,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
         return given[0] if given else None
 
     def _sampling(self) -> dict[str, Any]:
-        values = {native: getattr(self, name) for native, name in self._sampling_field_names().items()}
+        values = {key: getattr(self, name) for key, name in self._sampling_field_names().items()}
         sampling = {name: value for name, value in values.items() if value is not None}
         if sampling.get("max_new_tokens") == -1:  # llama-server's way to fill the context
             sampling["max_new_tokens"] = None
@@ -177,7 +185,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
             sampling["logit_bias"] = _biases(self.logit_bias)
         if grammar := self.requested_grammar():
             sampling[grammar.kind] = grammar.source
-        if budget := self._budget_field():
+        if budget := self._reasoning_budget_field():
             sampling["custom_params"] = (self.custom_params or {}) | {"thinking_budget": getattr(self, budget)}
         penalizes = sampling.get("repetition_penalty", 1) != 1 or self.frequency_penalty or self.presence_penalty
         if penalizes and self.repeat_last_n not in _ACCEPTED_REPEAT_LAST_N:
@@ -186,7 +194,10 @@ class OpenAIRequest(GrammarFields, kw_only=True):
 
 
 def _biases(given: _Biases) -> dict[str, float]:
-    """llama-server also takes pairs, and bans a token whose bias is false."""
+    """Returns `logit_bias` as a dict of floats.
+
+    As in llama-server, the field may also be a list of [token, bias] pairs, and a bias of `false` bans the token.
+    """
     pairs = given.items() if isinstance(given, dict) else given
     return {str(token): -math.inf if bias is False else float(bias) for token, bias in pairs}
 

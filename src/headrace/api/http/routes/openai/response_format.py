@@ -1,4 +1,4 @@
-"""OpenAI's `response_format`, as one of the grammar fields of `/generate`."""
+"""Converts OpenAI's `response_format` to the equivalent grammar field of `sampling_params`."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ def grammar_field(response_format: dict[str, Any] | None) -> dict[str, str]:
             return {}
         case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict() | bool() as schema}}:
             return {"json_schema": encode(schema).decode()}
-        case {"type": "json_schema" | "json_object", "schema": schema}:  # as SGLang and llama.cpp also read it
+        # SGLang and llama.cpp also accept the schema at the top level.
+        case {"type": "json_schema" | "json_object", "schema": schema}:
             return {"json_schema": encode(schema).decode()}
         case {"type": "json_schema"}:
             raise _invalid("of type json_schema needs a schema, as an object in json_schema.schema")

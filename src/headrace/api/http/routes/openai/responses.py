@@ -96,10 +96,10 @@ def _find(store: ResponseStore, rid: str, field: str) -> StoredResponse:
 
 
 class _ResponseWriter:
-    """The `BlockWriter` of the Responses API.
+    """The `BlockWriter` (see content_blocks.py) of the Responses API, where a content block is an "output item".
 
-    It yields the stream's events, and builds the response object meanwhile. `finish` also stores the response, unless
-    the request turned `store` off.
+    Its methods yield the stream's events, and also build up the response object that `full` returns. `finish` stores
+    the response too, unless the request turned `store` off.
     """
 
     def __init__(

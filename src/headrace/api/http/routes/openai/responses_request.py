@@ -74,7 +74,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     include: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None
-    truncation: Literal["auto", "disabled"] = "disabled"  # `auto` is refused only for an input that does not fit
+    # This server never truncates. It still accepts `auto`, and rejects the request only if the input does not fit.
+    truncation: Literal["auto", "disabled"] = "disabled"
     background: bool = False
 
     def messages(self, history: list[Message]) -> list[Message]:

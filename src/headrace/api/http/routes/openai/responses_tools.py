@@ -1,4 +1,8 @@
-"""Flattens the tools of a Responses request into the list of functions that chat templates read."""
+"""Flattens the tools of a Responses request into the list of functions that chat templates read.
+
+A request may group its functions into named "namespaces". Chat templates have no such thing, so the model sees each of
+those functions under the flat name `namespace.function`.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -44,15 +48,19 @@ def namespaced_names(tools: list[Tool]) -> dict[str, dict[str, str]]:
 
 
 def _description(namespace: Tool, tool: Tool) -> str:
-    """A namespace's own description may be long, so it goes only with its first function."""
+    """Returns the description that the model sees for a function.
+
+    The namespace's description may be long, so it is put only before the description of the namespace's first function.
+    """
     is_first = namespace.tools and tool is namespace.tools[0]
     return "\n".join(filter(None, (namespace.description if is_first else None, tool.description)))
 
 
 def _functions(tools: list[Tool]) -> Iterator[tuple[Tool, Tool]]:
-    """Yields each function with its namespace. A top-level function gets an unnamed one."""
+    """Yields a (namespace, function) pair for each function. A function outside any namespace gets an unnamed one."""
     for index, tool in enumerate(tools):
-        # Codex always offers this tool. Without external access it could search only a cache, which this server lacks.
+        # Codex always offers a web search tool, so rejecting it would reject every request from Codex. With external
+        # access off, the tool could search only a cache, which this server lacks, so it is safe to leave out.
         if tool.type == "web_search" and tool.external_web_access is False:
             _warn_of_web_search()
             continue

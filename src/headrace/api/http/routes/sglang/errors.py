@@ -23,7 +23,7 @@ class FullError(TypedDict):
 
 
 def error_body(error: RequestError) -> BriefError | FullError:
-    """Chooses among SGLang's three error formats as SGLang does, because its clients expect each one."""
+    """Formats an error in whichever of its three formats SGLang would use, because its clients depend on that."""
     if isinstance(error, UnknownFieldError) or error.status in (401, 403):
         return {"error": error.message}
     if isinstance(error, InvalidRequestError) and not isinstance(error, MalformedRequestError):

@@ -27,7 +27,8 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 
     prompt: str | list[str] | None = None
     add_special_tokens: bool | None = None
-    content: str | None = None  # llama-server's name for `prompt`, which adds no special tokens unless `add_special`
+    # This is llama-server's name for `prompt`. With `content`, special tokens are added only if `add_special` is set.
+    content: str | None = None
     add_special: bool = False
 
 

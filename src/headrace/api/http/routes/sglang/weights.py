@@ -95,7 +95,11 @@ async def _from_file(raw_request: HttpRequest, payload: TensorPayload, upload: T
 
 
 def _query_options(raw_request: HttpRequest) -> requests.UpdateOptions:
-    """Rejects unknown parameters, because a misspelt `weight_version` would serve new weights under the old label."""
+    """Reads the update's options from the URL's query.
+
+    Unknown parameters are rejected. If a misspelt `weight_version` were ignored, the new weights would be served under
+    the old version label.
+    """
     query, known = dict(raw_request.starlette.query_params), requests.UpdateOptions.__struct_fields__
     for name in query:
         if name not in known:
@@ -124,9 +128,11 @@ async def _apply_pickle(raw_request: HttpRequest, payload: TensorPayload, upload
 
 
 def _extract_pickle(body: bytes) -> tuple[bytearray, memoryview]:
-    """Returns the JSON with the pickle's string emptied, and that string.
+    """Cuts the first string of `serialized_named_tensors` out of the JSON body.
 
-    Parsing so long a string would hold the GIL and stall every stream.
+    Returns the body with that string emptied, and the string's content. The string holds the pickled tensors, and the
+    JSON parser would hold the GIL and stall every stream while it read so long a value. If the string is not found near
+    the start of the body, or contains an escape, the body is returned whole along with empty content.
     """
     match = _PICKLE_START.search(body, endpos=_MAX_BYTES_BEFORE_PICKLE)
     start = match.end() if match else len(body)
