@@ -64,10 +64,11 @@ _PROFILE_SECONDS: Final = 10.0
 
 
 class Service:
-    """What every front end calls: it submits and aborts calls, and exposes the administration and the reports.
+    """The entry point of every API: it submits and aborts calls, and exposes the administration and the reports.
 
-    A call goes in through `Submitter` and `Dispatcher`. An engine's updates come back on the engine's thread, and
-    `_on_engine_update` passes them to the `OutputRouter` on the event loop.
+    A call is one API request (`protocol/call.py`), and a sample is one of the output sequences that it asks for. A call
+    goes to an engine through `Submitter` and `Dispatcher`. The engine delivers its updates on whichever thread holds
+    its lock, and `_on_engine_update` passes them to the `OutputRouter` on the event loop.
 
     The constructor creates and connects these parts, and blocks while the model loads. After that, use the service only
     on `loop`, starting with `start`.
@@ -78,7 +79,8 @@ class Service:
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
         self._draining = self.stopped = False
-        # The abort listener of each pooling call that runs in parts.
+        # A large embedding or scoring batch is submitted in several parts (`pooling/split.py`). This set holds one
+        # abort callback for each such batch that is in progress.
         self._calls_in_parts: set[Callable[[AbortReq], None]] = set()
         self._loop = loop
         self._calls = calls = CallRegistry()
@@ -188,14 +190,19 @@ class Service:
         """
         if not call.embed:
             self.check_generates()
-        # A later part belongs to a call that was accepted, so a drain lets it through.
+        # A nonzero `first_index` marks a later part of a batch whose first part was already accepted. Such a part is
+        # let through even while the server is draining.
         check = self._check_working if call.first_index else self._check_accepting
         async with self._placement.expect_peers(call, self.workers):
             return await self._submitter.submit(call, defer, check)
 
     @contextmanager
     def call_in_parts(self, on_abort: Callable[[AbortReq], None]) -> Iterator[None]:
-        """Keeps a call that runs in parts live between them: it is told of aborts, and a drain waits for it."""
+        """Keeps track of a batch that is submitted as several calls, for as long as the `with` block runs.
+
+        Between two of those calls, the batch is not in the call registry. So that it is not missed, every abort is also
+        passed to `on_abort`, and a drain waits for the block to end.
+        """
         self._calls_in_parts.add(on_abort)
         try:
             yield
@@ -233,10 +240,10 @@ class Service:
         self._check_accepting()
         if mode == "abort":  # the engine has not seen the calls that are still being tokenized
             self.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
-        return _message(await self._controls.ask(lambda call_id: PauseReq(call_id, mode)))
+        return _message_or_raise(await self._controls.ask(lambda call_id: PauseReq(call_id, mode)))
 
     async def resume(self) -> str:
-        return _message(await self._controls.ask(ContinueReq))
+        return _message_or_raise(await self._controls.ask(ContinueReq))
 
     async def start_profile(self, options: ProfileOptions) -> Path:
         self._check_accepting()
@@ -275,9 +282,10 @@ class Service:
         )
 
     async def drain(self) -> None:
-        """Refuses new calls, and waits until the live ones have finished.
+        """Refuses new calls, and waits until the live calls have finished.
 
-        It lifts any pause, so that they can finish. It gives up if the engine has failed or has released its memory.
+        Any pause is lifted, so that the live calls can finish. The wait ends early if an engine has failed or has
+        released its memory.
         """
         self._draining = True
         self._controls.ask(ContinueReq)
@@ -287,7 +295,7 @@ class Service:
             await asyncio.wait_for(self._profiler.stop(), _PROFILE_SECONDS)
 
     def stop(self) -> None:
-        """Refuses new calls, and ends the live ones with a 503 that their readers still receive."""
+        """Refuses new calls, and aborts the live calls. Their clients still receive a reply, which is a 503."""
         self.stopped = True
         self.abort(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
         self._controls.abandon(SHUTTING_DOWN.message)
@@ -304,7 +312,11 @@ class Service:
         return bool(self._calls_in_parts) or not self._calls.is_idle
 
     def _on_engine_update(self, replica: Replica, update: EngineUpdate) -> None:
-        """Runs on the engine's thread, and only in answer to a message, so never before the router exists."""
+        """Passes an engine's update to the output router, on the event loop.
+
+        This may run on any thread, under the engine's lock. An engine has nothing but snapshots to report before it
+        gets its first message, and those do not come here, so the router exists by the time that this runs.
+        """
         self._loop.call_soon_threadsafe(self._router.receive, replica, update)
 
     def _image_processors(self, dispatcher: Dispatcher) -> "tuple[ImageInputs | None, DocumentProcessor | None]":
@@ -336,7 +348,7 @@ class Service:
             raise RequestError(refusal, 503)
 
 
-def _message(reply: ControlReply) -> str:
+def _message_or_raise(reply: ControlReply) -> str:
     if not reply.success:
         raise RequestError(reply.message, 503)
     return reply.message

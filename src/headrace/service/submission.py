@@ -1,4 +1,8 @@
-"""Takes a call through validation and tokenization to the engine's queue. Every request passes through here."""
+"""Takes a call through validation and tokenization to the engine's queue. Every request passes through here.
+
+A call is one API request. It has one or more prompts, and `n` samples (output sequences) for each prompt. Each sample
+becomes one request in an engine.
+"""
 
 import asyncio
 from collections.abc import Callable, Sized
@@ -93,7 +97,7 @@ class Submitter:
             if error:
                 self._placement.abort_peers(call, error)
 
-        with ExitStack() as undo:  # This unwinds a call that fails before it is sent.
+        with ExitStack() as undo:  # The callbacks on this stack undo a call that fails before it is sent.
             undo.push(abort_peers_on_error)
             reservation = undo.enter_context(self._budget.hold(0))
 
@@ -106,13 +110,17 @@ class Submitter:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             num_samples = len(samplings) * samplings[0].n
             reservation.reserve(num_samples * SAMPLE_BYTES)
+            # This list is empty until the dispatcher fills it. It comes from the postponer because, after a very large
+            # call, the postponer frees the samples in it a few at a time.
             samples = self._gc_postponer.register_call(num_samples, reservation)
             name_and_place = partial(self._name_and_place, call, samplings, is_deferred=defer is not None)
             ids, assignments = await self._workers.run(name_and_place, InputSize(items=num_samples))
 
-            # Register the call. From here on it can be aborted, it is listed, and a drain waits for it.
+            # Register the call. From here on, aborts reach it, `GET /requests` lists it, and a drain waits for it.
             await self._wait_for_predecessor(ids.all_ids[0], call.session)
-            check_accepting()  # There is no await between this and `open`, so a drain misses no call.
+            # No `await` comes between this check and `self._calls.open`, so a drain cannot begin in between and miss
+            # the call.
+            check_accepting()
             pending = PendingCall(ids, samplings, self._adapters.choose(call.adapter, len(call.prompts)), assignments)
             self._calls.open(pending)
             undo.callback(self._calls.discard, pending)
@@ -123,7 +131,7 @@ class Submitter:
             send = partial(self._send, call, pending, samples, reservation, session_use, defer)
             try:
                 prompts = await self._tokenize(call, pending, session_use.history if session_use else NO_HISTORY)
-            except asyncio.CancelledError:  # The caller has left, which is logged and counted as an abort.
+            except asyncio.CancelledError:  # The client has left, which is logged and counted as an abort.
                 undo.pop_all()
                 pending.abort(AbortReq(abort_all=True, reason=ABANDONED), self._replicas.weight_version)
                 aborted = send(prompts=[])  # This sends nothing, and finishes every sample as aborted.
@@ -134,7 +142,7 @@ class Submitter:
             undo.pop_all()
 
         # Build the samples and send them.
-        return await _accepted(send(prompts))
+        return await _wait_until_accepted(send(prompts))
 
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
         """Returns each prompt's validated sampling parameters. An object that prompts share is validated only once."""
@@ -148,7 +156,8 @@ class Submitter:
             raise InvalidRequestError((Field("n"), " must be the same for every prompt of a batch."))
         num_samples = samplings[0].n * len(samplings)
         check_limit("n", num_samples, limits.MAX_SAMPLES, "samples over all prompts")
-        # This is a 400, because a 503 would invite retries that can never succeed.
+        # A call with more samples than the batch and the queue hold together can never be accepted. It gets a 400,
+        # because a 503 would invite the client to retry.
         if self._max_live_samples is not None:
             check_limit("n", num_samples, self._max_live_samples, "samples, which must all fit the batch and the queue")
         return samplings
@@ -181,8 +190,10 @@ class Submitter:
 
     async def _tokenize(self, call: Call, pending: PendingCall, history: SessionHistory) -> list[ProcessedPrompt]:
         """Returns the processed prompts, or at once an empty list if the whole call is aborted meanwhile."""
-        repeated = history.length * (len(call.prompts) - 1)
-        check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")
+        repeated_history_tokens = history.length * (len(call.prompts) - 1)
+        check_limit(
+            "session_params", repeated_history_tokens, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch"
+        )
 
         def start(prompts: list[Prompt], mm_inputs: "MultiModalInputs | None") -> asyncio.Future[list[ProcessedPrompt]]:
             pairs = zip(prompts, pending.samplings, strict=True)
@@ -242,10 +253,10 @@ class Submitter:
         check_accepting()
         chain.start(self._documents.page_groups(call), *self._adapters.choose(call.adapter, 1))
         chain.generation.reservation = self._budget.hold(SAMPLE_BYTES)
-        return await _accepted(chain.generation)
+        return await _wait_until_accepted(chain.generation)
 
 
-async def _accepted(generation: Generation) -> Generation:
+async def _wait_until_accepted(generation: Generation) -> Generation:
     """Waits until the engine has accepted every sample. Withdraws the call if one is refused, or the caller leaves."""
     try:
         await generation.acceptance()
@@ -256,6 +267,7 @@ async def _accepted(generation: Generation) -> Generation:
 
 
 def _sampling_size(call: Call) -> InputSize:
+    """Estimates the work of validating the call's sampling parameters, to decide whether it needs a worker thread."""
     if (size := InputSize(items=len(call.prompts))).is_large:  # measuring each prompt would itself be slow
         return size
     values = (value for prompt in call.prompts for value in prompt.sampling.values())

@@ -30,7 +30,8 @@ class AdapterRegistry:
         self._controls = controls
         self._check_accepting = check_accepting
         self._pending: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # the loads and unloads in progress
-        # Every name ever loaded, so that a `model` that names an unloaded adapter never falls back to the base model.
+        # Every adapter name that was ever loaded. A `model` that names an unloaded adapter is thus refused, and is not
+        # silently served by the base model.
         self._known_names: set[str] = set()
 
     @property
@@ -58,10 +59,10 @@ class AdapterRegistry:
         return [self._by_name(name, "lora_path") if name else None for name in names]
 
     def names_adapter(self, model: str) -> bool:
-        """Whether `model` refers to an adapter.
+        """Returns whether the `model` field of a request refers to an adapter.
 
-        Some APIs' clients send the names of unrelated models, which may contain a colon too. Those APIs check this
-        first.
+        The clients of some APIs send the name of an unrelated model, and a colon in that name would make it look like
+        `base:adapter`. Those APIs call this first, and ignore `model` if the result is False.
         """
         return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._known_names
 
@@ -124,7 +125,9 @@ class AdapterRegistry:
         return self._result(reply.success, "" if reply.success else reply.message)
 
     def _result(self, success: bool, message: str) -> AdapterResult:
-        return AdapterResult(success, message, {name: each.source.lora_path for name, each in self.loaded.items()})
+        return AdapterResult(
+            success, message, {name: adapter.source.lora_path for name, adapter in self.loaded.items()}
+        )
 
     async def _load(self, adapter: LoadedAdapter) -> ControlReply:
         reply = await self._controls.ask(

@@ -32,8 +32,9 @@ def temporary_file() -> IO[bytes]:
 def join_rank_pickles(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
     """Returns rank 0's pickle, followed by the other ranks' distinct pickles.
 
-    SGLang's trainers send every rank the same unsharded tensors, in base64 unless the payload is `bytes`. The engine
-    loads only the first pickle, and uses the rest to release the shared memory that they refer to.
+    SGLang's trainers send one payload for each tensor parallel rank, and every payload has the same unsharded tensors.
+    A payload is in base64 unless it is `bytes`. The engine loads only the first pickle, and uses the other pickles to
+    release the shared memory that they refer to.
     """
     if len(payloads) not in (1, ranks):
         has = f"{ranks} ranks" if ranks > 1 else "1 rank"

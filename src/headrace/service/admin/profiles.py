@@ -108,7 +108,7 @@ async def _save(trace: asyncio.Future[ControlReply], path: Path) -> str | None:
 
 
 def _write(payload: bytes, path: Path) -> None:
-    """Writes through a rename, so that a client that polls for the file never reads part of it."""
+    """Writes a temporary file and renames it to `path`, so that a client that polls never reads a partial trace."""
     partial = path.with_suffix(".partial")
     partial.write_bytes(gzip.compress(payload))
     partial.replace(path)

@@ -15,16 +15,18 @@ from headrace.service.protocol.limits import MAX_UPLOADS
 
 
 class TensorPayload:
-    """Stands for one call's tensors, from the first byte received until they are handed to the engine."""
+    """Identifies one upload of tensors, from the first byte received until the tensors are handed to the engine."""
 
 
 class WeightUpdater:
-    """Turns a trainer's requests into control calls to the engines.
+    """Turns an RL trainer's requests into control calls to the engines.
 
-    An update returns the engine's reply, whether or not it succeeded. Reads and memory calls raise on failure.
+    An update returns the engine's reply, whether or not it succeeded. `read`, `release_memory` and `resume_memory`
+    raise on failure.
 
-    Tensors may take long to upload, so each upload is tracked as a `TensorPayload` until it reaches the engine. If one
-    is lost on the way, the open update transaction fails, so that it cannot commit a part of the weights.
+    The updates between `begin` and `end` form an update transaction, which is committed as a whole. Tensors may take
+    long to upload, so each upload is tracked as a `TensorPayload` until it reaches the engine. If an upload is lost on
+    the way, the open transaction fails, so that it cannot commit only a part of the weights.
     """
 
     def __init__(
@@ -109,17 +111,17 @@ class WeightUpdater:
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
         """Joins the trainer's process group. Each rank of each replica is a member, numbered from `rank_offset`."""
         self._check_accepting()
-        first, tp_size, replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
+        first_rank, tp_size, num_replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
         # Check that every replica's ranks fit in the group. Otherwise some would wait for a group that they can never
         # join.
-        if replicas > 1 and not 0 < first <= group.world_size - replicas * tp_size:
+        if num_replicas > 1 and not 0 < first_rank <= group.world_size - num_replicas * tp_size:
             return ControlReply(
-                0, False, f"rank_offset must be above 0, with {replicas * tp_size} ranks from there on."
+                0, False, f"rank_offset must be above 0, with {num_replicas * tp_size} ranks from there on."
             )
         rendezvous = (group.group_name, group.master_address, group.master_port)
         return await self._controls.ask_each(
             lambda call_id, rank: calls.JoinGroupReq(
-                call_id, *rendezvous, first + rank * tp_size, group.world_size, group.backend
+                call_id, *rendezvous, first_rank + rank * tp_size, group.world_size, group.backend
             )
         )
 
@@ -143,9 +145,10 @@ class WeightUpdater:
         return await self._ask(message)
 
     def _drop_arriving(self) -> None:
-        """Drops the payloads that are still arriving, and fails their transaction.
+        """Drops the uploads that are still arriving, and fails the transaction that they belong to.
 
-        A payload belongs to the transaction in which its upload began. Its sender may have died unnoticed.
+        An upload belongs to the transaction in which it began, and must not land in a later one. It is not waited for,
+        because its sender may have died without closing the connection.
         """
         if self._arriving:
             self._arriving.clear()

@@ -31,22 +31,31 @@ from headrace.text.chat.tool_turns import RESULT_OPEN, ToolMessageAdapter
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
-_THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # the names that templates use
-_TAIL_TOKENS: Final = 16  # the length of a prompt's tail, which is enough for a marker and the line breaks after it
+_REASONING_SWITCHES: Final = ("enable_thinking", "thinking")  # the template variables that turn reasoning on or off
+# How many tokens at the end of a prompt are decoded to look for a reasoning marker. This is enough for a marker and the
+# line breaks after it.
+_TAIL_TOKENS: Final = 16
 
 
 class AnswerPlan(Struct, frozen=True, kw_only=True):
-    """How the outputs for one prompt are constrained and parsed."""
+    """How the outputs for one prompt are constrained and parsed.
+
+    A `Thinking` value describes the reasoning section that may open an output: its start and end markers, and whether
+    the output begins inside it.
+    """
 
     grammar: Grammar | None = None
-    thinking: Thinking | None = None
-    separate_reasoning: bool = False
-    # Reasoning that stays in the text. Tool calls inside it are still not parsed.
+    thinking: Thinking | None = None  # the reasoning section that the output is expected to open with
+    separate_reasoning: bool = False  # whether the reasoning is returned apart from the answer's text
+    # The reasoning section to look for when reasoning stays in the answer's text. It is set even if no reasoning is
+    # expected, so that a tool call inside the reasoning is never parsed as a real one.
     inline_reasoning: Thinking | None = None
     tool_format: ToolFormat | None = None
     functions: Functions = {}
     shown_tokens: frozenset[int] = frozenset()  # the special tokens that stay in the text, for the parser to see
-    harmony_header: str | None = None  # the header of the message that the prompt leaves open; None for other formats
+    # For gpt-oss's harmony format, the header of the message that the prompt leaves open, or "" if there is none. It is
+    # None for every other format.
+    harmony_header: str | None = None
 
     def parser(self) -> AnswerParser | HarmonyParser | None:
         if self.harmony_header is not None:
@@ -82,84 +91,98 @@ class ChatModel:
         self._harmony = harmony.uses_harmony(args, source)
         if self._harmony:
             self.tool_call_parser = PARSER
-        detected = PARSER if self._harmony else detect_reasoning_parser(source)
-        named = detected if args.reasoning_parser in ("auto", "none") else args.reasoning_parser
-        self.reasoning_parser = None if args.reasoning_parser == "none" else named
-        # Even without a reasoning parser, the reasoning markers are needed to skip tool calls inside reasoning.
-        self._reasoning_format = (DETECTED_FORMATS | REASONING_FORMATS)[named] if named else ReasoningFormat()
-        self._may_reason = named is not None
+        detected_name = PARSER if self._harmony else detect_reasoning_parser(source)
+        format_name = detected_name if args.reasoning_parser in ("auto", "none") else args.reasoning_parser
+        self.reasoning_parser = None if args.reasoning_parser == "none" else format_name
+        # `--reasoning-parser none` stops reasoning from being separated from the answer. The model's reasoning format
+        # is still detected and kept in `_reasoning_format`, because its markers are needed to ignore tool calls inside
+        # reasoning.
+        self._reasoning_format = (
+            (DETECTED_FORMATS | REASONING_FORMATS)[format_name] if format_name else ReasoningFormat()
+        )
+        self._may_reason = format_name is not None
+        # The same format, or None if there is no reasoning parser. Harmony output is always parsed.
         self._parsed_reasoning_format = self._reasoning_format if self.reasoning_parser or self._harmony else None
-        # A grammar can force any model to write a format, so a model with no known format gets Hermes.
+        # A model with no known tool call format gets the Hermes format, which a grammar can make any model write.
         self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
-        self._turns = ToolMessageAdapter(self._template, self._tool_format)
+        self._tool_messages = ToolMessageAdapter(self._template, self._tool_format)
         tool_markers = MARKERS if self._harmony else self._tool_format.special
         self._tool_tokens = self._special_tokens(*tool_markers)
-        self._thinking_tokens = self._special_tokens(*self._reasoning_format.markers)
+        self._reasoning_tokens = self._special_tokens(*self._reasoning_format.markers)
         self._control_tokens = None
-        # Control tokens in a client's text are masked, so that the text cannot forge a turn. A model without a template
-        # is exempt: it has no turns, and it takes its task as a special token in the text.
+        # If a client's text spells a control token, such as `<|im_start|>`, it is masked so that it is tokenized as
+        # plain text and cannot forge a chat turn. A model without a chat template is exempt, because it has no turns,
+        # and its clients select its task by writing a special token in the text.
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
             placeholder = tokenizer.token_text(images.placeholder) if images else ""
             markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, placeholder)
             self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
-        self._renderer = Renderer(self._template, self._turns, self._control_tokens, self._harmony)
+        self._renderer = Renderer(self._template, self._tool_messages, self._control_tokens, self._harmony)
 
     def render(self, conversation: Conversation) -> str:
-        """Returns the prompt. It may contain masked text, so tokenize it only with `encode`."""
+        """Returns the prompt's text. Tokenize it only with `encode`, because it may contain masked control tokens."""
         think = _wants_reasoning(conversation.think, conversation.template_kwargs or {})
         if self._harmony:
             conversation = harmony.fit(conversation, think)
-        switches = {} if conversation.think is None else dict.fromkeys(_THINKING_SWITCHES, conversation.think)
+        switches = {} if conversation.think is None else dict.fromkeys(_REASONING_SWITCHES, conversation.think)
         conversation = replace(conversation, template_kwargs=switches | (conversation.template_kwargs or {}))
         prompt = self._renderer.render(conversation)
         return harmony.skip_reasoning(prompt) if self._harmony and not think else prompt
 
     def encode(self, prompt: str) -> list[int]:
-        """Adds no special tokens, because the template writes its own."""
+        """Tokenizes the result of `render`. No BOS or other special token is added, as the template writes its own."""
         if self._control_tokens:
             return self._control_tokens.encode(prompt)
         return self._tokenizer.encode(prompt, add_special_tokens=False)
 
     def plan(self, prompt: Prompt, sampling: Sampling, ids: list[int]) -> AnswerPlan:
         """Returns how the outputs for a prompt are constrained and parsed. `ids` are the prompt's token ids."""
-        thinking, source = self._thinking(prompt, sampling.thinking_budget, ids), prompt.source
+        expected_reasoning, source = self._expected_reasoning(prompt, sampling.thinking_budget, ids), prompt.source
         if not isinstance(source, Conversation):
-            return AnswerPlan(grammar=_after_reasoning(sampling.grammar, thinking), thinking=thinking)
-        functions, use = callable_functions(source), source.tool_use
-        offered = {function.name: function.parameters for function in functions}
+            return AnswerPlan(
+                grammar=_after_reasoning(sampling.grammar, expected_reasoning), thinking=expected_reasoning
+            )
+        functions, tool_use = callable_functions(source), source.tool_use
+        parameters_by_name = {function.name: function.parameters for function in functions}
         if self._harmony:
             header = harmony.open_header(source, self._tail(ids))
-            thinking = None if header.startswith(FINAL) else thinking
+            expected_reasoning = None if header.startswith(FINAL) else expected_reasoning
             return AnswerPlan(
                 grammar=_after_reasoning(
-                    harmony.answer_grammar(functions, use, sampling.grammar, thinking, header), thinking
+                    harmony.answer_grammar(functions, tool_use, sampling.grammar, expected_reasoning, header),
+                    expected_reasoning,
                 ),
-                thinking=thinking,
+                thinking=expected_reasoning,
                 separate_reasoning=source.separate_reasoning and self.reasoning_parser is not None,
-                functions=offered,
+                functions=parameters_by_name,
                 shown_tokens=frozenset(self._tool_tokens),
                 harmony_header=header,
             )
-        # A model that was not trained on tools would repeat calls forever.
-        if use.required and not self._turns.lists_tools:
-            use = replace(use, parallel=False)
-        grammar = tool_grammar(self._tool_format.name, functions, use, sampling.grammar)
-        shown = [*(self._tool_tokens if functions else ()), *(self._thinking_tokens if thinking or functions else ())]
-        reasoning = thinking or self._inline_reasoning(source, ids)
-        # A grammar for optional tool calls must not trigger on a call that appears inside reasoning.
-        skips_reasoning = self._may_reason and not use.required and sampling.grammar is None
+        # If the chat template does not list tools, the model was not trained on them. Forced to call a tool, it would
+        # repeat tool calls forever, so it is allowed only one.
+        if tool_use.required and not self._tool_messages.lists_tools:
+            tool_use = replace(tool_use, parallel=False)
+        grammar = tool_grammar(self._tool_format.name, functions, tool_use, sampling.grammar)
+        shown = [
+            *(self._tool_tokens if functions else ()),
+            *(self._reasoning_tokens if expected_reasoning or functions else ()),
+        ]
+        possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)
+        # A grammar for optional tool calls takes effect when the model begins a tool call. That must not happen inside
+        # reasoning, even reasoning that was not expected.
+        grammar_skips_reasoning = self._may_reason and not tool_use.required and sampling.grammar is None
         return AnswerPlan(
-            grammar=_after_reasoning(grammar, reasoning if skips_reasoning else thinking),
-            thinking=thinking,
+            grammar=_after_reasoning(grammar, possible_reasoning if grammar_skips_reasoning else expected_reasoning),
+            thinking=expected_reasoning,
             separate_reasoning=source.separate_reasoning,
-            inline_reasoning=reasoning,
+            inline_reasoning=possible_reasoning,
             tool_format=self._tool_format if functions else None,
-            functions=offered,
+            functions=parameters_by_name,
             shown_tokens=frozenset(shown),
         )
 
-    def _thinking(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
-        """Returns the reasoning state in which the output starts, or None if no reasoning is expected."""
+    def _expected_reasoning(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
+        """Returns the reasoning section that the output is expected to open with, or None if none is expected."""
         reasoning_format, source = self._parsed_reasoning_format, prompt.source
         if reasoning_format is None:
             if budget is not None:
@@ -169,19 +192,19 @@ class ChatModel:
         if prompt.require_reasoning or budget is not None:
             require_tokenizer(self._tokenizer, "require_reasoning" if budget is None else "thinking_budget")
         if prompt.require_reasoning:
-            thinking: Thinking | None = Thinking(reasoning_format.start, reasoning_format.end, begun=True)
+            section: Thinking | None = Thinking(reasoning_format.start, reasoning_format.end, begun=True)
         elif not isinstance(source, Conversation):
-            thinking = None if budget is None else reasoning_format.after(self._tail(ids), wanted=True)
+            section = None if budget is None else reasoning_format.after(self._tail(ids), wanted=True)
         elif source.continue_final_message and source.messages:
-            thinking = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"])
+            section = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"])
         else:
-            thinking = reasoning_format.after(
+            section = reasoning_format.after(
                 self._tail(ids), _wants_reasoning(source.think, source.template_kwargs or {})
             )
-        return thinking and replace(thinking, budget=budget)
+        return section and replace(section, budget=budget)
 
-    def _inline_reasoning(self, source: Conversation, ids: list[int]) -> Thinking:
-        """Returns the reasoning state to assume when no reasoning is expected.
+    def _possible_reasoning(self, source: Conversation, ids: list[int]) -> Thinking:
+        """Returns the reasoning section to allow for when no reasoning is expected.
 
         A model may reason although it was told not to, or although the reasoning parser is off.
         """
@@ -203,12 +226,12 @@ class ChatModel:
 
 def _wants_reasoning(think: bool | None, template_kwargs: dict[str, Any]) -> bool:
     """A switch in `template_kwargs` overrides `think`. If neither is set, the model reasons."""
-    switches = (template_kwargs.get(name) for name in _THINKING_SWITCHES)
+    switches = (template_kwargs.get(name) for name in _REASONING_SWITCHES)
     return next((bool(switch) for switch in (*switches, think) if switch is not None), True)
 
 
-def _after_reasoning(grammar: Grammar | None, thinking: Thinking | None) -> Grammar | None:
-    """Returns a grammar that takes effect only after the reasoning, and that enforces any thinking budget."""
+def _after_reasoning(grammar: Grammar | None, reasoning: Thinking | None) -> Grammar | None:
+    """Returns a grammar that takes effect only after the reasoning, and that enforces any `thinking_budget`."""
     if grammar:
-        return replace(grammar, thinking=thinking)
-    return Grammar("thinking_budget", "", thinking) if thinking and thinking.budget is not None else None
+        return replace(grammar, thinking=reasoning)
+    return Grammar("thinking_budget", "", reasoning) if reasoning and reasoning.budget is not None else None

@@ -1,4 +1,8 @@
-"""Chat in harmony, gpt-oss's format: fixes for its template, and grammars that allow for its message headers."""
+"""Chat in harmony, gpt-oss's format: fixes for its template, and grammars that allow for its message headers.
+
+In harmony, the model's output is a series of messages, and each message's header names a channel. The `analysis`
+channel holds reasoning, `commentary` holds tool calls and any text before them, and `final` holds the answer.
+"""
 
 import json
 from itertools import product
@@ -74,7 +78,8 @@ def answer_grammar(
 ) -> Grammar | None:
     """Returns the grammar for the text after the reasoning.
 
-    With a thinking budget there is always a grammar, or the model could start a second analysis message.
+    With a `thinking_budget` there is always a grammar. Without a grammar, the model could get around the budget by
+    starting a second analysis message.
 
     `asked` is the request's own grammar, and `header` is the result of `open_header`.
     """
@@ -82,20 +87,25 @@ def answer_grammar(
         if use.required:
             raise InvalidRequestError((Field("tool_choice"), " cannot require a call in a continued message."))
         return asked
-    limited = thinking is not None and thinking.budget is not None
-    # A tool call ends the turn anyway, so the grammar has to be enforced only under a budget.
-    use = replace(use, parallel=bool(asked) or not limited)
+    has_budget = thinking is not None and thinking.budget is not None
+    # In harmony a tool call ends the turn, so the client's ban on parallel calls needs no grammar. `parallel=False` is
+    # used here only to make `tool_grammar` build a grammar when there is a budget and the request has no grammar of its
+    # own.
+    use = replace(use, parallel=bool(asked) or not has_budget)
     grammar = tool_grammar("harmony", functions, use, asked)
-    if grammar is None and limited:
+    if grammar is None and has_budget:
         grammar = Grammar("thinking_budget", "")
     return replace(grammar, leads=_FINAL_HEADERS) if grammar and grammar.kind != "tools" else grammar
 
 
 def _fit_message(message: Message) -> Message:
-    if message["role"] == "developer":  # the template treats both roles alike, and only in the first message
+    # The template treats the developer and system roles alike, and reads either only in the first message.
+    if message["role"] == "developer":
         return message | {"role": "system"}
     if "tool_calls" in message and message["content"] and message.get("thinking"):
-        preamble = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}{message['content']}"  # the template has no field for it
+        # The template cannot render both reasoning and text before a tool call, so the text is appended to the
+        # reasoning as a commentary message of its own.
+        preamble = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}{message['content']}"
         return message | {"thinking": f"{message['thinking']}{preamble}", "content": ""}
     return message
 

@@ -24,21 +24,22 @@ class _RepairPlan(NamedTuple):
 
 
 class Renderer:
-    """Applies the chat template, and repairs or refuses what the template would drop.
+    """Applies the chat template, and repairs or refuses a conversation of which the template would drop a part.
 
-    It first renders an outline, which is the conversation with tags in place of its content. A tag that is missing from
-    the result shows dropped content. The renderer then tries each `TemplateRepair`, and keeps those that bring tags
-    back.
+    Many templates silently leave out content that they do not expect. To detect that, the renderer first renders an
+    outline, which is the conversation with a unique tag in place of each piece of content. A tag that is missing from
+    the result shows what was dropped. The renderer then tries each `TemplateRepair`, and keeps the repairs that bring
+    tags back.
 
-    If the client's text spells a control token, that text is masked, so that it is tokenized as plain text. The
-    renderer is safe on any thread.
+    If the client's text spells a control token, such as `<|im_start|>`, that text is masked so that it is tokenized as
+    plain text. The renderer is safe on any thread.
     """
 
     def __init__(
         self, template: ChatTemplate, turns: ToolMessageAdapter, control_tokens: ControlTokens | None, is_harmony: bool
     ) -> None:
         self._template = template
-        self._turns = turns
+        self._tool_messages = turns
         self._control_tokens = control_tokens
         self._is_harmony = is_harmony
 
@@ -49,12 +50,22 @@ class Renderer:
         plan, outline = self._plan_repairs(masked)
         if control_tokens is None or masked == conversation:
             return self._render(conversation, plan)
-        # A template may treat masked characters differently, so the masked prompt is used only if it has to be.
-        unmasked = self._try_render(conversation, plan)
-        if unmasked is not None and outline is not None and control_tokens.have_same_control_tokens(unmasked, outline):
-            return unmasked
-        safe = self._render(masked, plan)
-        return unmasked if unmasked is not None and control_tokens.have_same_control_tokens(unmasked, safe) else safe
+        # Masking changes characters, which can change what the template does with the text. The unmasked prompt is
+        # therefore preferred, provided that the client's text added no control token to it. That holds if it has the
+        # same control tokens as the outline, or as the masked prompt.
+        unmasked_prompt = self._try_render(conversation, plan)
+        if (
+            unmasked_prompt is not None
+            and outline is not None
+            and control_tokens.have_same_control_tokens(unmasked_prompt, outline)
+        ):
+            return unmasked_prompt
+        masked_prompt = self._render(masked, plan)
+        return (
+            unmasked_prompt
+            if unmasked_prompt is not None and control_tokens.have_same_control_tokens(unmasked_prompt, masked_prompt)
+            else masked_prompt
+        )
 
     def _plan_repairs(self, conversation: Conversation) -> tuple[_RepairPlan, str | None]:
         """Returns the repairs that make the template render everything, and the rendered outline."""
@@ -62,7 +73,9 @@ class Renderer:
         tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
         plan = _RepairPlan(TemplateRepair(0), frozenset())
         prompt = self._try_render(tagged, plan)
-        if prompt is None:  # The caller renders the real text next, and reports the template's error from that.
+        # The template raised an error. `render` goes on to render the real text, and reports the error from that
+        # attempt.
+        if prompt is None:
             return plan, None
         lost = outline.missing_from(prompt)
         plan = plan._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
@@ -92,14 +105,14 @@ class Renderer:
             messages = _text_before_calls(messages, plan.lost_texts)
         if self._is_harmony:
             messages = harmony.fit_messages(messages)
-        messages = self._turns.fit(messages, conversation.tools, plan.repairs)
+        messages = self._tool_messages.fit(messages, conversation.tools, plan.repairs)
         render = partial(
             self._template.render,
             tools=conversation.tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             template_kwargs=conversation.template_kwargs,
-            arguments_as_text=self._turns.arguments_as_text,
+            arguments_as_text=self._tool_messages.arguments_as_text,
         )
         if TemplateRepair.TEXT_AT_MISTRAL_CALLS in plan.repairs:
             return render_with_text_at_calls(messages, render)

@@ -49,8 +49,8 @@ def tool_grammar(
     if asked and asked.kind != "json_schema":
         conflicts = "strict ", Field("tools"), ", a ", Field("tool_choice"), " or a ban on parallel calls."
         raise InvalidRequestError((Field(asked.kind), " cannot be combined with ", *conflicts))
-    # An optional call is held to its schema only if the tool is strict, because a schema would fix the order of the
-    # keys.
+    # If calling a tool is optional, only a strict tool's arguments are constrained to its schema. Enforcing a schema
+    # also forces the order of the keys.
     if not use.required:
         functions = [each if each.strict else replace(each, parameters={}) for each in functions]
     schema = asked.text if asked and not use.required else None

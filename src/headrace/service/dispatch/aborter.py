@@ -1,4 +1,8 @@
-"""Delivers aborts to pending calls and to the engines. A sample that was sent ends only with its final output."""
+"""Delivers aborts to the calls that are still being prepared, and to the engines.
+
+An abort does not itself finish a sample that was sent to an engine. The sample finishes when the engine answers the
+abort with the sample's final output.
+"""
 
 from collections.abc import Iterator
 from typing import Final
@@ -15,10 +19,11 @@ _ABORTED_PER_MESSAGE: Final = 64  # Aborting a request costs several times more 
 
 
 class Aborter:
-    """Delivers an abort to wherever its samples are.
+    """Delivers an abort to wherever the samples that it matches are.
 
-    A pending call only records the abort. For samples that were sent, the abort goes to every engine, which answers
-    with their final outputs. A large call is aborted in slices, so that other streams keep running.
+    A pending call, which has not been sent yet, only records the abort. For samples that were sent, the abort goes to
+    every engine. A large call, which has more than `REQUESTS_PER_MESSAGE` samples, is aborted a slice of samples at a
+    time, so that other streams keep running.
     """
 
     def __init__(self, calls: CallRegistry, replicas: Replicas, pacer: SlicePacer) -> None:
@@ -27,7 +32,8 @@ class Aborter:
         self._pacer = pacer
 
     def abort(self, abort: AbortReq) -> None:
-        # Large calls are aborted in slices, except by `abort_all`, which a flush or a weight update may follow at once.
+        # Only an abort of one exact id is split into slices. `abort_all` must take effect at once, because a cache
+        # flush or a weight update may follow right after it.
         if not abort.abort_all and not abort.prefix:
             self._calls.ids.note_abort(abort.rid)
             for generation in self._calls.large:
@@ -42,18 +48,18 @@ class Aborter:
         self._abort_within(generation, AbortReq(generation.all_ids[0], reason=reason))
 
     def withdraw(self, generation: Generation) -> None:
-        """Aborts a call whose reader has left. The engine's final outputs still arrive, and are counted."""
+        """Aborts a call whose output will not be read. The engine's final outputs still arrive, and are counted."""
         self.abort_call(generation, ABANDONED)
 
     def _abort_within(self, generation: Generation, abort: AbortReq) -> None:
         """Applies an abort that can match only the samples of `generation`."""
         if pending := self._calls.pending.get(generation.all_ids[0]):
             pending.abort(abort, self._replicas.weight_version)
-        earlier = self._calls.large.get(generation)
-        if earlier is None:
+        earlier_aborts = self._calls.large.get(generation)
+        if earlier_aborts is None:
             self._replicas.broadcast(abort)
-        elif abort not in earlier:
-            earlier.add(abort)
+        elif abort not in earlier_aborts:
+            earlier_aborts.add(abort)
             self._pacer.run(self._abort_slices(generation, abort))
 
     def _abort_slices(self, generation: Generation, abort: AbortReq) -> Iterator[bool]:
@@ -61,19 +67,23 @@ class Aborter:
 
         Aborting thousands of requests at once would hold the engine's lock, and the event loop, for seconds.
         """
-        step = _ABORTED_PER_MESSAGE
-        for start in range(0, len(generation.samples), step):
-            part = generation.samples[start : start + step]
+        slice_size = _ABORTED_PER_MESSAGE
+        for start in range(0, len(generation.samples), slice_size):
+            part = generation.samples[start : start + slice_size]
             if any(sample.request and abort.matches(sample.rid, sample.parents) for sample in part):
-                self._replicas.broadcast(replace(abort, limit=step))
+                self._replicas.broadcast(replace(abort, limit=slice_size))
             yield True
-            if generation not in self._calls.large:  # The call has finished, and another may have its id by now.
+            # If the call has finished, stop here, because a new call may be using the same id by now.
+            if generation not in self._calls.large:
                 return
         self._replicas.broadcast(abort)
 
 
 def _matches_many(rid: str, large: Generation) -> bool:
-    """Whether `rid` matches more of the call's samples than fit in one message."""
+    """Returns whether `rid` names a part of the `large` call that has too many samples to abort in one message.
+
+    That part is either the whole call or, if `n` is large enough, one of its prompts.
+    """
     n = large.samples[0].sampling.n
     if n <= REQUESTS_PER_MESSAGE:
         return rid == large.all_ids[0]

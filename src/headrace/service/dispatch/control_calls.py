@@ -1,4 +1,8 @@
-"""Broadcasts control calls to every replica, and merges their replies into one."""
+"""Broadcasts control calls to every replica, and merges their replies into one.
+
+A control call is a message to an engine that gets exactly one reply, such as a pause or a cache flush. A replica is one
+of the engines of `--dp-size`.
+"""
 
 import asyncio
 import itertools
@@ -28,12 +32,13 @@ ReplyFuture = asyncio.Future[ControlReply]
 
 
 class ControlCalls:
-    """Sends control calls, such as a pause or a weight update, and matches the engines' replies to them by call id.
+    """Sends control calls, and matches the engines' replies to them by call id.
 
-    Every replica gets the calls in the same order, and a call takes effect whether or not its reply is awaited.
+    Every replica gets the control calls in the same order, and each takes effect whether or not its reply is awaited.
 
-    With several replicas, a change takes two phases. Each replica first stages it and replies. They are then all told
-    to commit it, or to drop it if any of them failed.
+    With several replicas, a change that must apply to all of them or to none takes two phases. Each replica first
+    prepares the change, and sends a reply that is marked `staged`. The replicas are then all told to commit the change,
+    or to drop it if any replica failed.
     """
 
     def __init__(self, replicas: Replicas, loop: asyncio.AbstractEventLoop) -> None:
@@ -59,7 +64,10 @@ class ControlCalls:
         return asyncio.shield(reply)
 
     def ask_separately(self, make_call: Callable[[int], ControlCall]) -> list[ReplyFuture]:
-        """Returns each replica's own reply, so that a stuck replica delays no other's. For read-only calls."""
+        """Sends a read-only control call to every replica, and returns a separate future for each reply.
+
+        A replica that is stuck therefore does not delay the replies of the others.
+        """
         call = make_call(next(self._call_ids))
         return [self._send(replica, call) for replica in self._replicas]
 
@@ -68,7 +76,10 @@ class ControlCalls:
             waiter.set_result(reply)
 
     def abandon(self, message: str) -> None:
-        """Fails every pending call with `message`. Some of them wait for a trainer that may never connect."""
+        """Fails every unanswered control call with `message`.
+
+        Shutdown cannot wait for their replies, because some may be waiting for an RL trainer that never connects.
+        """
         for replica, call_id in list(self._pending):
             self.answer(replica, ControlReply(call_id, False, message))
 
@@ -78,7 +89,7 @@ class ControlCalls:
             case PauseReq():
                 self._pause_asked = True
                 return f"Generation is paused, in mode {call.mode}"
-            case ContinueReq() if self._pause_asked:  # a drain always sends one, even without a pause
+            case ContinueReq() if self._pause_asked:  # A drain sends a `ContinueReq` even without a pause.
                 self._pause_asked = False
                 return "Generation continues"
             case ReleaseMemoryReq():
@@ -93,23 +104,24 @@ class ControlCalls:
         return reply
 
     async def _merge_replies(self, call: ControlCall, pending: list[ReplyFuture]) -> ControlReply:
-        # The first replica to finish ends the profile, because an idle one would never reach `num_steps`.
+        # When the first replica finishes its profile, stop the profiles of the others. An idle replica runs no steps,
+        # so it would never reach `num_steps` by itself.
         if isinstance(call, StartProfileReq):
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             self.ask(StopProfileReq)
         replies = await self._commit(await asyncio.gather(*pending))
-        if failure := self._failure(replies):
+        if failure := self._first_failure(replies):
             return failure
-        documents = [reply.document for reply in replies]
+        payloads = [reply.document for reply in replies]
         if isinstance(call, StartProfileReq):
-            return replace(replies[0], document=await asyncio.to_thread(_merge_traces, documents))
+            return replace(replies[0], document=await asyncio.to_thread(_merge_traces, payloads))
         if isinstance(call, ReadWeightReq):
-            return replace(replies[0], document=b"[%b]" % b",".join(documents))
+            return replace(replies[0], document=b"[%b]" % b",".join(payloads))
         return replies[0]
 
     async def _commit(self, replies: list[ControlReply]) -> list[ControlReply]:
         """Tells the replicas that staged a change to commit it, or to drop it if any replica failed."""
-        failure = self._failure(replies)
+        failure = self._first_failure(replies)
         commit = CommitReq(replies[0].call, failure.message if failure else None)
         staged = [replica for replica in self._replicas if replies[replica.rank].staged]
         outcomes = await asyncio.gather(*(self._send(replica, commit) for replica in staged))
@@ -118,12 +130,14 @@ class ControlCalls:
                 replies[replica.rank] = outcome
         return replies
 
-    def _failure(self, replies: list[ControlReply]) -> ControlReply | None:
+    def _first_failure(self, replies: list[ControlReply]) -> ControlReply | None:
         """Returns the first failed reply. Its message names the replica unless all replies are the same."""
         for replica, reply in zip(self._replicas, replies, strict=True):
             if not reply.success:
-                shared = all(other == reply for other in replies)
-                return reply if shared else replace(reply, message=self._replicas.prefix_rank(replica, reply.message))
+                all_agree = all(other == reply for other in replies)
+                return (
+                    reply if all_agree else replace(reply, message=self._replicas.prefix_rank(replica, reply.message))
+                )
         return None
 
 
@@ -133,7 +147,10 @@ def _log_success(log_line: str, reply: ReplyFuture) -> None:
 
 
 def _merge_traces(documents: list[bytes]) -> bytes:
-    """Merges the replicas' traces, with one process for each. The replicas share a clock."""
+    """Merges the replicas' Chrome traces into one, in which each replica appears as a process.
+
+    The replicas share a clock, so the timestamps need no adjustment.
+    """
     traces: list[Any] = list(map(msgspec.json.decode, documents))
     events = [event | {"pid": rank} for rank, trace in enumerate(traces) for event in trace["traceEvents"]]
     return msgspec.json.encode({"traceEvents": events})

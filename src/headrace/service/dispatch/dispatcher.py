@@ -62,13 +62,15 @@ class Dispatcher:
     def send(
         self, pending: PendingCall, generation: Generation, prompts: list[ProcessedPrompt], priority: int | None
     ) -> None:
-        """Builds the samples of `pending` into `generation`, and sends them. A large call goes on in the background.
+        """Builds the samples of `pending`, appends them to `generation`, and sends their requests to the engines.
 
-        An aborted sample is finished in place of being sent. If the whole call is aborted, `prompts` may be empty.
+        The first message is sent before this returns, and the rest of a large call is sent in the background. A sample
+        that has been aborted is finished here instead of being sent. If the whole call is aborted, `prompts` may be
+        empty.
         """
         self._calls.begin_sending(pending, generation)
-        # The priority is resolved only now, so that a call that is invalid, or aborted before it is validated, uses up
-        # no metric label.
+        # Resolving a new priority value uses up one of a limited number of metric labels. It is done only now, and only
+        # for a call that has prompts, so that an invalid call or one that was aborted early uses up no label.
         generation.priority = self._priorities.resolve(priority if prompts else None)
         for rid in self._calls.ids.take_early_aborts(generation.all_ids):
             pending.abort(AbortReq(rid), self._replicas.weight_version)
@@ -77,13 +79,14 @@ class Dispatcher:
     def _send_slices(
         self, pending: PendingCall, generation: Generation, prompts: list[ProcessedPrompt]
     ) -> Iterator[bool]:
+        """Builds and sends one message's worth of samples at a time, and yields True between two such slices."""
         n, num_samples = pending.ids.n, pending.ids.num_samples
         seeds = array("q", (self._seeds.getrandbits(63) for _ in prompts))
-        step = _requests_per_message(prompts, n)
-        for start in range(0, num_samples, step):
+        slice_size = _requests_per_message(prompts, n)
+        for start in range(0, num_samples, slice_size):
             if start:
                 yield True
-            pending.num_built = min(start + step, num_samples)
+            pending.num_built = min(start + slice_size, num_samples)
             requests: defaultdict[Replica, list[GenerateReq]] = defaultdict(list)
             aborted: list[tuple[Sample, AbortRecord]] = []
             for index in range(start, pending.num_built):
@@ -99,8 +102,8 @@ class Dispatcher:
                 replica.engine.send(SubmitReq(batch))
             if pending.num_built == num_samples:
                 self._calls.end_pending(pending)
-            # The aborted samples finish last. Finishing one can set off another abort, which must find the rest of the
-            # slice in the engine.
+            # Finish the aborted samples only after the others have been sent. Finishing a sample can set off another
+            # abort, which would miss any sample that had been built but had not yet reached the engine.
             for sample, abort in aborted:
                 self._router.add(generation, sample, _aborted_output(abort), abort.aborted_at)
 
@@ -111,7 +114,8 @@ class Dispatcher:
         sampling, adapter = pending.samplings[prompt_index], pending.adapters[prompt_index]
         seed = default_seed if sampling.seed is None else sampling.seed
         (_, bootstrap), logprobs = pending.assignments[index], prompt.logprobs
-        # The gateway takes the prompt's logprobs from the prefill worker.
+        # Under prefill/decode disaggregation, the gateway takes the prompt's logprobs from the prefill worker's reply,
+        # so the decode worker need not report them.
         if bootstrap and logprobs and self._is_decode_worker:
             logprobs = replace(logprobs, prompt_start=None)
         return GenerateReq(
@@ -142,7 +146,8 @@ class Dispatcher:
         """Builds and registers the sample that `request` runs."""
         prompt_index, sample_index = divmod(index, pending.ids.n)
         rank, _ = pending.assignments[index]
-        if rank is None and sample_index:  # A prompt's samples stay on one replica, to share its KV.
+        # All samples of a prompt go to the replica of its first sample, so that they share the prompt's KV cache.
+        if rank is None and sample_index:
             rank = generation.samples[index - sample_index].dp_rank
         sample = Sample(
             index,
@@ -161,7 +166,7 @@ class Dispatcher:
         return sample
 
     def _aborted_sample(self, pending: PendingCall, index: int, abort: AbortRecord) -> Sample:
-        """Builds a sample that will never be sent, and aborts its peer request."""
+        """Builds a sample that will never be sent. Under disaggregation, also aborts its peer on the other worker."""
         ids, (rank, bootstrap) = pending.ids, pending.assignments[index]
         self._placement.abort_peer(rank, bootstrap, abort.reason)
         sampling = pending.samplings[index // ids.n]
@@ -177,6 +182,7 @@ def _aborted_output(abort: AbortRecord) -> RequestOutput:
 
 
 def _requests_per_message(prompts: list[ProcessedPrompt], n: int) -> int:
+    """Returns how many requests fit in one `SubmitReq`, given its limits on requests, tokens and pixel bytes."""
     longest = max((len(prompt.ids) for prompt in prompts), default=1)
     with_images = (prompt.mm_items for prompt in prompts if prompt.mm_items)
     max_pixel_bytes = max((sum(len(each.pixels) for each in mm_items) for mm_items in with_images), default=0)
@@ -185,9 +191,10 @@ def _requests_per_message(prompts: list[ProcessedPrompt], n: int) -> int:
 
 
 def _report_interval(generation: Generation, sampling: Sampling, prompt: ProcessedPrompt) -> int | None:
-    """Returns the tokens between the engine's outputs, or None for only the first token and the last.
+    """Returns how many tokens the engine collects for each output, or None to report only the first token and the end.
 
-    Logprobs are reported periodically even without streaming, so that their limit can be enforced.
+    A request with logprobs reports periodically even if it is not streamed, so that the service can abort it once it
+    exceeds `MAX_CALL_LOGPROBS`.
     """
     if generation.stream:
         return sampling.stream_interval

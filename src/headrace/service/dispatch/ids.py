@@ -25,14 +25,18 @@ class CallIds:
     """
 
     def __init__(self, all_ids: list[str], roots: tuple[str, ...], num_prompts: int, n: int) -> None:
-        # Every id that the call claims: its own, each prompt's and, if `n` > 1, each sample's. The first covers all.
+        # Every id that the call uses, in this order: the call's own, each prompt's and, if `n` > 1, each sample's. The
+        # first id is at the top of the tree, so aborting it aborts every sample.
         self.all_ids = all_ids
         self.n = n
         self.num_samples = num_prompts * n
         self._roots = roots  # the parents that all samples share
+        # The positions in `all_ids` at which the samples' ids and the prompts' ids begin. If `n` is 1, a prompt's id is
+        # also its sample's id.
         self._first_sample = len(all_ids) - self.num_samples
         self._first_prompt = self._first_sample - (num_prompts if n > 1 else 0)
-        # Each prompt's samples' parents, or nothing if `n` is 1.
+        # For each prompt, the parents of its samples. The list is empty if `n` is 1, where `_roots` are the only
+        # parents.
         self._parents = [(*roots, rid) for rid in all_ids[self._first_prompt : self._first_sample]]
 
     def rid(self, index: int) -> str:
@@ -49,7 +53,7 @@ class CallIds:
         if self.matches_all(abort):
             yield from range(self.num_samples)
         elif abort.prefix and abort.rid:
-            # A sample's id starts with its prompt's, so the prompts need no search of their own.
+            # A sample's id starts with its prompt's id, so a prefix that matches the prompt also matches the sample.
             rids = enumerate(self.all_ids[self._first_sample :])
             yield from (index for index, rid in rids if rid.startswith(abort.rid))
         elif abort.rid in self.all_ids:
@@ -68,7 +72,8 @@ def name_samples(call: Call, n: int) -> CallIds:
         check_limit("rid", len(rid) * len(call.prompts) * n, MAX_CALL_ID_CHARS, "characters over all samples")
     if isinstance(call.rid, list):
         prompt_ids = [rid or uuid4().hex for rid in one_each("rid", call.rid, len(call.prompts))]
-        # A hidden parent lets one abort withdraw the whole call. No client's prefix starts with NUL.
+        # The client named each prompt but not the call, so add an internal parent id by which one abort can reach the
+        # whole call. It starts with NUL, so that an abort by id prefix does not match it by accident.
         root_ids: tuple[str, ...] = (f"\0{uuid4().hex}",)
     elif call.batch:
         root_ids = (call.rid or uuid4().hex,)
@@ -80,7 +85,7 @@ def name_samples(call: Call, n: int) -> CallIds:
 
 
 class _RecentIds:
-    """A set of ids that is bounded by age and by size. It needs no timer."""
+    """A set of ids that is bounded by age and by size. Expiry is checked on look-up, so no timer is needed."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -103,7 +108,11 @@ class _RecentIds:
 
 
 class IdRegistry:
-    """Tracks the ids of live calls, so that no two share one. It also remembers aborts that came too early."""
+    """Tracks the ids of live calls, so that no two calls share an id.
+
+    A client's abort can arrive before the request that it is meant for. The registry remembers such an early abort for
+    `RECENT_ID_SECONDS`, so that the request is aborted when it does arrive.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._live: set[str] = set()
@@ -126,14 +135,16 @@ class IdRegistry:
             self._finished.add(name)
 
     def note_abort(self, rid: str) -> None:
-        """Remembers an abort that may have overtaken its request.
+        """Remembers an abort of an unknown id, because the abort may have overtaken its request.
 
-        An abort of a request that is live or has just finished is not remembered, because it must not hit a retry.
+        An abort of a request that is live or has just finished is not remembered. Otherwise it would also abort a retry
+        that reuses the id.
         """
         if 0 < len(rid) <= 2 * MAX_ID_CHARS and rid not in self._live and rid not in self._finished:
             self._aborted_early.add(rid)
 
     def take_early_aborts(self, all_ids: list[str]) -> list[str]:
+        """Returns the ids among `all_ids` that were aborted before their request arrived, and forgets those aborts."""
         aborted = self._aborted_early.among(all_ids)
         for name in aborted:
             self._aborted_early.remove(name)

@@ -66,7 +66,7 @@ class OutputRouter:
             self._drain_backlog()
 
     def add(self, generation: Generation, sample: Sample, output: RequestOutput, now: float) -> None:
-        """Hands one output to its call."""
+        """Adds one output to its sample, and applies the call's output limits. A final output also ends the sample."""
         if output.tokens:
             self._stats.count_tokens(generation, sample, len(output.tokens), now)
         num_logprobs = generation.num_logprobs
@@ -75,8 +75,11 @@ class OutputRouter:
         if num_logprobs <= MAX_CALL_LOGPROBS < generation.num_logprobs:
             self._aborter.abort_call(generation, TOO_MANY_LOGPROBS)
         elif self._exceeds_budget(generation):
-            generation.release()  # The call is being aborted, so no other should be refused for its memory.
+            # Return the call's memory to the budget now, so that no other call is refused while the abort is on its
+            # way.
+            generation.release()
             self._aborter.abort_call(generation, Aborted(full_message(self._budget.limit), 503))
+        # The sample is done, but the engine holds back its final output until the call's `defer` hook has run.
         if output.withheld is not None and (defer := generation.defer):
             self._deferred_replies.start(output.serial, lambda: defer(generation, sample.preview(generation.tokenizer)))
         if output.finish_info is not None:
@@ -84,7 +87,7 @@ class OutputRouter:
             self._deferred_replies.end(output.serial)
             self._stats.count_finished(generation, sample, output.finish_info)
             self._recorder.ended(generation, sample, output.finish_info)
-            # Only the recorder reads the timeline, which is large.
+            # Drop the timeline, which is large. Only the recorder needs it, and has just read it.
             sample.finish_info = replace(output.finish_info, timeline=_NO_TIMELINE)
             if generation.finished:
                 self._calls.finish(generation)
@@ -94,7 +97,9 @@ class OutputRouter:
         try:
             while self._backlog and not next(self._backlog[0], False):
                 self._backlog.popleft()
-        finally:  # An update that raised is exhausted, so the next round skips it.
+        # If applying an update raised, its iterator is now exhausted, so the next call moves on to the following
+        # update.
+        finally:
             if self._backlog:
                 asyncio.get_running_loop().call_soon(self._drain_backlog)
 
@@ -103,9 +108,9 @@ class OutputRouter:
         now, sent = time.monotonic(), self._calls.sent
         for serial in update.accepted:
             generation, sample = sent[serial]
-            # A decode worker's paired request counts as accepted only with its first output. That delays its stream,
-            # because a gateway stops waiting for the prefill worker only if the decode request fails before its stream
-            # starts.
+            # On a decode worker, a request that has a peer on a prefill worker counts as accepted only when its first
+            # output arrives. The reply stream therefore does not start before then. This matters because the gateway
+            # stops waiting for the prefill worker only if the decode request fails before its stream starts.
             if not (self._is_decode_worker and sample.request and sample.request.bootstrap):
                 generation.accept(sample)
         for count, output in enumerate(update.outputs, 1):
@@ -120,7 +125,7 @@ class OutputRouter:
             self._controls.answer(replica, reply)
 
     def _exceeds_budget(self, generation: Generation) -> bool:
-        """Whether the memory budget is exceeded, and this call's output is a significant part of the cause."""
+        """Returns whether the memory budget is exceeded, and this live call's output is over 1/64 of the budget."""
         budget = self._budget
         is_cause = budget.used > budget.limit and generation.output_bytes > budget.limit // 64
         return is_cause and generation.reservation is not None and not generation.finished

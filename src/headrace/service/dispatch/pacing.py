@@ -1,4 +1,4 @@
-"""Runs the work on a large call in slices, with pauses in which other streams run."""
+"""Sends or aborts the samples of a large API call a slice at a time, with pauses in which other streams run."""
 
 import asyncio
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ _PAUSE_SECONDS: Final = 0.002
 
 
 class SlicePacer:
+    """Drives a generator that does one slice of work each time it is advanced, and pauses between the slices."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._pausing = asyncio.Lock()
@@ -30,7 +32,9 @@ class SlicePacer:
 
         Yielding once is not enough, because a token takes several iterations of the event loop to reach its socket.
         """
-        # Only one large call pauses at a time. Otherwise each would work during the other's pause.
+        # The lock makes the pauses of different calls follow one another. If they overlapped, one call would work
+        # during another's pause, and the event loop would never be free.
         async with self._pausing:
-            await asyncio.sleep(0)  # The engine's reply to the slice is applied here.
+            # This lets the event loop apply the engine's reply to the slice before the timed pause begins.
+            await asyncio.sleep(0)
             await asyncio.sleep(_PAUSE_SECONDS)

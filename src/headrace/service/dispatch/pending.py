@@ -1,4 +1,4 @@
-"""A call that is registered but not yet sent: its ids, and the aborts that have reached it."""
+"""An API call that is registered but not yet sent to an engine: its ids, and the aborts that have reached it."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -37,17 +37,18 @@ class PendingCall:
         self.samplings = samplings  # each prompt's sampling parameters
         self.adapters = adapters  # each prompt's LoRA adapter
         self.assignments = assignments  # each sample's replica and peer request
-        self.link = link  # the call's place in its document, if it is a page group
+        self.link = link  # the call's position in its document's chain, if the call is one page group of a document
         self.arrived_at = time.monotonic()
         self.images: ImageReservation | None = None
-        self.on_aborted: Callable[[], object] | None = None  # called once, when no sample is left to send
+        # A callback that runs once, when every sample has been aborted.
+        self.on_aborted: Callable[[], object] | None = None
         self.num_built = 0  # The samples before this index have been built.
-        self._whole_abort: AbortRecord | None = None
+        self._call_abort: AbortRecord | None = None
         self._aborts: dict[int, AbortRecord] = {}  # the aborts of single samples, by sample index
 
     @property
     def is_aborted(self) -> bool:
-        return self._whole_abort is not None or len(self._aborts) == self.ids.num_samples
+        return self._call_abort is not None or len(self._aborts) == self.ids.num_samples
 
     def abort(self, abort: AbortReq, weight_version: str) -> None:
         """Records `abort` for the samples that it matches. A sample keeps its first abort."""
@@ -55,7 +56,7 @@ class PendingCall:
             return
         record = AbortRecord(abort.reason, weight_version, time.monotonic())
         if self.ids.matches_all(abort):
-            self._whole_abort = record
+            self._call_abort = record
         else:
             for index in self.ids.matching(abort):
                 self._aborts.setdefault(index, record)
@@ -63,7 +64,7 @@ class PendingCall:
             self.on_aborted()
 
     def abort_of(self, index: int) -> AbortRecord | None:
-        return self._aborts.get(index, self._whole_abort)
+        return self._aborts.get(index, self._call_abort)
 
     def waiting(self, indexes: Iterable[int]) -> list[int]:
         """Returns those of the sample `indexes` that are still to be sent."""

@@ -23,11 +23,11 @@ T = TypeVar("T")
 Assignment = tuple[int | None, Bootstrap | None]
 
 _DEFAULT_PORT: Final = 8998
-_PROBE_HOST: Final = "2.2.2.2"  # SGLang's marker for a request that has no peer
+_PROBE_HOST: Final = "2.2.2.2"  # the `bootstrap_host` by which SGLang marks a request that has no peer request
 _MAX_HOST_CHARS: Final = 255
 _MAX_PREFILL_WORKERS: Final = 64  # the prefill workers that one call may name; a gateway names only one
 _ROOMS_PER_MESSAGE: Final = 1024  # The engine holds its lock while it handles a message.
-_MAX_REFUSALS: Final = 256
+_MAX_PEER_ABORTS: Final = 256
 _PAIRING_FIELDS: Final = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
@@ -44,11 +44,15 @@ class PlacementManager:
     def __init__(self, args: ModelArgs, replicas: Replicas) -> None:
         self._role = args.disaggregation_mode
         self._replicas = replicas
-        self._numbers = itertools.count()
+        self._announcement_numbers = itertools.count()
 
     @asynccontextmanager
     async def expect_peers(self, call: Call, workers: WorkerThreads) -> AsyncIterator[None]:
-        """Keeps the call's peer requests from timing out inside the block, however long the call takes to prepare."""
+        """Tells the engines that the call's bootstrap rooms are being prepared, for as long as the `with` block runs.
+
+        Without this announcement, the peer requests on the other worker could time out while a large call is still
+        being tokenized here.
+        """
         with ExitStack() as stack:
             if num_samples := self._count_paired_samples(call):
                 peers = await workers.run(
@@ -59,7 +63,7 @@ class PlacementManager:
                     for start in range(0, len(bootstraps), _ROOMS_PER_MESSAGE):
                         if start:
                             await asyncio.sleep(0)
-                        number = next(self._numbers)
+                        number = next(self._announcement_numbers)
                         send(ExpectReq(number, bootstraps[start : start + _ROOMS_PER_MESSAGE]))
                         # The same number with no rooms withdraws the announcement.
                         stack.callback(send, ExpectReq(number))
@@ -67,9 +71,9 @@ class PlacementManager:
 
     def assign(self, call: Call, samplings: list[Sampling], is_deferred: bool) -> list[Assignment]:
         """Validates the call's routing fields, and returns each sample's assignment."""
-        rank, count = _asked_rank(call.routing), len(self._replicas)
-        if rank is not None and not 0 <= rank < count:
-            raise InvalidRequestError((Field("routed_dp_rank"), f" must be from 0 to {count - 1}."))
+        rank, num_replicas = _asked_rank(call.routing), len(self._replicas)
+        if rank is not None and not 0 <= rank < num_replicas:
+            raise InvalidRequestError((Field("routed_dp_rank"), f" must be from 0 to {num_replicas - 1}."))
         self._check_role(call, samplings, is_deferred)
         return self._assignments(call.routing, len(call.prompts), samplings[0].n)
 
@@ -78,11 +82,12 @@ class PlacementManager:
         return self._replicas.least_loaded() if assigned is None and len(self._replicas) > 1 else assigned
 
     def abort_peers(self, call: Call, error: BaseException) -> None:
-        """Aborts the peer requests of a call that failed before any of it was sent. The call may be invalid in any way.
+        """Aborts the peer requests of a call that failed before any of its samples was sent.
 
-        Refusing every peer of a large call would stall the engine, so those are left to time out.
+        The call may not have been validated, so any of its fields may be wrong. Each peer request takes one message to
+        the engine, and thousands of messages would stall it. The peers of a large call are therefore left to time out.
         """
-        if not 0 < self._count_paired_samples(call) <= _MAX_REFUSALS:
+        if not 0 < self._count_paired_samples(call) <= _MAX_PEER_ABORTS:
             return
         reason = Aborted(error.message, error.status) if isinstance(error, RequestError) else ABORTED_ON_REQUEST
         for rank, bootstraps in self._peers(call).items():
@@ -103,10 +108,10 @@ class PlacementManager:
     def _peers(self, call: Call) -> dict[int, list[Bootstrap]]:
         """Returns the bootstrap info of the call's peer requests by replica rank. Invalid pairing fields give none."""
         peers: defaultdict[int, list[Bootstrap]] = defaultdict(list)
-        prompts = len(call.prompts)
+        num_prompts = len(call.prompts)
         with suppress(InvalidRequestError):
             for rank, bootstrap in self._assignments(
-                call.routing, prompts, self._count_paired_samples(call) // prompts
+                call.routing, num_prompts, self._count_paired_samples(call) // num_prompts
             ):
                 if bootstrap:
                     peers[(rank or 0) % len(self._replicas)].append(bootstrap)
@@ -126,17 +131,18 @@ class PlacementManager:
             message = f"This is a {self._role} worker, and needs `bootstrap_host` and `bootstrap_room`. {advice}."
             raise InvalidRequestError(message, "bootstrap_host")
 
-    def _assignments(self, routing: RoutingFields, prompts: int, n: int) -> list[Assignment]:
-        count = len(self._replicas)
-        rank = _asked_rank(routing) if count > 1 else None
+    def _assignments(self, routing: RoutingFields, num_prompts: int, n: int) -> list[Assignment]:
+        num_replicas = len(self._replicas)
+        rank = _asked_rank(routing) if num_replicas > 1 else None
         if not _is_given(routing.bootstrap_host):
-            return [(rank, None)] * (prompts * n)
-        # The decode worker derives the prefill rank from the room, so a prefill worker must choose the same way. Only
-        # `routed_dp_rank` overrides that, because it comes with `disagg_prefill_dp_rank` to tell the decode worker.
-        by_room = count > 1 and self._role == "prefill" and routing.routed_dp_rank is None
+            return [(rank, None)] * (num_prompts * n)
+        # A decode worker finds the prefill replica of a request as the room modulo the number of replicas, so a prefill
+        # worker must place the request by the same rule. The exception is a gateway that sets `routed_dp_rank`, because
+        # that gateway also tells the decode worker the rank, in `disagg_prefill_dp_rank`.
+        by_room = num_replicas > 1 and self._role == "prefill" and routing.routed_dp_rank is None
         return [
-            (each.room % count if by_room else rank, None if each.host == _PROBE_HOST else each)
-            for each in _bootstraps(routing, prompts, n)
+            (bootstrap.room % num_replicas if by_room else rank, None if bootstrap.host == _PROBE_HOST else bootstrap)
+            for bootstrap in _bootstraps(routing, num_prompts, n)
         ]
 
 
@@ -152,11 +158,14 @@ def _wants_decoding(samplings: list[Sampling]) -> bool:
     return any(sampling.stop.max_new_tokens > 1 for sampling in samplings)
 
 
-def _bootstraps(routing: RoutingFields, prompts: int, n: int) -> list[Bootstrap]:
-    """Returns each sample's bootstrap info. Samples that are given the same room get consecutive rooms from it."""
-    hosts = _per_sample("bootstrap_host", routing.bootstrap_host, prompts, n)
-    ports = _per_sample("bootstrap_port", routing.bootstrap_port, prompts, n)
-    rooms = _per_sample("bootstrap_room", routing.bootstrap_room, prompts, n)
+def _bootstraps(routing: RoutingFields, num_prompts: int, n: int) -> list[Bootstrap]:
+    """Validates the bootstrap fields, and returns each sample's bootstrap info.
+
+    If one room is given for several samples, they get consecutive rooms that start at the given one.
+    """
+    hosts = _per_sample("bootstrap_host", routing.bootstrap_host, num_prompts, n)
+    ports = _per_sample("bootstrap_port", routing.bootstrap_port, num_prompts, n)
+    rooms = _per_sample("bootstrap_room", routing.bootstrap_room, num_prompts, n)
     prefill_rank = routing.disagg_prefill_dp_rank
     if prefill_rank is not None and not 0 <= prefill_rank < MAX_REPLICAS:
         field = "disagg_prefill_dp_rank"
@@ -171,16 +180,19 @@ def _bootstraps(routing: RoutingFields, prompts: int, n: int) -> list[Bootstrap]
             raise InvalidRequestError((Field("bootstrap_room"), " must be a number from 0 to 2^63 - 1."))
         address = host.removeprefix("[").removesuffix("]"), port or _DEFAULT_PORT
         bootstraps.append(Bootstrap(*address, room + offset, prefill_rank))
-    named = {(bootstrap.host, bootstrap.port) for bootstrap in bootstraps}
-    limits.check_limit("bootstrap_host", len(named), _MAX_PREFILL_WORKERS, "prefill workers")
-    paired = [bootstrap.room for bootstrap in bootstraps if bootstrap.host != _PROBE_HOST]
-    if len(set(paired)) < len(paired):
+    prefill_workers = {(bootstrap.host, bootstrap.port) for bootstrap in bootstraps}
+    limits.check_limit("bootstrap_host", len(prefill_workers), _MAX_PREFILL_WORKERS, "prefill workers")
+    paired_rooms = [bootstrap.room for bootstrap in bootstraps if bootstrap.host != _PROBE_HOST]
+    if len(set(paired_rooms)) < len(paired_rooms):
         raise InvalidRequestError((Field("bootstrap_room"), " gives two samples the same room."))
     return bootstraps
 
 
 def _per_sample(field: str, value: list[T] | T, prompts: int, n: int) -> list[tuple[T, int]]:
-    """Returns each sample's item of `value`, and the number of earlier samples that share that item."""
+    """Returns each sample's item of `value`, and the number of earlier samples that share that item.
+
+    `value` is one item for all samples, or a list with one item for each prompt, or a list with one for each sample.
+    """
     items = value if isinstance(value, list) else [value]
     if isinstance(value, list) and len(items) not in (prompts, prompts * n):
         raise InvalidRequestError((Field(field), f" has {len(items)} items for {prompts} prompts of {n} samples."))

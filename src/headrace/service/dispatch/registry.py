@@ -1,4 +1,4 @@
-"""The table of live calls, which aborts, engine outputs, reports and a drain all look calls up in."""
+"""The table of live API calls. Aborts, engine outputs, reports and a drain all use it to find a call."""
 
 from typing import Final
 
@@ -14,10 +14,11 @@ REQUESTS_PER_MESSAGE: Final = 256
 
 
 class CallRegistry:
-    """The calls that are pending, and the samples that are in an engine.
+    """Holds the pending calls, which are still being prepared, and the samples that were sent to an engine.
 
-    A call enters with `open`. It leaves with `discard` if it is invalid, and otherwise with `finish`. It holds its ids
-    and its image memory throughout. A large call is both pending and sent while its slices go out.
+    A call enters the registry with `open`. It leaves with `discard` if it turns out to be invalid, and otherwise with
+    `finish`. Its ids and its image memory stay reserved for that whole time. A large call is sent in several messages,
+    and until the last of them it has entries in both `pending` and `sent`.
     """
 
     def __init__(self) -> None:
@@ -47,6 +48,7 @@ class CallRegistry:
             pending.images.release()
 
     def begin_sending(self, pending: PendingCall, generation: Generation) -> None:
+        """Hands the call's image memory over to `generation`, and notes whether the call is large."""
         pending.on_aborted = None
         if pending.images:
             self._images[generation] = pending.images
@@ -54,7 +56,10 @@ class CallRegistry:
             self.large[generation] = set()
 
     def end_pending(self, pending: PendingCall) -> None:
-        """Called once no sample is left to build. Each sample that was sent holds its own adapter."""
+        """Removes a call from `pending`, once none of its samples is left to build.
+
+        The call stops counting as a user of its LoRA adapters, because each sample that was sent now counts as one.
+        """
         pending.on_aborted = None
         del self.pending[pending.ids.all_ids[0]]
         for adapter in filter(None, set(pending.adapters)):

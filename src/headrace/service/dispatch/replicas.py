@@ -24,11 +24,15 @@ class Replica:
     def __init__(self, rank: int, on_update: Callable[["Replica", EngineUpdate], object]) -> None:
         self.rank = rank
         self.num_unfinished = 0  # Unlike the snapshot's counts, this includes requests that are still in transit.
+        # The sequence number of the last `least_loaded` call that chose this replica, which breaks ties.
         self.last_chosen = -1
         self._on_update = on_update
 
     def deliver(self, update: EngineUpdate) -> None:
-        """Runs on the engine's thread. An update that has only a snapshot does not wake the event loop."""
+        """Receives an update from the engine. This may run on any thread, under the engine's lock.
+
+        An update that has only a snapshot is not passed on, so it does not wake the event loop.
+        """
         self.snapshot, self.updated_at = update.snapshot, time.time()
         if update.outputs or update.accepted or update.replies or update.kv_events:
             self._on_update(self, update)

@@ -1,4 +1,8 @@
-"""Sessions: token histories that a client extends turn by turn. The engine sees only full prompts and KV pins."""
+"""Sessions: token histories that a client extends turn by turn.
+
+The engine knows nothing of sessions, and gets the full prompt for every turn. For a streaming session, which can only
+be appended to, the engine is also told to pin the turn's KV cache, so that it is not evicted before the next turn.
+"""
 
 import asyncio
 import itertools
@@ -43,11 +47,13 @@ class _Session:
         self.turns: dict[str, SessionTurn] = {}
         self.last: SessionTurn | None = None
         self.bytes = 0
-        self.num_users = 0  # calls that are using it
+        self.num_users = 0  # the number of API calls that are using the session
+        # Whether a running call is adding a turn to this streaming session.
         self.appending = False
         self.closed = False
 
     def history(self, params: SessionParams) -> SessionHistory:
+        """Returns the part of the session's history that a call with these `params` continues from."""
         if params.replace:
             raise _refuse("`session_params.replace` is not supported: name the turn to go on from as `rid`")
         # Without a `rid`, a streaming session continues from its last turn, and any other starts afresh.
@@ -61,8 +67,8 @@ class _Session:
         if parent is not None:
             length = parent.prompt_length if params.drop_previous_output else parent.length
         # `offset` works like the end of a slice, so a negative one counts back from the end.
-        kept = len(range(length)[: params.offset or None])
-        return SessionHistory(parent, length).truncate(kept)
+        kept_length = len(range(length)[: params.offset or None])
+        return SessionHistory(parent, length).truncate(kept_length)
 
     def _check_streaming(self, params: SessionParams, parent: SessionTurn | None) -> None:
         offset = params.offset or 0
@@ -102,7 +108,8 @@ class SessionManager:
         self._unpin = unpin
         self._open: dict[str, _Session] = {}
         self._idle_since: OrderedDict[str, float] = OrderedDict()  # idle sessions, longest idle first
-        # Pins are numbered, because a session's id can be reopened while its last turn still runs.
+        # A pin is named by a number and not by the session's id. A client can close a session and reopen its id while
+        # the old session's last turn is still running, and the two sessions must not share a pin.
         self._pins = itertools.count()
         self._bytes = 0
 
@@ -130,7 +137,10 @@ class SessionManager:
         return session is not None and session.appending
 
     def enter(self, params: SessionParams, num_samples: int) -> SessionUse:
-        """Starts a call's use of a session. Follow it with one `record` for each sample, or with `leave`."""
+        """Starts a call's use of a session.
+
+        The use ends once `record` has been called for each sample. If the call is never sent, call `leave` instead.
+        """
         session = self._open.get(params.id)
         if session is None:
             raise _refuse("`session_params.id` names no open session: it may have been closed, or have timed out")
@@ -167,7 +177,7 @@ class SessionManager:
         self._update_idle_state(use.session)
 
     def _make_room(self, has_room: Callable[[], bool], asking: _Session | None = None) -> bool:
-        """Closes long-idle sessions until `has_room()`. Returns False if there are not enough of them."""
+        """Closes long-idle sessions other than `asking` until `has_room()`. Returns False if too few are idle."""
         while not has_room():
             idle = ((name, since) for name, since in self._idle_since.items() if self._open[name] is not asking)
             name, since = next(idle, (None, 0.0))
@@ -178,9 +188,10 @@ class SessionManager:
         return True
 
     def _update_idle_state(self, session: _Session) -> None:
-        """Frees a closed session that no call uses, or starts the timeout of an open one.
+        """Brings a session's idle state up to date. Call this after any change to a session.
 
-        Call this after any change to a session.
+        If no call is using the session, an open session starts its idle timeout, and a closed session gives up its
+        bytes and its pinned KV.
         """
         if session.timer:
             session.timer.cancel()

@@ -1,4 +1,7 @@
-"""Validates a call that has a `document`, and builds the prompt of each page group."""
+"""Validates a call that has a `document`, and builds the prompt of each page group.
+
+A page group is a run of consecutive document pages that go into one engine request. The API calls it a window.
+"""
 
 from functools import partial
 
@@ -61,7 +64,7 @@ class DocumentProcessor:
         options = call.document
         assert options is not None
         require_tokenizer(self._tokenizer, "document")
-        self._check(call, sampling, is_deferred)
+        self._refuse_conflicts(call, sampling, is_deferred)
         ids = name_samples(call, 1)
         ((rank, _),) = self._placement.assign(call, [sampling], is_deferred)
         return DocumentChain(
@@ -82,7 +85,7 @@ class DocumentProcessor:
         assert call.document is not None
         return _PageGroups(self, call.prompts[0], call.document)
 
-    def _check(self, call: Call, sampling: Sampling, is_deferred: bool) -> None:
+    def _refuse_conflicts(self, call: Call, sampling: Sampling, is_deferred: bool) -> None:
         prompt = call.prompts[0]
         chat = prompt.source if isinstance(prompt.source, Conversation) else None
         conflicts: dict[MessageParts, object] = {
@@ -100,7 +103,7 @@ class DocumentProcessor:
 
 
 class _PageGroups:
-    """The `PageGroupSource` of one document. It loads a group's pages only when the chain is about to send it."""
+    """The `PageGroupSource` of one document. A page group's images are loaded only just before the chain sends it."""
 
     _pages: Pages
 

@@ -1,4 +1,8 @@
-"""Joins the outputs of a document's page groups into one sample."""
+"""Joins the outputs of a document's page groups into one sample.
+
+A page group is a run of consecutive document pages that go into one engine request. In this file, `group` is the
+`Sample` of such a request.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -35,11 +39,13 @@ class JoinedSample(Sample):
         self.page_groups: list[PageGroupReport] = []
         self._separator = separator
         self._prompt_tokens = 0
-        self._cached: Counter[str] = Counter()  # the cached prompt tokens, by cache tier
+        self._cached_by_tier: Counter[str] = Counter()  # the cached prompt tokens, by cache tier
         self._finish_infos: list[FinishInfo] = []
         self._prompt_spans: list[WeightSpan] = []
         self._finished_totals = (0, 0)  # retractions and reasoning tokens of the finished page groups
+        # The raw text and the parsed pieces of each output that the client has not read yet.
         self._unread: list[tuple[str, list[Piece]]] = []
+        # The answer text so far of the running page group, for its entry in `page_groups`.
         self._group_text: list[str] = []
 
     @property
@@ -50,7 +56,7 @@ class JoinedSample(Sample):
         """Appends a page group's new output, and returns it as an output of the whole document."""
         group = delta.sample
         if delta.first:
-            self._begin(group)
+            self._begin_group(group)
         self._unread.append((delta.text, delta.pieces))
         self._group_text += [piece.text for piece in delta.pieces if isinstance(piece, Text)]
         retractions, self.reasoning_tokens = (
@@ -59,7 +65,7 @@ class JoinedSample(Sample):
         )
         if group.finish_info:
             self._finished_totals = retractions, self.reasoning_tokens
-            self._end(group, group.finish_info, pages)
+            self._end_group(group, group.finish_info, pages)
         output = self._output(group.weight_version, retractions)
         output.tokens, output.logprobs = delta.tokens, delta.logprobs
         return output
@@ -67,7 +73,8 @@ class JoinedSample(Sample):
     def final_output(self, reason: FinishReason | None, version: str) -> RequestOutput:
         """Returns the document's final output.
 
-        Without a `reason`, every page group has finished. The reason is then "length" if any group reached its limit.
+        `reason` says why the document ended early, and is None if every page group ran. In that case the finish reason
+        is "length" if any page group reached its token limit, and otherwise the reason of the last page group.
         """
         finish_infos = self._finish_infos
         reasons = [finish_info.reason for finish_info in finish_infos]
@@ -86,16 +93,16 @@ class JoinedSample(Sample):
         )
         return output
 
-    def _begin(self, group: Sample) -> None:
+    def _begin_group(self, group: Sample) -> None:
         assert group.request is not None
         if self.request is None:
             self.request, self.plan = replace(group.request, mm_items=()), group.plan
         elif self._separator:
             self._unread.append((self._separator, [Text(self._separator)]))
         self._prompt_tokens += group.prompt_tokens
-        self._cached.update(group.cached_by_tier)
+        self._cached_by_tier.update(group.cached_by_tier)
 
-    def _end(self, group: Sample, finish_info: FinishInfo, pages: range) -> None:
+    def _end_group(self, group: Sample, finish_info: FinishInfo, pages: range) -> None:
         self._finish_infos.append(replace(finish_info, timeline=[]))
         _append_spans(self._prompt_spans, finish_info.prefill_spans or [], self._prompt_tokens - group.prompt_tokens)
         text, self._group_text = "".join(self._group_text), []
@@ -106,10 +113,10 @@ class JoinedSample(Sample):
         )
 
     def _output(self, version: str, retractions: int) -> RequestOutput:
-        cached = self._cached.total()
+        cached = self._cached_by_tier.total()
         output = RequestOutput(-1, [], version, cached, retractions)
-        if restored := cached - self._cached["device"]:
-            output.restored = RestoredPrefix("storage" if self._cached["storage"] else "host", restored)
+        if restored := cached - self._cached_by_tier["device"]:
+            output.restored = RestoredPrefix("storage" if self._cached_by_tier["storage"] else "host", restored)
         return output
 
     def _read(self, tokenizer: Tokenizer, tokens: list[int]) -> tuple[str, list[Piece]]:
@@ -118,7 +125,7 @@ class JoinedSample(Sample):
 
 
 def has_run(group: Sample) -> bool:
-    """False for a page group that has reported nothing yet, or was aborted before its first token."""
+    """Returns False for a page group that has reported nothing yet, or was aborted before its first token."""
     return bool(group.completion_tokens or (group.finish_info and not isinstance(group.finish_info.reason, Aborted)))
 
 

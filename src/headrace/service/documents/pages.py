@@ -1,4 +1,8 @@
-"""Validates all of a document's pages up front, and then loads them one page group at a time."""
+"""Validates all of a document's pages up front, and then loads them one page group at a time.
+
+A page group is a run of consecutive document pages that go into one engine request. The API calls it a window. Page
+numbers count from 1, whereas a `RenderRequest` counts from 0.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -23,7 +27,9 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.resources.workers import HUGE, WorkerThreads
 from headrace.utils.cancellation import check_cancelled
 
-_MAX_CONCURRENT_RENDERS: Final = 4  # This counts page groups. Each holds its pages at full size until they are resized.
+# The number of page groups that may be rendered at once. It bounds memory, because a page group holds its pages at full
+# size until they are resized for the model.
+_MAX_CONCURRENT_RENDERS: Final = 4
 
 
 class Pages(Protocol):
@@ -43,7 +49,10 @@ class PageReader:
         self._render_slots = asyncio.Semaphore(_MAX_CONCURRENT_RENDERS)
 
     async def open(self, prompt: Prompt, options: DocumentOptions, reservation: ImageReservation) -> Pages:
-        """Validates the document. `prompt` has all of its images, or its one PDF or TIFF."""
+        """Validates the document and splits it into page groups.
+
+        `prompt.images` holds either one image for each page, or a single PDF or TIFF file.
+        """
         field, sources = image_field(prompt), prompt.images
         if not sources:
             raise InvalidRequestError((Field("document"), " needs a PDF or images in ", Field(field), "."), field)
@@ -59,13 +68,14 @@ class PageReader:
             for index in range(pages.groups[0].start - 1, pages.groups[-1].stop - 1):
                 check_cancelled()
                 with image_errors(f"Page {index + 1} of", field):
-                    _check_single(sources[index])
+                    _check_single_page(sources[index])
                     self._images.check(sources[index])
 
         await self._workers.run(check, HUGE)
         return pages
 
     async def _open_file(self, file: bytes, kind: str, options: DocumentOptions, field: str) -> Pages:
+        """Measures the pages of a PDF or TIFF without rendering them, and checks each page group's pixel count."""
         start = options.first_page - 1
         stop = min(start + limits.MAX_DOCUMENT_PAGES, options.last_page or start + limits.MAX_DOCUMENT_PAGES)
         request = RenderRequest(file, options.dpi, start, stop, render=False, kind=kind)
@@ -124,7 +134,7 @@ class _FilePages:
         return await self._workers.run(lambda: tuple(map(_as_image, answer.pages)), HUGE)
 
 
-def _check_single(source: object) -> None:
+def _check_single_page(source: object) -> None:
     if isinstance(source, Image.Image) and source.format == "TIFF" and getattr(source, "is_animated", False):
         raise ImageError("is a Pillow image with several pages. Pass its file's bytes, or a copy of each page")
 

@@ -1,4 +1,8 @@
-"""Derives each page group's prompt from the document's prompt."""
+"""Derives each page group's prompt from the document's prompt.
+
+A page group is a run of consecutive document pages that go into one engine request. The document's prompt has one
+placeholder where the pages go, and a page group's prompt repeats that placeholder for each of its pages.
+"""
 
 import re
 from typing import Any, Final
@@ -11,22 +15,25 @@ from headrace.text.chat.image_parts import IMAGE_MARK, take_images
 from headrace.text.chat.message import Message
 
 # Qwen's models expect these tokens around each image.
-_BEFORE, _AFTER = re.escape("<|vision_start|>"), re.escape("<|vision_end|>")
-_MARKED: Final = {"type": "text", "text": IMAGE_MARK}
+_VISION_START, _VISION_END = re.escape("<|vision_start|>"), re.escape("<|vision_end|>")
+_IMAGE_MARK_PART: Final = {"type": "text", "text": IMAGE_MARK}
 
 
 def with_pages_apart(prompt: Prompt) -> Prompt:
-    """Moves a conversation's files and images to `images`, and leaves one image mark where the first one was."""
+    """Moves the files and images out of a conversation's messages, and into `prompt.images`.
+
+    One `IMAGE_MARK` stays in the message where the first of them was, as the placeholder for the pages.
+    """
     if not isinstance(prompt.source, Conversation):
         return prompt
     messages, urls = take_images(list(map(_with_files_as_images, prompt.source.messages)))
-    with_pages = [message for message in messages if _MARKED in _parts(message)]
+    with_pages = [message for message in messages if _IMAGE_MARK_PART in _parts(message)]
     if len(with_pages) > 1:
         raise InvalidRequestError("The pages of a `document` must all be in one message.", "messages")
     for message in with_pages:
         parts = _parts(message)
-        after = parts.index(_MARKED) + 1
-        parts[after:] = [part for part in parts[after:] if part != _MARKED]
+        after = parts.index(_IMAGE_MARK_PART) + 1
+        parts[after:] = [part for part in parts[after:] if part != _IMAGE_MARK_PART]
     return replace(prompt, source=replace(prompt.source, messages=messages), images=tuple(urls))
 
 
@@ -43,7 +50,9 @@ def for_page_group(prompt: Prompt, images: tuple[object, ...], first_page: int, 
                 " needs one, where its pages go.",
             )
             raise InvalidRequestError((Field("text"), *problem))
-        source = re.sub(f"({_BEFORE})?{re.escape(marker)}({_AFTER})?", lambda place: place[0] * count, source)
+        source = re.sub(
+            f"({_VISION_START})?{re.escape(marker)}({_VISION_END})?", lambda place: place[0] * count, source
+        )
     return replace(prompt, source=source, images=images, first_page=first_page)
 
 
@@ -52,10 +61,10 @@ def _parts(message: Message) -> list[Any]:
 
 
 def _with_marks(message: Message, count: int) -> Message:
-    if _MARKED not in (parts := _parts(message)):
+    if _IMAGE_MARK_PART not in (parts := _parts(message)):
         return message
-    at = parts.index(_MARKED)
-    return message | {"content": [*parts[:at], *[_MARKED] * count, *parts[at + 1 :]]}
+    at = parts.index(_IMAGE_MARK_PART)
+    return message | {"content": [*parts[:at], *[_IMAGE_MARK_PART] * count, *parts[at + 1 :]]}
 
 
 def _with_files_as_images(message: Message) -> Message:

@@ -12,7 +12,8 @@ from headrace.service.protocol import limits
 from headrace.service.protocol.call import Prompt
 from headrace.text.tokenizer import EncodedInput, Tokenizer
 
-_CUT_TOKENS: Final = 64  # an upper bound on the tokens that change when a text is cut
+# Cutting a text short can change how its end is tokenized. At most this many tokens are affected.
+_CUT_TOKENS: Final = 64
 
 
 class EmbeddingInputs:
@@ -60,11 +61,13 @@ class EmbeddingInputs:
         return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
 
     def _encode_pair(self, query: str, text: str) -> EncodedInput:
-        """Encodes a pair that may be truncated.
+        """Encodes a (query, document) pair that will be truncated if it is too long.
 
-        The query is encoded again for every document, so a long query would be costly. Truncation only needs to know
-        that the query is too long and is the longer text, so this reads just enough of it to show that.
+        The query is encoded again for every document, so encoding all of a very long query would be costly. Instead,
+        this encodes ever longer prefixes of the query. It stops once the prefix has more tokens than both the limit and
+        the document, because the rest of the query cannot then change what truncation keeps.
         """
+        # Start from a typical 6 characters for each token.
         chars = 6 * (self._max_tokens + _CUT_TOKENS)
         while True:
             encoded = self._tokenizer.encode_parts([query[:chars], text])
@@ -108,10 +111,11 @@ class EmbeddingInputs:
             return ids, types
         if not self._truncate:
             raise self._too_long("input_ids", f"{len(ids)} tokens")
-        # A final special token is kept, as it is for text.
+        # If the input ends with a special token, such as EOS, that token takes the last position of the truncated
+        # input. Truncating a text keeps it too.
         last = self._max_tokens - 1
-        closing = -1 if ids[-1] in self._tokenizer.special_ids else last
-        return [*ids[:last], ids[closing]], types and [*types[:last], types[closing]]
+        final_index = -1 if ids[-1] in self._tokenizer.special_ids else last
+        return [*ids[:last], ids[final_index]], types and [*types[:last], types[final_index]]
 
     def _too_long(self, field: str, size: str) -> InvalidRequestError:
         return limits.too_long(self._max_tokens, Field(field), f" has {size}")

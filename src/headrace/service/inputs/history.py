@@ -41,7 +41,11 @@ class SessionHistory(Struct, frozen=True):
         return tuple(reversed(found))
 
     def with_prompt(self, prompt: list[int], mm_items: Sequence[MultiModalItem] = ()) -> "SessionTurn":
-        """Returns a turn for `prompt`, which starts with this history, or with as much of it as truncation left."""
+        """Returns the turn that `prompt` adds to this history.
+
+        `prompt` is the full prompt, which begins with this history's tokens. If it was truncated to fit the context, it
+        may have only the first of those tokens.
+        """
         before = self.truncate(min(self.length, len(prompt)))
         added = tuple(mm_item for mm_item in mm_items if mm_item.start >= before.length)
         return SessionTurn(before, array("I", prompt[before.length :]), len(prompt), added)
@@ -52,6 +56,7 @@ class SessionTurn(Struct, frozen=True):
 
     before: SessionHistory
     added: "array[int]"
+    # The length of the full prompt of this exchange, including the history before it.
     prompt_length: int
     mm_items: tuple[MultiModalItem, ...]  # the multimodal items among the added tokens
 
@@ -61,7 +66,8 @@ class SessionTurn(Struct, frozen=True):
 
     def with_output(self, output: list[int]) -> "SessionTurn":
         """Returns a turn that adds `output` to this one. The samples of a prompt thus share the prompt's turn."""
-        before = SessionHistory(self, self.length).truncate(self.length)  # This skips the turns that added no tokens.
+        # Truncating to the full length drops no token, but unlinks any turns at the end that added none.
+        before = SessionHistory(self, self.length).truncate(self.length)
         return SessionTurn(before, array("I", output), self.length, ())
 
 

@@ -74,7 +74,11 @@ class ImageInputs:
 
     @asynccontextmanager
     async def gather(self, given: list[Prompt]) -> AsyncIterator[tuple[list[Prompt], MultiModalInputs | None]]:
-        """Yields the prompts, with images moved out of their messages, and the opened images or None."""
+        """Downloads and opens the prompts' images, without decoding their pixels.
+
+        Yields the prompts, with any images moved from their messages to `Prompt.images`, and the opened images, or None
+        if there are none. The downloaded files count against the image memory until the `with` block ends.
+        """
         prompts, uses, urls = await self._workers.run(lambda: self._find(given), LARGE)
         if not uses:
             yield prompts, None
@@ -115,7 +119,11 @@ class ImageInputs:
         raise InvalidRequestError(f"`images_config.image_mode` is {prompt.image_mode!r}, but {offer}.", "images_config")
 
     def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, ImageUse], dict[str, ImageUse]]:
-        """Returns the prompts with their images extracted, one use of each distinct image, and one use of each URL."""
+        """Moves each prompt's images out of its messages, and checks their number and their URLs.
+
+        Returns the new prompts, a dict of the distinct images and a dict of the distinct URLs. Each dict's value is one
+        place where the image is used, so that an error can name that place.
+        """
         prompts, uses, urls = list(map(_extract_images, given)), {}, {}
         for prompt in prompts:
             check_cancelled()
@@ -156,8 +164,8 @@ class ImageInputs:
             check_cancelled()
             with image_errors_at(prompt, index):
                 images[key] = self._reader.open(files.get(key, prompt.images[index]), self._layout(prompt))
-        decoded = {(image_key(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
-        pixels = sum(images[key].pixels for key, _ in decoded)
+        to_decode = {(image_key(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
+        pixels = sum(images[key].pixels for key, _ in to_decode)
         check_limit(image_field(prompts[0]), pixels, limits.MAX_CALL_PIXELS, "pixels over all images")
         return images
 

@@ -11,7 +11,7 @@ from headrace.service.protocol import limits
 
 
 class SharedImage(Struct):
-    """Calls that send the same image share its pixels, and count them once."""
+    """One image's decoded pixels. Calls that send the same image share this object, so its memory is counted once."""
 
     nbytes: int
     ref_count: int = 0
@@ -19,6 +19,8 @@ class SharedImage(Struct):
 
 
 class ImageMemory:
+    """The bytes of image memory that all calls use together, and the decoded images that they share."""
+
     def __init__(self) -> None:
         self.used = 0
         self.images: dict[Hashable, SharedImage] = {}

@@ -140,7 +140,7 @@ class InputProcessor:
     ) -> ProcessedPrompt:
         if prompt.images and mm_inputs is None:
             raise InvalidRequestError((Field("image_data"), " is given, but this model takes only text."))
-        if field := _text_field(prompt, sampling):
+        if field := _field_needing_tokenizer(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
         namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
         if self._embedding_inputs:
@@ -152,15 +152,17 @@ class InputProcessor:
         # An answer about a truncated image would mislead, so prompts with images are never truncated.
         truncate = self._truncate and not (mm_inputs or history_items)
         field = _field(prompt.source)
-        ids, starts = self._ids(prompt, mm_inputs, truncate)
+        ids, starts = self._token_ids(prompt, mm_inputs, truncate)
         if history:
-            own = ids
-            without_bos = own[1:] if own and own[0] == self._bos else own  # The history has its own BOS.
+            new_ids = ids
+            without_bos = (
+                new_ids[1:] if new_ids and new_ids[0] == self._bos else new_ids
+            )  # The history has its own BOS.
             ids = history + without_bos
-            starts = [start + len(ids) - len(own) for start in starts]
+            starts = [start + len(ids) - len(new_ids) for start in starts]
         if not ids:
             raise InvalidRequestError((Field(field), " is empty."))
-        ids, stop = self._fit(ids, sampling, field, truncate)
+        ids, stop = self._fit_to_context(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
         if self._is_diffusion:
@@ -169,9 +171,11 @@ class InputProcessor:
         mm_items = history_items + mm_inputs.mm_items(prompt, starts) if mm_inputs else history_items
         return ProcessedPrompt(ids, stop, logprobs, namespace, answer, mm_items=mm_items)
 
-    def _ids(self, prompt: Prompt, mm_inputs: "MultiModalInputs | None", truncate: bool) -> tuple[list[int], list[int]]:
+    def _token_ids(
+        self, prompt: Prompt, mm_inputs: "MultiModalInputs | None", truncate: bool
+    ) -> tuple[list[int], list[int]]:
         """Returns the prompt's token ids and the offset of each multimodal item."""
-        source, chosen = prompt.source, None
+        source, image_placeholders = prompt.source, None
         if not isinstance(source, Conversation):
             ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
         elif source.ids is not None:
@@ -181,9 +185,9 @@ class InputProcessor:
                 raise limits.too_long(self._max_tokens, f"there are {len(source.messages)} ", Field("messages"))
             text = self.chat.render(source)
             if mm_inputs:
-                text, chosen = find_images(text, mm_inputs.marker, len(prompt.images))
+                text, image_placeholders = find_images(text, mm_inputs.marker, len(prompt.images))
             ids = self._encode(text, prompt, truncate)
-        return mm_inputs.expand(prompt, ids, chosen) if mm_inputs else (ids, [])
+        return mm_inputs.expand(prompt, ids, image_placeholders) if mm_inputs else (ids, [])
 
     def _encode(self, text: str, prompt: Prompt, truncate: bool) -> list[int]:
         source = prompt.source
@@ -196,23 +200,31 @@ class InputProcessor:
             return []
         return encode_enough(encode, text[:max_chars], self._max_tokens, truncate, _field(source))
 
-    def _fit(self, ids: list[int], sampling: Sampling, field: str, truncate: bool) -> tuple[list[int], StopRule]:
+    def _fit_to_context(
+        self, ids: list[int], sampling: Sampling, field: str, truncate: bool
+    ) -> tuple[list[int], StopRule]:
         """Returns the ids and the stop rule, both fitted to the context length."""
-        wanted, min_new_tokens = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
-        if min_new_tokens > wanted:
-            raise InvalidRequestError((Field("min_new_tokens"), " is above ", Field("max_new_tokens"), f", {wanted}."))
+        max_new_tokens, min_new_tokens = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
+        if min_new_tokens > max_new_tokens:
+            raise InvalidRequestError(
+                (Field("min_new_tokens"), " is above ", Field("max_new_tokens"), f", {max_new_tokens}.")
+            )
         limit = self._limits.max_tokens_with(len(ids))
-        longest_prompt = limit - min(wanted, 1)
+        longest_prompt = limit - min(max_new_tokens, 1)
         if len(ids) > longest_prompt:
             if not truncate:
                 raise limits.too_long(limit, Field(field), f" has {len(ids)} tokens, which leaves no room for output")
             ids = ids[:longest_prompt]
         room = limit - len(ids)
-        needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (min_new_tokens, "min_new_tokens")
+        needed, name = (
+            (max_new_tokens, "max_new_tokens") if sampling.explicit_length else (min_new_tokens, "min_new_tokens")
+        )
         if needed > room and not self._truncate:
             problem = Field(field), f" has {len(ids)} tokens and ", Field(name), f" asks for {needed} more"
             raise limits.too_long(limit, *problem, field=name)
-        return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(min_new_tokens, room))
+        return ids, replace(
+            sampling.stop, max_new_tokens=min(max_new_tokens, room), min_new_tokens=min(min_new_tokens, room)
+        )
 
     def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
         limit = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
@@ -238,12 +250,13 @@ def _added_bos(tokenizer: Tokenizer) -> int | None:
 
 
 def _field(source: PromptSource) -> str:
+    """Returns the name of the request field that `source` came from, for error messages."""
     if isinstance(source, Conversation):
         return "messages" if source.ids is None else "input_ids"
     return "text" if isinstance(source, str) else "input_ids"
 
 
-def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
+def _field_needing_tokenizer(prompt: Prompt, sampling: Sampling) -> str | None:
     """Returns the name of a field that needs a tokenizer, if the request uses any."""
     uses = {
         "text": isinstance(prompt.source, str),
@@ -256,7 +269,11 @@ def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
 
 
 def _count_prompt_logprobs(prompt: ProcessedPrompt) -> int:
-    """Returns the number of prompt logprobs. Output logprobs are counted as they arrive, as most outputs end early."""
+    """Returns the number of logprobs that the request asks for on its prompt.
+
+    Output logprobs are not counted in advance, because most outputs end well before `max_new_tokens`. The output router
+    counts them as they arrive.
+    """
     options = prompt.logprobs
     if options is None or options.prompt_start is None:
         return 0

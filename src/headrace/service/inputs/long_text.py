@@ -1,4 +1,7 @@
-"""Tokenizes a long text only until it is clear that the text does not fit. All of it could take a gigabyte."""
+"""Tokenizes a long text only until it is clear that the text does not fit the context.
+
+Tokenizing all of a very long text could take a gigabyte of memory.
+"""
 
 from collections.abc import Callable, Sized
 from typing import Final, TypeVar
@@ -9,7 +12,8 @@ from headrace.service.protocol.limits import too_long
 Tokens = TypeVar("Tokens", bound=Sized)
 
 _TYPICAL_CHARS_PER_TOKEN: Final = 6
-_CUT_TOKENS: Final = 256  # an upper bound on the tokens that change when a text is cut
+# Cutting a text short can change how its end is tokenized. At most this many tokens are affected.
+_CUT_TOKENS: Final = 256
 
 
 def encode_enough(encode: Callable[[str], Tokens], text: str, max_tokens: int, truncate: bool, field: str) -> Tokens:

@@ -54,6 +54,7 @@ class MultiModalInputs:
     ) -> None:
         self.marker = tokenizer.token_text(info.placeholder)
         self._images = images
+        # An object that is unique to this call. It is part of the key of an image that other calls must not share.
         self._nonce = object()
         self._reader = reader
         self._info = info
@@ -61,17 +62,20 @@ class MultiModalInputs:
         self._uses: dict[Hashable, tuple[Prompt, int]] = {}  # the first use of each image, for each cache salt
 
     def expand(self, prompt: Prompt, ids: list[int], chosen: Sequence[int] | None) -> tuple[list[int], list[int]]:
-        """Expands the image placeholders. Returns the new token ids and the offset of each multimodal item.
+        """Repeats each image's placeholder token as often as the image needs, without decoding any pixels.
 
-        Either each image has one placeholder, counting only the `chosen` ones if those are given, or the prompt is
-        expanded already. No pixels are decoded.
+        Returns the new token ids and the offset of each multimodal item. If `chosen` is given, it says which of the
+        placeholders in `ids` stand for images, numbered in order of appearance.
+
+        `ids` normally has one placeholder for each image. Otherwise the client must have expanded the placeholders
+        already, and `ids` is checked and returned unchanged.
         """
         images = [self._images[image_key(source)] for source in prompt.images]
         positions = [at for at, token in enumerate(ids) if token == self._info.placeholder]
         if chosen is not None:
             positions = [positions[number] for number in chosen if number < len(positions)]
         if len(positions) != len(images):
-            return ids, self._starts(prompt, images, positions)
+            return ids, self._starts_in_expanded(prompt, images, positions)
         expanded: list[int] = []
         starts = []
         for image, previous, position in zip(images, [-1, *positions], positions, strict=False):
@@ -85,7 +89,10 @@ class MultiModalInputs:
         return expanded + ids[positions[-1] + 1 :], starts
 
     def mm_items(self, prompt: Prompt, starts: list[int]) -> tuple[MultiModalItem, ...]:
-        """Returns empty items for `decode` to fill, so that every prompt is validated before any image is decoded."""
+        """Returns multimodal items that have only their `start`, and notes that the prompt's images must be decoded.
+
+        `decode` fills in the rest later, so that every prompt is validated before any image is decoded.
+        """
         for index in range(len(prompt.images)):
             self._uses.setdefault(self._key(prompt, index), (prompt, index))
         return tuple(MultiModalItem(0, start, 0, 0, 0, b"") for start in starts)
@@ -110,9 +117,11 @@ class MultiModalInputs:
 
         def fill(prompt: Prompt, unfilled: ProcessedPrompt) -> ProcessedPrompt:
             keys = (self._key(prompt, index) for index in range(len(prompt.images)))
-            own = [mm_item for key in keys for mm_item in shared[key].mm_items or ()]
-            first = len(unfilled.mm_items) - len(own)  # the items of a session's earlier turns come first
-            placed = (replace(each, start=at.start) for each, at in zip(own, unfilled.mm_items[first:], strict=True))
+            decoded_items = [mm_item for key in keys for mm_item in shared[key].mm_items or ()]
+            first = len(unfilled.mm_items) - len(decoded_items)  # the items of a session's earlier turns come first
+            placed = (
+                replace(each, start=at.start) for each, at in zip(decoded_items, unfilled.mm_items[first:], strict=True)
+            )
             return replace(unfilled, mm_items=(*unfilled.mm_items[:first], *placed))
 
         return await workers.run(lambda: list(map(fill, prompts, ready)), LARGE)
@@ -121,9 +130,10 @@ class MultiModalInputs:
         return self._images[image_key(prompt.images[index])]
 
     def _key(self, prompt: Prompt, index: int) -> Hashable:
-        """Returns the key under which decoded pixels are shared.
+        """Returns the key under which the decoded pixels of one of the prompt's images are shared.
 
-        Only files, which have a digest, are shared across calls.
+        An image that came as a file has a digest of its bytes, so different calls can share it. Any other image is
+        shared only within this call.
         """
         image = self._image(prompt, index)
         return image.digest or (self._nonce, id(image)), image.plan, prompt.cache_salt
@@ -135,7 +145,7 @@ class MultiModalInputs:
         require_tokenizer(self._tokenizer, "image_data")
         return self._tokenizer.encode(image.plan.prompt_text(self.marker), add_special_tokens=False)
 
-    def _starts(self, prompt: Prompt, images: list[OpenImage], positions: list[int]) -> list[int]:
+    def _starts_in_expanded(self, prompt: Prompt, images: list[OpenImage], positions: list[int]) -> list[int]:
         """Returns the offset of each item in a prompt that the client has expanded already."""
         lengths = [length for image in images for length in image.plan.token_counts(self._info)]
         starts, taken = [], 0

@@ -19,16 +19,16 @@ class AnswerReader:
         self.has_calls = False
         self._text = OutputText(tokenizer, prompt, stop, trim)
         self._parser = plan.parser()
-        self._count = ReasoningTokenCounter(tokenizer, plan.thinking) if plan.thinking else None
+        self._reasoning_counter = ReasoningTokenCounter(tokenizer, plan.thinking) if plan.thinking else None
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._count.tokens if self._count else 0
+        return self._reasoning_counter.tokens if self._reasoning_counter else 0
 
     def read(self, tokens: list[int], reason: FinishReason | None) -> tuple[str, list[Piece]]:
         """Returns the new text and its parsed pieces. Pass the finish `reason` with the last tokens."""
-        if self._count:
-            self._count.add(tokens)
+        if self._reasoning_counter:
+            self._reasoning_counter.add(tokens)
         text = self._text.advance(tokens) if reason is None else self._text.finish(tokens, reason)
         if self._parser is None:
             return text, [Text(text)] if text else []

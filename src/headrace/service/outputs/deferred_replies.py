@@ -1,4 +1,8 @@
-"""Deferred replies: the engine withholds a finished request's final output until the caller's hook has finished."""
+"""Deferred replies: the engine withholds a finished request's final output until some work of the caller's is done.
+
+The caller of `Service.submit` passes a `defer` hook, which receives each sample's complete output. The hook may return
+a future or an awaitable, and the reply is released when that completes.
+"""
 
 import asyncio
 import logging
@@ -33,7 +37,7 @@ class DeferredReplies:
                 pending = _without_exit(pending)
             future = pending if isinstance(pending, Future) else asyncio.ensure_future(pending)
             _on_own_loop(future, partial(future.add_done_callback, partial(self._release, serial)))
-        except BaseException as error:  # even `sys.exit` in a hook must not stop the event loop
+        except BaseException as error:  # Even a `sys.exit` in the hook must not stop the event loop.
             self._send(ReleaseReplyReq(serial, _failure(error)))
         else:
             self._waiting[serial] = future
@@ -54,7 +58,10 @@ class DeferredReplies:
 
 
 async def _without_exit(work: Awaitable[object]) -> None:
-    """Converts the two exceptions that would stop the whole event loop if a task raised them."""
+    """Awaits `work`, and turns `SystemExit` and `KeyboardInterrupt` into a `RuntimeError`.
+
+    If a task raised either of those two, asyncio would stop the whole event loop.
+    """
     try:
         await work
     except (SystemExit, KeyboardInterrupt) as error:
@@ -62,7 +69,10 @@ async def _without_exit(work: Awaitable[object]) -> None:
 
 
 def _on_own_loop(future: _AnyFuture, action: Callable[[], object]) -> None:
-    """Runs `action` on the future's own loop. An asyncio future may belong to the caller's loop and not to ours."""
+    """Runs `action` on the event loop that `future` belongs to, which may be the caller's and not the service's.
+
+    A `concurrent.futures.Future` is thread-safe and has no loop, so for it `action` runs at once.
+    """
     if isinstance(future, Future):
         action()
     else:

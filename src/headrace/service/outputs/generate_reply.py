@@ -34,16 +34,19 @@ ColumnName = Literal[
     "output_top_logprobs",
     "output_token_ids_logprobs",
 ]
-Columns = dict[ColumnName, list[Any]]  # the logprob lists of `meta_info`, as rows or as encoded runs of rows
+# The logprob lists of `meta_info`, by field name. A list has one row for each token, or holds those rows already
+# encoded as JSON (see `json_runs.py`).
+Columns = dict[ColumnName, list[Any]]
 
 _INPUT_COLUMNS: Final = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 _OUTPUT_COLUMNS: Final = ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
 
 
 class GenerateReplies:
-    """Formats a generation's output as `/generate` replies. No frame shares a list with a later frame.
+    """Formats a generation's output as `/generate` replies: either one whole reply, or the frames of a stream.
 
-    Unless `as_objects` is set, a reply's long lists are already encoded, so it can only be sent as JSON.
+    No frame shares a list with a later frame, so the receiver may keep or change a frame. Unless `as_objects` is set, a
+    reply's long lists are already encoded, so the reply can only be sent as JSON.
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class GenerateReplies:
     ) -> None:
         self._as_objects = as_objects
         self.generation = generation
-        self._many = call.batch or len(generation.samples) > 1
+        self._has_many_replies = call.batch or len(generation.samples) > 1
         self._incremental = incremental
         self._with_prompt_ids = request.return_prompt_token_ids
         self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
@@ -64,7 +67,7 @@ class GenerateReplies:
             return await self.generation.format_result(self._whole)
 
     def _whole(self, deltas: Iterable[Delta]) -> GenerateResponse | list[GenerateResponse]:
-        if not self._many:
+        if not self._has_many_replies:
             return self.reply(next(iter(deltas)))
         return list(map(self.reply, deltas)) if self._as_objects else encoded_replies(deltas, self.reply)
 
@@ -76,17 +79,17 @@ class GenerateReplies:
 
     def _frame(self, delta: Delta) -> GenerateResponse:
         frame = self.reply(delta)
-        if self._many:
+        if self._has_many_replies:
             frame["index"] = delta.sample.index
         return frame
 
     def reply(self, delta: Delta) -> GenerateResponse:
         sample = delta.sample
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
-        if before := self._accumulated.pop(sample.index, None):
-            text, ids = before[0] + text, before[1] + ids
+        if earlier := self._accumulated.pop(sample.index, None):
+            text, ids = earlier[0] + text, earlier[1] + ids
             join = operator.add if self._as_objects else extend_runs
-            columns = {name: join(column, columns[name]) for name, column in before[2].items()}
+            columns = {name: join(column, columns[name]) for name, column in earlier[2].items()}
         if sample.finish_info is None and not self._incremental:
             self._accumulated[sample.index] = (
                 text,
@@ -106,7 +109,11 @@ class GenerateReplies:
 
 
 def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], object]) -> list[Any]:
-    """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
+    """Formats a reply for each delta, and returns them as a list that can only be sent as JSON.
+
+    Each small reply is encoded as soon as it is formatted, so that a call with thousands of samples never holds all of
+    its replies as Python objects.
+    """
     replies: list[Any] = []
     for delta in deltas:
         replies += [format_reply(delta)] if format_size([delta]).is_large else encoded_runs([format_reply(delta)])
@@ -147,7 +154,7 @@ def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Meta
 
 
 def weight_versions(sample: Sample) -> WeightVersions:
-    """Returns the weight version fields of `meta_info`. The spans are there only once the sample has finished."""
+    """Returns the weight version fields of `meta_info`. The token ranges are added once the sample has finished."""
     fields: WeightVersions = {"weight_version": sample.weight_version}
     if finish_info := sample.finish_info:
         fields["weight_versions"] = msgspec.to_builtins(finish_info.weight_spans)
@@ -187,7 +194,8 @@ def logprob_columns(
     start = options.prompt_start if delta.first else None
     rows = _rows(_INPUT_COLUMNS, [] if start is None else sample.prompt_logprobs, options, token_text)
     if start is not None:
-        # The token at `logprob_start_len` has no logprob of its own.
+        # The input lists start with the token at `logprob_start_len`, for which no logprob is computed. Its row has
+        # None in place of one.
         token = sample.prompt_ids[start]
         for name, column in rows.items():
             rows[name] = chain([(None, token, token_text(token)) if name == "input_token_logprobs" else None], column)
@@ -206,13 +214,13 @@ def _rows(
     def triples(pairs: Iterable[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
         return [(logprob, token, token_text(token)) for token, logprob in pairs]
 
-    sampled_name, top_name, named_name = names
+    sampled_name, top_name, requested_name = names
     rows: dict[ColumnName, Iterable[Any]] = {
         sampled_name: ((entry.logprob, entry.token, token_text(entry.token)) for entry in logprobs)
     }
     if options.top:
         rows[top_name] = (triples(entry.top) for entry in logprobs)
     if options.token_ids:
-        named = (zip(options.token_ids, entry.asked, strict=True) for entry in logprobs)
-        rows[named_name] = map(triples, named)
+        requested_pairs = (zip(options.token_ids, entry.asked, strict=True) for entry in logprobs)
+        rows[requested_name] = map(triples, requested_pairs)
     return rows

@@ -26,13 +26,14 @@ _SAMPLES_PER_READ: Final = 128
 
 
 class Generation:
-    """The samples of one call, in prompt-major order.
+    """The samples (output sequences) of one API call: all of the first prompt's, then all of the second's, and so on.
 
-    The output router writes to it through `accept` and `add`. An API reads from it: a stream calls `read` in a loop,
-    and a full reply awaits `result`. Reading detokenizes and parses the new tokens, through `Sample.take`.
+    The output router writes to a generation through `accept` and `add`. An API reads from it: a stream calls `read` in
+    a loop, and a reply that is not streamed awaits `result`. Reading detokenizes and parses the new tokens, through
+    `Sample.take`.
 
-    Whoever receives a generation must `close` it, or leave its `with` block. That aborts the unfinished samples and
-    returns the call's memory.
+    Whoever receives a generation must `close` it, or leave its `with` block. Closing aborts the unfinished samples, and
+    returns the call's share of the memory budget once they have ended.
 
     The dispatcher appends each sample as it sends it, so `samples` is complete once `acceptance` has returned.
     """
@@ -55,13 +56,14 @@ class Generation:
         on_sample_finished: Callable[[Sample], None] | None = None,
     ) -> None:
         self.samples = samples
-        self.all_ids = all_ids  # every id of the call, of which the first matches all samples
+        self.all_ids = all_ids  # every id of the call; an abort of the first id matches all of its samples
         self.stream = stream
         self.tokenizer = tokenizer
         self.has_text = not isinstance(tokenizer, NoTokenizer)
         self.arrived_at = arrived_at
         self.trace_headers = trace_headers
-        self.reservation = reservation  # the call's memory, held until it has finished and its reader has left
+        # The call's share of the memory budget, which is held until the call has both finished and been closed.
+        self.reservation = reservation
         self.defer = defer  # the hook that receives each finished sample, and delays its reply
         self.pin = pin  # the name under which a streaming session pins its KV
         self.priority = Priority()  # The dispatcher sets this when it sends the call.
@@ -72,7 +74,7 @@ class Generation:
         self._workers = workers
         self._withdraw = withdraw
         self._on_sample_finished = on_sample_finished
-        self._unaccepted = self._unfinished = num_samples
+        self._num_unaccepted = self._num_unfinished = num_samples
         self._unread: dict[int, Sample] = {}
         self._changed = asyncio.Event()
 
@@ -84,7 +86,7 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        return not self._unfinished
+        return not self._num_unfinished
 
     @property
     def exhausted(self) -> bool:
@@ -99,17 +101,21 @@ class Generation:
             self._withdraw(self)
 
     def release(self) -> None:
+        """Returns the call's share of the memory budget."""
         if self.reservation:
             self.reservation.release()
             self.reservation = None
 
     async def read(self) -> list[Delta]:
-        """Waits for new output, and returns one delta for each sample that has any. Empty once all has been read."""
+        """Waits for new output, and returns a delta for each sample that has some, up to `_SAMPLES_PER_READ` of them.
+
+        The list is empty once every sample's final output has been read.
+        """
         if self._unread:
             await asyncio.sleep(0)  # let other streams run while a backlog is read
         await self.until(lambda: bool(self._unread) or self.finished)
-        due = list(islice(self._unread, _SAMPLES_PER_READ))
-        return [self._unread.pop(index).take(self.tokenizer) for index in due]
+        ready_indexes = list(islice(self._unread, _SAMPLES_PER_READ))
+        return [self._unread.pop(index).take(self.tokenizer) for index in ready_indexes]
 
     async def result(self) -> list[Delta]:
         """Waits for every sample to finish, and returns their complete outputs. Raises the first failure."""
@@ -120,7 +126,10 @@ class Generation:
         return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], size)
 
     async def format_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
-        """Applies `formatter` to `result`. With many samples, each delta exists only while it is being formatted."""
+        """Waits for every sample to finish, and returns what `formatter` makes of their complete outputs.
+
+        With many samples, the deltas are built one at a time as `formatter` iterates, so they are never all in memory.
+        """
         size = InputSize(items=len(self.samples))
         if not size.is_large:
             return await self.format_deltas(await self.result(), formatter)
@@ -129,7 +138,10 @@ class Generation:
         return await self._workers.run(lambda: formatter(deltas), size)
 
     async def completion(self) -> None:
-        """Waits for every sample to finish. An abort raises too, for replies that cannot be partial."""
+        """Waits for every sample to finish, for a reply that cannot be partial, such as a batch of embeddings.
+
+        Unlike `result`, this also raises if a sample was aborted on request.
+        """
         await self._wait_or_raise(lambda: self.finished)
         for sample in self.samples:
             if sample.finish_info and isinstance(sample.finish_info.reason, Aborted):
@@ -147,7 +159,7 @@ class Generation:
 
     async def acceptance(self) -> None:
         """Waits until the engine has queued or finished every sample. Raises the first refusal."""
-        await self._wait_or_raise(lambda: not self._unaccepted)
+        await self._wait_or_raise(lambda: not self._num_unaccepted)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -155,10 +167,11 @@ class Generation:
             await self._changed.wait()
 
     def accept(self, sample: Sample) -> None:
+        """Records that the engine has queued `sample`, or has already answered it."""
         if not sample.accepted:
             sample.accepted = True
-            self._unaccepted -= 1
-            if not self._unaccepted:
+            self._num_unaccepted -= 1
+            if not self._num_unaccepted:
                 self._changed.set()
 
     def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
@@ -173,13 +186,15 @@ class Generation:
         if self.reservation:
             self.reservation.hold(nbytes)
         if output.withheld is not None:
-            self._unread.pop(sample.index, None)  # Its last tokens go out with its final output.
+            # The final output is being withheld for the `defer` hook. Hide the sample from the reader, so that its last
+            # tokens are read together with that final output.
+            self._unread.pop(sample.index, None)
             return
         self._unread[sample.index] = sample
         if not sample.accepted:
             self.accept(sample)
         if output.finish_info is not None:
-            self._unfinished -= 1
+            self._num_unfinished -= 1
             self.failure = self.failure or sample.failure
             if self._on_sample_finished:
                 self._on_sample_finished(sample)

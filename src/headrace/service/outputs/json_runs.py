@@ -14,7 +14,11 @@ _JOINED_BYTES: Final = 1 << 16
 
 
 def encoded_runs(items: Iterable[object], values_per_item: int = 1) -> list[Any]:
-    """Returns a list that encodes to the same JSON as `items`. Each element is a run of several encoded items."""
+    """Returns a list that msgspec encodes to the same JSON as `items`.
+
+    Each element is a run: several consecutive items, already encoded and joined by commas, without the brackets.
+    `values_per_item` is the size of one item, so that a run holds about `_RUN_VALUES` values.
+    """
     runs, rest = [], iter(items)
     while run := list(islice(rest, max(1, _RUN_VALUES // (values_per_item or 1)))):
         check_cancelled()
@@ -23,7 +27,10 @@ def encoded_runs(items: Iterable[object], values_per_item: int = 1) -> list[Any]
 
 
 def extend_runs(runs: list[Any], more: list[Any]) -> list[Any]:
-    """Concatenates two lists of runs. Short runs are merged, so that a list that grows token by token has few."""
+    """Concatenates two results of `encoded_runs`.
+
+    The two runs that meet are merged if they are short. Otherwise a stream would add one run for every token.
+    """
     if runs and more and len(runs[-1]) + len(more[0]) < _JOINED_BYTES:
         return [*runs[:-1], Raw(b",".join((runs[-1], more[0]))), *more[1:]]
     return runs + more

@@ -1,4 +1,4 @@
-"""A sample's text as the client sees it: trimmed at its stop, and the same however it is split into frames."""
+"""A sample's text as the client sees it: cut at its stop string, and the same whether or not it is streamed."""
 
 from headrace.core.messages import FinishReason, Stopped
 from headrace.core.sampling import StopMatch, StopRule
@@ -8,7 +8,7 @@ from headrace.text.tokenizer import Tokenizer
 
 
 class OutputText:
-    """Detokenizes a sample incrementally, and holds back any text that could turn out to be the start of a stop."""
+    """Detokenizes a sample incrementally, and holds back text that could begin a stop string or a regex match."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: StopRule, trim_stop: bool) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens, stop.shown_tokens)
@@ -24,10 +24,10 @@ class OutputText:
         if not self._stops and not self._regex_holdback:
             self._released_chars += len(text)
             return text
-        safe = max(0, len(text) - max(partial_stop_length(text, self._stops), self._regex_holdback))
-        self._held_back = text[safe:]
-        self._released_chars += safe
-        return text[:safe]
+        safe_chars = max(0, len(text) - max(partial_stop_length(text, self._stops), self._regex_holdback))
+        self._held_back = text[safe_chars:]
+        self._released_chars += safe_chars
+        return text[:safe_chars]
 
     def finish(self, tokens: list[int], reason: FinishReason) -> str:
         """Returns all remaining text."""

@@ -7,10 +7,11 @@ from headrace.utils.lru import Lru
 
 
 class StoredResponse(Struct, frozen=True):
-    """Stored as JSON, so that its size is known and it is immutable."""
+    """A response and its conversation, both as encoded JSON, which is immutable and has a known size."""
 
     reply: bytes
-    messages: bytes  # the full conversation, so that earlier responses can be evicted
+    # The full conversation. Continuing this response therefore works even after the earlier responses were evicted.
+    messages: bytes
 
     @property
     def size(self) -> int:

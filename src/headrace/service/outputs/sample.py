@@ -25,7 +25,8 @@ from headrace.text.tokenizer import Tokenizer
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
 
 _NO_PLAN: Final = AnswerPlan()
-# Waiting samples share these empty lists, which are never mutated.
+# Samples that have no output yet share these empty lists to save memory. `Sample.add` replaces them, and never mutates
+# them.
 _NO_TOKENS: Final[list[int]] = []
 _NO_LOGPROBS: Final[list[TokenLogprob]] = []
 
@@ -114,6 +115,7 @@ class Sample:
 
     @property
     def cached_by_tier(self) -> dict[str, int]:
+        """The number of cached prompt tokens by where they were found: "device", or HiCache's "host" or "storage"."""
         if self._restored is None:
             return {"device": self.cached_tokens}
         return {"device": self.cached_tokens - self._restored.tokens, self._restored.tier: self._restored.tokens}
@@ -177,7 +179,10 @@ class Sample:
         return Delta(self, start is None, *self._read(tokenizer, tokens), tokens, self._logprobs[start:])
 
     def preview(self, tokenizer: Tokenizer) -> "Delta":
-        """Returns the complete output of a withheld sample, as it will read once released. Marks nothing as read."""
+        """Returns the complete output of a sample whose final output the engine is withholding for a deferred reply.
+
+        The result is what the client will get once the reply is released. Nothing is marked as read.
+        """
         released = copy(self)
         released.finish_info, released._reader, released._taken = self.withheld, None, None
         return released.take(tokenizer)
@@ -186,11 +191,12 @@ class Sample:
         stop = self.request.stop if self.request else self.sampling.stop
         reader = self._reader or AnswerReader(tokenizer, self.prompt_ids, stop, self.sampling.trim_stop, self.plan)
         self._reader = None if self.finish_info else reader
-        # An output that reached its stop is trimmed there, even if it was then aborted while withheld.
+        # If a withheld sample was aborted, use its original finish reason here, so that its text is still trimmed at
+        # the stop string or stop token.
         reason = (self.withheld or self.finish_info).reason if self.finish_info else None
-        read = reader.read(tokens, reason)
+        text_and_pieces = reader.read(tokens, reason)
         self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
-        return read
+        return text_and_pieces
 
 
 class Delta(Struct, gc=False):
@@ -205,7 +211,10 @@ class Delta(Struct, gc=False):
 
 
 def format_size(deltas: list[Delta]) -> InputSize:
-    """Returns how much there is to format in `deltas`. A sample's first delta includes its prompt."""
+    """Estimates the work of formatting `deltas`, to decide whether it needs a worker thread.
+
+    A sample's first delta also counts the prompt's token ids and logprobs.
+    """
     logprobs = prompt_ids = 0
     for delta in deltas:
         sample, rows = delta.sample, len(delta.logprobs)

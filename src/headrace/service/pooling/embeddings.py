@@ -86,7 +86,10 @@ async def embed(
     batch: bool,
     dimensions: int | None = None,
 ) -> EmbeddingResult:
-    """Embeds a batch. `sizes` has each input's length in characters or ids. A classifier's vector holds its logits."""
+    """Embeds a batch of inputs. For a classifier, each vector holds the logits of its labels.
+
+    `sizes` has each input's length in characters or token ids, and `prompt_at(index)` builds that input's prompt.
+    """
     model, embedded = embedding_model(service), EmbeddingResult()
     if dimensions is not None and model.labels:
         raise InvalidRequestError((Field("dimensions"), " does not apply to a classifier."))
@@ -168,10 +171,12 @@ def relevance(logit: Floats, sigmoid: bool) -> float:
     if not sigmoid:
         return value
     # This form of the sigmoid cannot overflow.
-    small = math.exp(-abs(value))
-    return (1 if value >= 0 else small) / (1 + small)
+    exp_of_minus_abs = math.exp(-abs(value))
+    return (1 if value >= 0 else exp_of_minus_abs) / (1 + exp_of_minus_abs)
 
 
 def _unit(vector: Floats) -> Floats:
-    # NumPy's own norm may sum in an order that depends on the array's address.
+    """Returns `vector` scaled to a length of 1."""
+    # `math.hypot` gives the same result every time. NumPy's norm does not, because the order in which it sums can
+    # depend on the array's address.
     return (vector / np.float64(math.hypot(*vector.tolist()) or 1)).astype(np.float32)

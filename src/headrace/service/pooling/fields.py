@@ -42,7 +42,9 @@ class BatchFields(RoutingFields, kw_only=True):
             if value and isinstance(value, list):
                 fields[name] = one_each(name, value, count)[part.start : part.stop]
         if isinstance(self.bootstrap_room, int):
-            fields["bootstrap_room"] += part.start  # The prompts get consecutive rooms.
+            # The prompts of a batch get consecutive bootstrap rooms, so this part starts after the rooms of the earlier
+            # parts.
+            fields["bootstrap_room"] += part.start
         return replace(self, **fields)
 
     def _adapter(self) -> AdapterSelector:

@@ -20,7 +20,8 @@ from headrace.service.protocol.sampling import GRAMMAR_FIELDS
 from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
-# Logprobs need one sampled token. The other values keep --preferred-sampling-params from changing the logits.
+# The engine reports logprobs only for a token that it samples, so each prompt generates one. The other values override
+# any `--preferred-sampling-params` that would change the logits.
 _RAW_LOGITS_PARAMS: Final = {
     "max_new_tokens": 1,
     "min_new_tokens": 0,
@@ -50,7 +51,11 @@ class ScoreResult(Struct, frozen=True):
 
 
 async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
-    """Scores every item. Each row is stored as `keep` returns it, so a caller can encode millions as they arrive."""
+    """Returns a row of scores for each item, with one score for each label token.
+
+    `keep` converts each row before it is stored. A caller can use it to encode the rows as they arrive, so that
+    millions of scores are never held as Python floats.
+    """
     service.check_generates()
     if service.info.model.diffusion:
         raise diffusion_rules.refusal("Scoring the next token")
@@ -62,6 +67,7 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
         return Prompt(source=_joined(*pair), sampling=_RAW_LOGITS_PARAMS, logprobs=logprobs)
 
     def to_rows(deltas: list[Delta]) -> list[list[float]]:
+        # `asked` holds the logprobs of the requested token ids, which here are the label tokens.
         return [keep(_row(request, delta.logprobs[0].asked)) for delta in deltas]
 
     rows: list[list[float]] = []
@@ -87,8 +93,8 @@ def _checked_items(request: ScoreRequest) -> Sequence[str | list[int]]:
     items, _ = texts_or_token_lists("items", request.items)
     check_limit("items", len(items), limits.MAX_SAMPLES, "items")
     check_limit("query", len(request.query) * len(items), limits.MAX_CALL_TOKENS, "characters or ids over all items")
-    scores = len(request.label_token_ids) * len(items)
-    check_limit("label_token_ids", scores, limits.MAX_CALL_LOGPROBS, "scores over all items")
+    num_scores = len(request.label_token_ids) * len(items)
+    check_limit("label_token_ids", num_scores, limits.MAX_CALL_LOGPROBS, "scores over all items")
     return items
 
 

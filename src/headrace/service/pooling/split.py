@@ -1,4 +1,4 @@
-"""Splits a large pooling batch into parts, and submits each as a call of its own."""
+"""Splits a large embedding, reranking or scoring batch into parts, and submits each part as a call of its own."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -54,7 +54,10 @@ async def run_in_parts(
 
 @contextmanager
 def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
-    """Collects the aborts that match `rid`. Between two parts, the call is not in the registry."""
+    """Yields a list that receives the first abort that matches `rid`.
+
+    Between two parts, the batch has no entry in the service's call registry, so an abort would otherwise be lost.
+    """
     aborts: list[AbortReq] = []
     names = [rid] if isinstance(rid, str) else rid or []
 

@@ -45,9 +45,10 @@ class LoadedAdapter:
         self._left = asyncio.Event()
 
     def namespace(self, plain: Namespace) -> Namespace:
-        """Returns the prefix cache namespace for this adapter, given the request's own (salt, key).
+        """Returns the prefix cache namespace of a request that uses this adapter.
 
-        The result has four parts, so it never equals the namespace of a request without an adapter.
+        `plain` is the request's (`cache_salt`, `extra_key`), or is empty. The result has four parts, so it never equals
+        the namespace of a request without an adapter, and the two never share cached KV.
         """
         return (*(plain or ("", "")), self.name, self._identity)
 
@@ -66,7 +67,7 @@ class LoadedAdapter:
 
 
 def namespace_parts(namespace: Namespace) -> tuple[Namespace, str | None]:
-    """Splits a namespace into its (salt, key) and its adapter's name."""
+    """Splits a prefix cache namespace into its (`cache_salt`, `extra_key`) and the name of its adapter, if any."""
     return namespace[:2], namespace[2] if any(namespace[2:4]) else None
 
 

@@ -29,9 +29,9 @@ class Conversation(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] | None = None
-    ids: list[int] | None = None  # the prompt, if the caller has rendered it
+    ids: list[int] | None = None  # the prompt's token ids, if the client has already applied the chat template
     tool_use: ToolUse = ToolUse()
-    think: bool | None = None  # None leaves it to the template
+    think: bool | None = None  # whether the model should reason; None leaves that to the chat template
     separate_reasoning: bool = True
 
 
@@ -90,7 +90,9 @@ class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """The session history that a call's prompts continue from."""
 
     id: Key
-    rid: Annotated[str, Meta(max_length=2 * MAX_ID_CHARS)] | None = None  # a sample's id is longer than its call's
+    # The id of the finished turn to continue from. The limit is doubled because a sample's id adds a suffix to the
+    # client's `rid`.
+    rid: Annotated[str, Meta(max_length=2 * MAX_ID_CHARS)] | None = None
     offset: int | None = None
     drop_previous_output: bool | None = None
     replace: bool | None = None
@@ -125,12 +127,17 @@ class Call(Struct, frozen=True, kw_only=True):
     """
 
     prompts: list[Prompt]
-    batch: bool = False  # whether the prompts came as a list, in which case even a single one gets a child id
-    first_index: int = 0  # the index of its first prompt, if it is one part of a larger batch
+    # Whether the prompts came as a list. If so, their ids are `{rid}_0`, `{rid}_1` and so on, even for a list of one.
+    batch: bool = False
+    # If this call is one part of a larger batch (`pooling/split.py`), the index of its first prompt in that batch.
+    first_index: int = 0
     rid: str | list[str] | None = None
-    secret_id: str | None = None  # an id for aborts and look-ups that no report shows
+    # An extra parent id, by which the call can be aborted or looked up. The Responses API puts the response's id here,
+    # so that it is not the `rid` that `GET /requests` shows.
+    secret_id: str | None = None
     stream: bool = False
-    default_max_tokens: int | None = DEFAULT_MAX_TOKENS  # None fills the context
+    # The default of `max_new_tokens`; None allows output up to the context length.
+    default_max_tokens: int | None = DEFAULT_MAX_TOKENS
     clip_length: bool = False  # whether even an explicit `max_new_tokens` is clipped to the context length
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None

@@ -60,11 +60,11 @@ class GenerateRequest(RoutingFields, kw_only=True):
                 logprobs=logprobs,
                 cache_salt=salt or "",
                 extra_key=key or "",
-                require_reasoning=thinks,
+                require_reasoning=require_reasoning,
                 images=images,
                 image_mode=self.images_config.image_mode,
             )
-            for source, sampling, logprobs, salt, key, thinks, images in zip(
+            for source, sampling, logprobs, salt, key, require_reasoning, images in zip(
                 sources,
                 self._sampling_params(count),
                 self._logprobs(count),
@@ -90,12 +90,19 @@ class GenerateRequest(RoutingFields, kw_only=True):
 
     def _sampling_params(self, count: int) -> list[dict[str, Any]]:
         given, processors = self.sampling_params, self.custom_logit_processor
-        if not isinstance(given, list) and not isinstance(processors, list):  # one object is checked only once
-            return [self._completed(given, processors)] * count
-        each = per_prompt("sampling_params", given, count)
-        return list(map(self._completed, each, per_prompt("custom_logit_processor", processors or None, count)))
+        # All prompts share one dict here, which lets the service validate it only once.
+        if not isinstance(given, list) and not isinstance(processors, list):
+            return [self._with_top_level_fields(given, processors)] * count
+        params_per_prompt = per_prompt("sampling_params", given, count)
+        return list(
+            map(
+                self._with_top_level_fields,
+                params_per_prompt,
+                per_prompt("custom_logit_processor", processors or None, count),
+            )
+        )
 
-    def _completed(self, sampling: dict[str, Any], processor: str | None) -> dict[str, Any]:
+    def _with_top_level_fields(self, sampling: dict[str, Any], processor: str | None) -> dict[str, Any]:
         """Returns `sampling` with the fields that SGLang takes outside `sampling_params`."""
         if processor:
             sampling = sampling | {"custom_logit_processor": processor}
@@ -107,26 +114,27 @@ class GenerateRequest(RoutingFields, kw_only=True):
         """Returns each prompt's images. A batch takes one image for all prompts, or a list with an entry for each."""
         given = self.image_data
         if not batch or not isinstance(given, list | tuple) or not given:
-            return [_listed(given)] * count
-        return list(map(_listed, one_each("image_data", list(given), count)))
+            return [_image_sources(given)] * count
+        return list(map(_image_sources, one_each("image_data", list(given), count)))
 
     def _logprobs(self, count: int) -> list[LogprobRequest]:
-        named = [[] if item is None else item for item in self.token_ids_logprob]
-        id_lists, each = token_lists("token_ids_logprob", named)
+        requested_ids = [[] if item is None else item for item in self.token_ids_logprob]
+        id_lists, is_per_prompt = token_lists("token_ids_logprob", requested_ids)
         token_ids = [tuple(ids) for ids in id_lists]
         return [
             LogprobRequest(enabled=enabled, top=top, token_ids=ids, start=start, with_text=self.return_text_in_logprobs)
             for enabled, top, ids, start in zip(
                 per_prompt("return_logprob", self.return_logprob, count),
                 per_prompt("top_logprobs_num", self.top_logprobs_num, count),
-                one_each("token_ids_logprob", token_ids, count) if each else token_ids * count,
+                one_each("token_ids_logprob", token_ids, count) if is_per_prompt else token_ids * count,
                 per_prompt("logprob_start_len", self.logprob_start_len, count),
                 strict=True,
             )
         ]
 
 
-def _listed(given: object) -> tuple[object, ...]:
+def _image_sources(given: object) -> tuple[object, ...]:
+    """Returns one prompt's `image_data` as a tuple, with each `{"url": ...}` unwrapped and blank entries dropped."""
     images = given if isinstance(given, list | tuple) else [given]
-    named = (image.get("url", image) if isinstance(image, dict) else image for image in images)
-    return tuple(image for image in named if image is not None and not (isinstance(image, str) and not image))
+    sources = (image.get("url", image) if isinstance(image, dict) else image for image in images)
+    return tuple(image for image in sources if image is not None and not (isinstance(image, str) and not image))

@@ -1,18 +1,23 @@
-"""The limits on a request's size. `docs/http-api.md` states each of them."""
+"""The limits on a request's size. `docs/http-api.md` states each of them.
+
+A call is one API request, and a sample is one of its output sequences. A `MAX_CALL_*` limit applies to the total over
+all of a call's prompts and samples.
+"""
 
 from typing import Final
 
 from headrace.core.errors import Field, InvalidRequestError
 
 MAX_BODY_BYTES: Final = 32 << 20
+# Counting a JSON body's commas bounds the number of its values before it is parsed.
 MAX_BODY_COMMAS: Final = 1 << 22
 MAX_LIST_ITEMS: Final = MAX_BODY_COMMAS  # the items in one list of a gRPC message
 MAX_BODY_NESTS: Final = 1 << 19  # the number of `[`, `{` and `:` characters in a body
-# An upload may be this many times the size of the loaded weights, because a trainer may keep in 32 bits what the server
-# keeps in 4.
+# A weight upload may be this many times the size of the loaded weights, because a trainer may keep in 32 bits what the
+# server keeps in 4.
 MAX_UPLOAD_MODELS: Final = 16
 MAX_UPLOAD_SILENCE_SECONDS: Final = 60
-MAX_UPLOADS: Final = 16  # concurrent tensor uploads; the others wait unread
+MAX_UPLOADS: Final = 16  # concurrent weight uploads; the body of a further upload is not read until one ends
 MAX_N: Final = 4096
 MAX_SAMPLES: Final = 65_536  # prompts times `n`
 MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples
@@ -51,7 +56,7 @@ def check_limit(field: str, count: int, limit: int, unit: str) -> None:
 
 
 def too_long(max_tokens: int, *problem: str | Field, field: str | None = None) -> InvalidRequestError:
-    # Clients match this wording.
+    # Clients recognize a context length error by this wording, so it must not change.
     return InvalidRequestError(
         (f"This model's maximum context length is {max_tokens} tokens, but ", *problem, "."), field
     )

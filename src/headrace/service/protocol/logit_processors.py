@@ -22,7 +22,11 @@ class _Pickled(Struct):
 
 
 class _BanParams(Struct, forbid_unknown_fields=True):
-    """Unknown keys are refused: in some SGLang versions they end a page or an answer, so they cannot be ignored."""
+    """The `custom_params` of the n-gram ban.
+
+    Unknown keys are refused and not ignored, because some SGLang versions have further keys that end an OCR page or the
+    whole answer.
+    """
 
     ngram_size: Annotated[int, Meta(ge=0, le=limits.MAX_BANNED_NGRAM)]
     window_size: Annotated[int, Meta(ge=0, le=limits.MAX_BAN_WINDOW)]
@@ -51,7 +55,10 @@ def ngram_ban(processor: str, custom_params: object, vocab_size: int) -> NgramBa
 
 
 def _names_in(processor: str) -> str:
-    """Returns the module and the class name in the pickle, which is how an importable class is pickled."""
+    """Returns the strings in the pickle, joined by spaces, or "" if the pickle is malformed or too long.
+
+    An importable class is pickled as just two strings: its module and its name.
+    """
     if len(processor) > _MAX_PICKLE_CHARS:
         return ""
     try:

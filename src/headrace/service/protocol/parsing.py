@@ -31,7 +31,7 @@ def parse(raw: object, shape: type[T]) -> T:
 
 
 def parse_decoded(raw: object, shape: type[T]) -> T:
-    """Like `parse`, for data that msgspec has decoded, whose text is known to be valid."""
+    """Like `parse`, but skips the check for invalid Unicode. Use it for data that msgspec decoded, and so checked."""
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
@@ -78,7 +78,10 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_encodable(name: str, value: object) -> None:
-    """A lone surrogate is valid in JSON and in Python, but no tokenizer or reply can carry it."""
+    """Refuses a value that has a lone surrogate, or that nests too deeply to encode.
+
+    A lone surrogate is valid in JSON and in a Python string, but has no UTF-8 form for a tokenizer or a reply.
+    """
     try:
         msgspec.json.encode((name, value))
     except (UnicodeEncodeError, RecursionError):
@@ -88,10 +91,10 @@ def _check_encodable(name: str, value: object) -> None:
 
 def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
     """Parses one list of token ids or a batch of such lists. Returns the lists, and whether they were a batch."""
-    shapes = {shape for piece in slices(value) for shape in set(map(type, piece))}
-    if shapes == {list}:
+    item_types = {item_type for piece in slices(value) for item_type in set(map(type, piece))}
+    if item_types == {list}:
         return cast(list[list[int]], value), True
-    if shapes <= {int}:
+    if item_types <= {int}:
         return [cast(list[int], value)], False
     raise MalformedRequestError((Field(field), " mixes items of different types."))
 
@@ -131,6 +134,7 @@ def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
 
 
 def one_each(field: str, values: list[T], count: int) -> list[T]:
+    """Returns `values`, after checking that it has exactly one item for each of the `count` prompts."""
     if len(values) != count:
         raise InvalidRequestError((Field(field), f" has {len(values)} items for {count} prompts."))
     return values

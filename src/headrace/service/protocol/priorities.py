@@ -31,7 +31,8 @@ class Priorities:
             return Priority()
         value = self._default if given is None else given
         given = self._given_default if given is None else given
-        # Unlike negation, the complement keeps every value within 64 bits.
+        # If low values go first, the order is reversed with `~value`. Unlike `-value`, that fits in 64 bits even for
+        # the lowest value.
         return Priority(~value if self._low_first else value, self._label(str(value)), given)
 
     def _label(self, label: str) -> str:

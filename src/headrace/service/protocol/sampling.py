@@ -20,7 +20,8 @@ from headrace.service.protocol.parsing import UnknownFieldError, check_token_ids
 from headrace.service.protocol.unimplemented_fields import INPUTS, SAMPLING
 from headrace.text.grammar.limits import check_grammar
 
-# With these bounds no edit of a logit can overflow a float32.
+# `_NEARLY_ZERO` is the smallest temperature or repetition penalty that a logit is divided by, and `_LARGEST_BIAS` is
+# the largest `logit_bias`. With these bounds, no logit can overflow a float32.
 _NEARLY_ZERO: Final = 1e-6
 _LARGEST_BIAS: Final = 1e12
 
@@ -90,7 +91,7 @@ class SamplingRules:
     def __init__(self, args: ModelArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
-        self._blocks = model.diffusion
+        self._diffusion = model.diffusion
         self._stream_interval = args.stream_interval
         self._max_new_tokens = max_new_tokens_limit() or 2**62
         self._preferred = args.preferred_sampling_params
@@ -108,7 +109,7 @@ class SamplingRules:
         params = _parse(fields)
         ban = ngram_ban(params.custom_logit_processor, fields.get("custom_params", {}), self._vocab_size)
         budget, sampler = params.custom_params.thinking_budget, self._sampler(params, ban)
-        if self._blocks:
+        if self._diffusion:
             diffusion_rules.check_sampler(sampler)
         return Sampling(
             sampler=sampler,
@@ -151,7 +152,7 @@ class SamplingRules:
         check_limit("stop_token_ids", len(params.stop_token_ids), self._vocab_size, "ids")
         check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
         token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
-        banned = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
+        banned = token_ids | {self._diffusion.mask_token} if self._diffusion else token_ids
         if params.min_new_tokens and len(banned) >= self._vocab_size:
             cause = Field("stop_token_ids"), " leaves no token to sample."
             raise InvalidRequestError((Field("min_new_tokens"), " cannot be met, because ", *cause))
@@ -196,7 +197,8 @@ def chat_sampling_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float
 def _model_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
     if model.diffusion:
-        # The checkpoint inherits this from its base model. As a default, it would get every chat refused.
+        # A diffusion checkpoint inherits a repetition penalty from its autoregressive base model. Diffusion models
+        # refuse that penalty, so keeping it as a default would make every chat request fail.
         defaults.pop("repetition_penalty", None)
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0

@@ -104,7 +104,8 @@ SAMPLING: Final = _table(
         **dict.fromkeys(("adaptive_target", "n_predict", "reasoning_budget_tokens"), (-1,)),
         **dict.fromkeys(("thinking_budget_tokens", "thinking_token_budget"), (-1,)),
         **dict.fromkeys(("t_max_predict_ms", "top_n_sigma"), (-1, 0)),
-        # A grammar in a place where the route does not read one must not be dropped.
+        # These grammar fields work on the routes that declare them. Anywhere else they are refused, because ignoring
+        # one would leave the output unconstrained.
         **dict.fromkeys(("ebnf", "json_schema", "regex", "structural_tag"), ()),
         "response_format": ({"type": "text"},),
         "min_keep": (0, 1),
@@ -191,7 +192,7 @@ POOLING: Final = _table(
     ignored="add_generation_prompt chat_template_kwargs continue_final_message sampling_params",
 )
 
-# `/tokenize` takes a chat's body, whose sampling fields do not shape the prompt.
+# `/tokenize`. It accepts the body of a chat request, and ignores the sampling fields, which do not affect the prompt.
 TOKENIZE: Final = _table(
     refused="return_token_strs truncate_prompt_tokens with_pieces", defaults={"parse_special": (True,)}
 )

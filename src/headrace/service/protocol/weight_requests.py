@@ -17,7 +17,8 @@ TensorFormat = Literal["flattened_bucket", "direct"] | None
 class UpdateOptions(Struct, frozen=True, kw_only=True):
     weight_version: Label | None = None
     abort_all_requests: bool = False
-    flush_cache: bool = True  # This field and the next are ignored, as no update leaves stale KV or old weights behind.
+    # `flush_cache` and `torch_empty_cache` are ignored, because an update never leaves stale KV or old weights behind.
+    flush_cache: bool = True
     torch_empty_cache: bool = False
 
     @property

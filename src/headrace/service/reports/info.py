@@ -30,8 +30,9 @@ def served_name(args: ModelArgs) -> str:
 
 
 class Reports:
-    """Builds the read-only reports, under SGLang's field names, from the launch settings and each replica's latest
-    snapshot.
+    """Builds the read-only reports from the launch settings and each replica's latest snapshot.
+
+    The reports use SGLang's field names.
     """
 
     def __init__(

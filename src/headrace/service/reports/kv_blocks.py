@@ -1,4 +1,8 @@
-"""Translates the engine's prefix cache events, which name page numbers, to the content hashes that a router needs."""
+"""Translates the engine's prefix cache events into the events that a cache-aware router needs.
+
+The engine's page events identify a KV page by its number, which means nothing outside that engine. The router's block
+events identify the same page, which they call a block, by a hash of its content.
+"""
 
 import struct
 from collections.abc import Iterable
@@ -28,13 +32,15 @@ BlockEvent = BlockStored | BlockRemoved | CacheCleared
 
 
 class CacheMirror:
-    """Follows the engine's prefix cache.
+    """Keeps a copy of which KV pages are in the engine's prefix cache, by applying the engine's page events.
 
-    Events before the first `CacheCleared` are ignored: their parents are unknown.
+    Events before the first `CacheCleared` are ignored, because they may refer to pages that the mirror has not seen.
     """
 
     def __init__(self, placeholder: int = 0) -> None:
-        self._placeholder = placeholder  # the token id that stands for an image's tokens, as in a router's prompts
+        # The prefix cache has pseudo tokens at an image's positions. Block events show this token id there instead, as
+        # a router's prompts do.
+        self._image_token_id = placeholder
         self._blocks: dict[int, BlockStored] = {}  # the cached blocks, by page number
         self._following = False
 
@@ -43,23 +49,25 @@ class CacheMirror:
         return list(self._blocks.values())
 
     def apply(self, events: Iterable[KvEvent]) -> list[BlockEvent]:
-        changes: list[BlockEvent] = []
+        block_events: list[BlockEvent] = []
         for event in events:
             if isinstance(event, CacheCleared):
                 self._blocks.clear()
                 self._following = True
-                changes.append(event)
+                block_events.append(event)
             elif self._following:
-                changes.append(self._evict(event) if isinstance(event, PageEvicted) else self._store(event))
-        return changes
+                block_events.append(self._evict(event) if isinstance(event, PageEvicted) else self._store(event))
+        return block_events
 
     def _evict(self, event: PageEvicted) -> BlockRemoved:
         return BlockRemoved(self._blocks.pop(event.page).hash)
 
     def _store(self, event: PageStored) -> BlockStored:
+        # For a diffusion model, the event also has later tokens that the page's KV depends on. They go into the hash,
+        # but not into the block's `tokens`.
         tokens = event.tokens[:PAGE_TOKENS]
         if max(tokens) >= FIRST_PSEUDO_TOKEN:
-            tokens = tuple(self._placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
+            tokens = tuple(self._image_token_id if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
         if isinstance(event.parent, int):
             parent = self._blocks[event.parent]
             block = BlockStored(_chain_hash(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)

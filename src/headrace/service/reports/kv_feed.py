@@ -1,4 +1,9 @@
-"""Publishes KV cache events, in numbered batches, to any number of subscribers."""
+"""Publishes the changes of the prefix cache, in numbered batches, to any number of subscribers.
+
+The engine reports page events (`KvEvent`), which `CacheMirror` translates into block events (`BlockEvent`). A block is
+a KV page that is identified by a hash of its content, and a "change" in this file is one block event. A subscriber's
+cursor is the sequence number of the last batch that it has read.
+"""
 
 import asyncio
 import time
@@ -16,7 +21,8 @@ from headrace.core.messages import ControlReply, WatchCacheReq
 from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.reports.kv_blocks import BlockEvent, BlockStored, CacheMirror
 
-BATCH_CHANGES: Final = 512  # a batch takes a millisecond or two of the event loop
+BATCH_CHANGES: Final = 512  # the most block events in a batch, which take a millisecond or two of the event loop
+# The number of block events that are kept for subscribers that are slow or that reconnect.
 HISTORY_CHANGES: Final = 1 << 16
 LINGER_SECONDS: Final = 10.0  # how long the last subscriber has to reconnect and resume
 
@@ -43,27 +49,29 @@ class EventHistory:
     """The latest batches. All subscribers read this one copy, so a slow one costs no memory."""
 
     def __init__(self) -> None:
-        # Numbering from the clock keeps a cursor from an earlier history or process out of this history's range.
-        self.newest = self._dropped = time.time_ns() // 1000
+        # Sequence numbers start at the current time in microseconds. A cursor from an earlier history, or from before a
+        # restart, is thus out of range and gets refused.
+        self.newest = self._last_dropped = time.time_ns() // 1000
         self._batches: dict[int, EventBatch] = {}
-        self._changes = 0
+        self._num_block_events = 0
 
     def add(self, changes: list[BlockEvent]) -> None:
         self.newest += 1
         self._batches[self.newest] = EventBatch(self.newest, time.time(), changes)
-        self._changes += len(changes)
-        while self._changes > HISTORY_CHANGES:
-            self._dropped += 1
-            self._changes -= len(self._batches.pop(self._dropped).changes)
+        self._num_block_events += len(changes)
+        while self._num_block_events > HISTORY_CHANGES:
+            self._last_dropped += 1
+            self._num_block_events -= len(self._batches.pop(self._last_dropped).changes)
 
     def after(self, cursor: int) -> EventBatch | None:
-        if not self._dropped <= cursor <= self.newest:
+        """Returns the batch that follows `cursor`, or None if there is none yet. Raises if `cursor` is out of range."""
+        if not self._last_dropped <= cursor <= self.newest:
             raise HistoryGoneError(cursor)
         return self._batches.get(cursor + 1)
 
 
 class CacheWatch:
-    """The state for one period during which the engine reports its cache events."""
+    """The cache mirror and the event history, for one period during which the engine reports its page events."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, placeholder: int = 0) -> None:
         self.mirror = CacheMirror(placeholder)
@@ -73,6 +81,7 @@ class CacheWatch:
         self._loop = loop
 
     def take(self, events: list[KvEvent]) -> None:
+        """Queues the engine's page events. `_publish` translates them, one batch for each turn of the event loop."""
         if not self.backlog:
             self._loop.call_soon(self._publish)
         self.backlog += events
@@ -134,14 +143,15 @@ class KvFeed:
         finally:
             self._subscribers -= 1
             if not self._subscribers:
-                self._stop_timer = self._loop.call_later(LINGER_SECONDS, self._end)
+                self._stop_timer = self._loop.call_later(LINGER_SECONDS, self._stop_watching)
 
     def take(self, events: list[KvEvent]) -> None:
-        """Receives an engine's events. Those that arrive after the watch has ended are dropped."""
+        """Receives an engine's page events. Events that arrive after the watch has ended are dropped."""
         if self._watch:
             self._watch[0].take(events)
 
     async def _caught_up(self) -> CacheWatch:
+        """Starts a watch if there is none, and returns the watch once its mirror has applied every event received."""
         if self._stop_timer:
             self._stop_timer.cancel()
         if self._watch is None:
@@ -153,7 +163,7 @@ class KvFeed:
             await watch.changed.wait()
         return watch
 
-    def _end(self) -> None:
+    def _stop_watching(self) -> None:
         self._watch = None
         self._controls.ask(lambda call_id: WatchCacheReq(call_id, watch=False))
 

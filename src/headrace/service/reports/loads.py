@@ -10,7 +10,8 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.snapshot import Snapshot
 from headrace.service.reports.metrics import DISAGGREGATION_QUEUES, render_families
 
-# SGLang counts these as waiting too, although they wait for a peer or a copy.
+# SGLang counts the requests in these lists as waiting too, although they wait for another worker or for KV to be
+# copied, and not for room in the batch.
 _ALSO_WAITING: Final = (ListKind.RESTORING, ListKind.PD_BOOTSTRAP, ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
 _AWAITING_KV: Final = (ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
 
@@ -52,7 +53,7 @@ def queues(snapshot: Snapshot, role: str) -> dict[str, int]:
 
 
 def disaggregation(snapshot: Snapshot, role: str) -> dict[str, Any]:
-    """The transfer speed and latency are means since launch."""
+    """Returns the prefill/decode queue lengths, and the mean speed and latency of KV transfers since launch."""
     totals, lists = snapshot.totals, snapshot.lists
     lengths = {name: sum(lists[kind].requests for kind in kinds) for name, (kinds, _) in DISAGGREGATION_QUEUES.items()}
     return {

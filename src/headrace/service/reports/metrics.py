@@ -1,4 +1,4 @@
-"""The Prometheus page, under SGLang's names. Gauges come from the snapshot at the moment of the scrape."""
+"""The Prometheus metrics, under SGLang's names. Gauges come from each engine's latest snapshot at scrape time."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -29,21 +29,25 @@ DISAGGREGATION_QUEUES: Final = {
 def render_metrics(
     labels: dict[str, str], snapshots: Sequence[Snapshot], stats: RequestStats, priorities: Sequence[str]
 ) -> bytes:
-    """`snapshots` is indexed by rank. `priorities` has the labels in use, and is empty without priority scheduling."""
-    ranks = labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+    """Returns the body of `/metrics`.
+
+    `snapshots` is indexed by data-parallel rank. `priorities` has the values of the `priority` label that are in use,
+    and is empty without priority scheduling.
+    """
+    rank_labels = labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
     by_priority = ("priority",) if priorities else ()
     by_replica = ("dp_rank",) if len(snapshots) > 1 else ()
     families: list[Metric] = []
     for rank, snapshot in enumerate(snapshots):
-        own = ranks | dict.fromkeys(by_replica, str(rank))
-        overall = _FamilyBuilder(own | dict.fromkeys(by_priority, ""))
-        families += _queue_gauges(_FamilyBuilder(own, *by_priority), snapshot, priorities)
+        replica_labels = rank_labels | dict.fromkeys(by_replica, str(rank))
+        overall = _FamilyBuilder(replica_labels | dict.fromkeys(by_priority, ""))
+        families += _queue_gauges(_FamilyBuilder(replica_labels, *by_priority), snapshot, priorities)
         families += [*_scheduler_gauges(overall, snapshot), *_scheduler_totals(overall, snapshot)]
     front_end = _FamilyBuilder(labels, *by_priority)
     return render_families(
         [
             *_merged(families),
-            *_scheduler_histograms(_FamilyBuilder(ranks, *by_priority, *by_replica), stats),
+            *_scheduler_histograms(_FamilyBuilder(rank_labels, *by_priority, *by_replica), stats),
             *_request_counters(front_end, stats),
             *_request_histograms(front_end, stats),
             *_http_counters(_FamilyBuilder({}), stats),
@@ -52,7 +56,7 @@ def render_metrics(
 
 
 def _merged(families: list[Metric]) -> Iterable[Metric]:
-    """Merges the replicas' families by name, because a page may declare each family only once."""
+    """Merges the replicas' metric families by name, because Prometheus's format declares each family only once."""
     by_name: dict[str, Metric] = {}
     for family in families:
         if (first := by_name.setdefault(family.name, family)) is not family:
@@ -73,7 +77,11 @@ class _StaticCollector(Collector):
 
 
 class _FamilyBuilder:
-    """Builds metric families that share a set of labels. `by` names the further labels that key `values`, in order."""
+    """Builds metric families that share the constant `labels`.
+
+    `by` names the labels whose values vary within a family. Each key of `values` is a tuple of those label values:
+    first for the constructor's `by`, and then for the method's.
+    """
 
     def __init__(self, labels: dict[str, str], *by: str) -> None:
         self._labels = labels
@@ -125,12 +133,12 @@ def _scheduler_gauges(builder: _FamilyBuilder, snapshot: Snapshot) -> Iterator[M
     yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
     yield gauge("utilization", "Share of the batch slots in use.", snapshot.pressure(Load.RUNNING))
     yield gauge("token_usage", "Share of the fuller KV pool that requests hold.", snapshot.kv_usage)
-    if windows := [each.usage for each in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]:
+    if sliding_window_usages := [each.usage for each in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]:
         yield gauge("full_token_usage", "Share of the full attention KV pool in use.", pool.usage)
-        yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", max(windows))
-    if devices := [each.usage for each in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]:
+        yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", max(sliding_window_usages))
+    if device_buffer_usages := [each.usage for each in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]:
         yield gauge("hisparse_host_token_usage", "Share of HiSparse's host pool in use.", pool.usage)
-        yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", max(devices))
+        yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", max(device_buffer_usages))
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)

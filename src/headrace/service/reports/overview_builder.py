@@ -76,8 +76,10 @@ class OverviewBuilder:
         batch_slots = sum(snapshot.max_running_requests for snapshot in snapshots)
         lists = [self._list(kind, [listing[kind] for listing in listings], limit) for kind in ListKind]
         pressure = {load: sum(each.count for each in lists if each.load is load) / batch_slots for load in Load}
-        window_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]
-        device_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]
+        sliding_window_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]
+        # Under HiSparse, the pool of a `HOST_OFFLOADED` cache group is its buffer on the device. The main pool is then
+        # in host memory.
+        device_buffer_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]
         return Overview(
             model=self._model,
             version=__version__,
@@ -92,8 +94,8 @@ class OverviewBuilder:
             tokens_per_second=sum(snapshot.tokens_per_second for snapshot in snapshots),
             queue_pressure=Pressure(capacity=pressure[Load.CAPACITY], deferred=pressure[Load.DEFERRED]),
             kv=_kv([snapshot.pool for snapshot in snapshots]),
-            window_kv=_kv(window_pools) if window_pools else None,
-            device_kv=_kv(device_pools) if device_pools else None,
+            window_kv=_kv(sliding_window_pools) if sliding_window_pools else None,
+            device_kv=_kv(device_buffer_pools) if device_buffer_pools else None,
             counters=self._counters(snapshots),
             first_token=_latency(stats.first_token_seconds),
             inter_token=_latency(stats.inter_token_seconds),
@@ -113,6 +115,7 @@ class OverviewBuilder:
         listings, problem = [], None
         for replica, reply in zip(self._replicas, replies, strict=True):
             if reply.done() and reply.result().success:
+                # The reply's `document` is its payload, which here is a `RequestListing` in MessagePack.
                 listings.append(_decode(reply.result().document))
             else:
                 listings.append(
@@ -122,7 +125,10 @@ class OverviewBuilder:
         return listings, problem
 
     def _list(self, kind: ListKind, contents: list[ListContents], limit: int) -> ListSummary:
-        """Interleaves the replicas' requests. One that has finished since the listing appears only in `recent`."""
+        """Summarizes one request list over all replicas, taking their requests in turn.
+
+        A request that has finished since its engine listed it is left out, and appears only in `Overview.recent`.
+        """
         count = sum(part.count for part in contents)
         requests: list[LiveRequest] = []
         for listed in filter(None, chain.from_iterable(zip_longest(*(part.members for part in contents)))):
@@ -133,13 +139,16 @@ class OverviewBuilder:
         return ListSummary(name=kind.value, load=kind.load, waits_for=kind.waits_for, count=count, requests=requests)
 
     def _preparing(self, rid: str | None, limit: int) -> ListSummary:
+        """Summarizes the samples that have not been sent to an engine yet."""
         name, waits_for = _PREPARING
-        wanted, count = AbortReq(rid or "", abort_all=rid is None), 0
+        # Nothing is aborted here. The `AbortReq` serves only as a filter, so that `?rid=` selects the same requests
+        # that an abort of that id would.
+        id_filter, count = AbortReq(rid or "", abort_all=rid is None), 0
         requests: list[LiveRequest] = []
         for pending in self._calls.pending.values():
             count += len(pending.waiting(range(pending.ids.num_samples)))
             if room := limit - len(requests):
-                indexes = pending.waiting(pending.ids.matching(wanted))[:room]
+                indexes = pending.waiting(pending.ids.matching(id_filter))[:room]
                 requests += [_pending_summary(pending, index) for index in indexes]
         return ListSummary(name=name, load=Load.NONE, waits_for=waits_for, count=count, requests=requests)
 

@@ -1,4 +1,4 @@
-"""One budget for the memory that accepted calls hold: their inputs, their samples and their unread output."""
+"""The budget of `--max-request-memory`: the host memory of accepted API calls, their inputs and their unread output."""
 
 from collections.abc import Callable
 from typing import Final, Self
@@ -41,15 +41,16 @@ class MemoryBudget:
 
 
 class Reservation:
-    """One call's share of the budget.
+    """One API call's share of the budget.
 
-    It counts as at most a third of the budget, so any valid call fits an idle server and leaves room for others.
+    However large a reservation grows, at most a third of the limit is charged for it. Any valid call therefore fits on
+    an idle server, and leaves room for other calls.
     """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
         self._nbytes = 0
-        self._counted = 0
+        self._charged_bytes = 0
         self.on_release: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
@@ -62,15 +63,16 @@ class Reservation:
         """Grows the reservation, or raises a 503. The last eighth of the budget is kept for small calls."""
         budget, total = self._budget, self._nbytes + nbytes
         room = budget.limit if total < _LARGE_BYTES else budget.limit * 7 // 8
-        if budget.used - self._counted + min(total, budget.limit // 3) > room:
+        if budget.used - self._charged_bytes + min(total, budget.limit // 3) > room:
             raise RequestError(full_message(budget.limit), 503)
         self.hold(nbytes)
 
     def hold(self, nbytes: int) -> None:
+        """Grows the reservation by memory that is already in use, even if that exceeds the budget."""
         self._nbytes += nbytes
-        counted = min(self._nbytes, self._budget.limit // 3)
-        self._budget.used += counted - self._counted
-        self._counted = counted
+        charged = min(self._nbytes, self._budget.limit // 3)
+        self._budget.used += charged - self._charged_bytes
+        self._charged_bytes = charged
 
     def release(self) -> None:
         self.hold(-self._nbytes)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class InputSize(Struct, frozen=True, gc=False):
-    """How much a task works through. This alone decides where the task runs."""
+    """The amount of input that a task processes, which decides whether it runs on the event loop or on a thread."""
 
     items: int = 0  # prompts, samples or replies
     costly_values: int = 0  # characters to tokenize, tokens to decode or logprobs to format
@@ -37,8 +37,8 @@ class InputSize(Struct, frozen=True, gc=False):
         )
 
 
-# Each of these three amounts takes about 2 ms. For less work, waking a thread on a busy machine costs more than the
-# work itself.
+# A task moves to a thread once its input reaches this size. Each of the three amounts takes about 2 ms to process. For
+# less work, waking a thread on a busy machine costs more than the work itself.
 _LIMIT: Final = InputSize(items=150, costly_values=2000, cheap_values=32_000)
 _HUGE_MULTIPLE: Final = 100
 
@@ -48,14 +48,19 @@ HUGE: Final = InputSize(items=_LIMIT.items * _HUGE_MULTIPLE)
 
 
 class WorkerThreads:
-    """Runs tasks inline or on a thread, by size. A task must keep its C calls short, because each one holds the GIL."""
+    """Runs each task either inline on the event loop or on a thread, depending on the size of its input.
+
+    A task must keep each call into C code short. Such a call holds the GIL, and so stalls the event loop even from
+    another thread.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._light = ThreadPoolExecutor(4, thread_name_prefix="headrace-worker")
         # Huge inputs have their own queue, which also bounds the memory that they take at once.
         self._heavy = ThreadPoolExecutor(2, thread_name_prefix="headrace-heavy-worker")
-        # A large body must not queue behind tokenizing: its peer request on another worker would time out meanwhile.
+        # Reading and checking a huge request has its own thread, so that it does not queue behind tokenizing. Under
+        # prefill/decode disaggregation, the request's peer on the other worker would time out during that wait.
         self._parsing = ThreadPoolExecutor(1, thread_name_prefix="headrace-parser")
         self._closed = False
 

@@ -11,8 +11,8 @@ class PathEntry(Struct, kw_only=True):
     """One entry of a request's timeline. The middle of a very long one is folded into one entry for each list."""
 
     list: str
-    after: float  # seconds from the request's arrival until it entered
-    seconds: float  # so far, for the list that it is still in
+    after: float  # the seconds from the request's arrival until it entered this list
+    seconds: float  # the seconds that it spent in this list, or has spent so far if it is still there
     times: int  # the number of entries merged into this one; 1 unless it is folded
 
 
@@ -21,7 +21,7 @@ class RequestSummary(Struct, kw_only=True):
 
     rid: str
     dp_rank: int | None  # None on a server with one replica
-    priority: int | None  # None without priority scheduling, or if neither it nor the server gave one
+    priority: int | None  # None without priority scheduling, or if neither the request nor the server set one
     age: float  # seconds from its arrival until now, or until its end
     prompt_tokens: int
     cached_tokens: int  # the prompt tokens that were found in the cache
@@ -33,8 +33,8 @@ class RequestSummary(Struct, kw_only=True):
 class LiveRequest(RequestSummary, kw_only=True):
     list: str
     seconds_in_list: float
-    waits_for: str  # completes "It waits for ..."
-    computed_tokens: int  # tokens with KV, of the prompt and the output
+    waits_for: str  # a phrase that completes "The request waits for ..."
+    computed_tokens: int  # the prompt and output tokens whose KV has been computed
     max_new_tokens: int
 
 
@@ -48,7 +48,7 @@ class FinishedRequest(RequestSummary, kw_only=True):
 
 class ListSummary(Struct, kw_only=True):
     name: str
-    load: Load  # how it counts: running, capacity, deferred or none
+    load: Load  # how the list counts towards load: running, capacity, deferred or none
     waits_for: str  # the list's general reason; a request's own may be more specific
     count: int  # the number of requests in this list, over all replicas
     requests: list[LiveRequest]  # at most `limit`, from the head of the list
@@ -98,7 +98,7 @@ class Overview(Struct, kw_only=True):
     version: str  # the version of Headrace
     weight_version: str
     paused: bool
-    asleep: bool  # its memory is released; `paused` is then true as well
+    asleep: bool  # whether the model's memory is released; `paused` is then true as well
     problem: str | None  # why new requests are refused, or why the lists show only their counts
     time: float  # Unix time
     uptime: float  # seconds, from a monotonic clock
@@ -107,11 +107,12 @@ class Overview(Struct, kw_only=True):
     tokens_per_second: float  # generated in the last few seconds; 0 when idle
     queue_pressure: Pressure
     kv: KvUsage
-    window_kv: KvUsage | None  # the second pool of a model with sliding windows
-    device_kv: KvUsage | None  # under HiSparse, where `kv` is the host pool
+    window_kv: KvUsage | None  # the sliding window KV pool, if the model has one
+    device_kv: KvUsage | None  # the device's KV buffer under HiSparse, in which case `kv` is the host pool
     counters: Counters
     first_token: LatencyHistogram
-    inter_token: LatencyHistogram  # a request that is not streamed adds its tokens when it ends
+    # The gaps between tokens. A request that is not streamed adds most of its gaps only when it ends.
+    inter_token: LatencyHistogram
     queue_time: LatencyHistogram  # how long finished requests waited for their first admission
     preparing: ListSummary  # not yet in any list: being tokenized, or fetching images
     lists: list[ListSummary]  # every list, including empty ones

@@ -1,4 +1,4 @@
-"""Records requests: the latest in memory and, if enabled, each one in the request log and as a trace."""
+"""Keeps the latest finished requests in memory and, if enabled, writes each request to the log and as a trace."""
 
 import logging
 import threading
@@ -59,9 +59,10 @@ class RequestRecorder:
             self._post(partial(self._write_finished, generation, sample, summary))
 
     def recent(self, rid: str | None, limit: int) -> list[FinishedRequest]:
-        wanted = AbortReq(rid or "", abort_all=rid is None)
+        # Nothing is aborted here. The `AbortReq` serves only as a filter that matches `rid` and its children.
+        id_filter = AbortReq(rid or "", abort_all=rid is None)
         return list(
-            islice((summary for summary, parents in self._recent if wanted.matches(summary.rid, parents)), limit)
+            islice((summary for summary, parents in self._recent if id_filter.matches(summary.rid, parents)), limit)
         )
 
     def close(self) -> None:

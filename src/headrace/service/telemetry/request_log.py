@@ -20,7 +20,7 @@ from headrace.service.telemetry.overview import FinishedRequest
 
 logger = logging.getLogger(__name__)
 
-# Each `--log-requests-level` adds to the one before.
+# The values of `--log-requests-level`. Each level also logs everything that the lower levels do.
 _PARAMETERS: Final = 1
 _SOME_TEXT: Final = 2
 _ALL_TEXT: Final = 3
@@ -33,7 +33,7 @@ class RequestLog:
 
     def __init__(self, args: ServerArgs) -> None:
         self._level = args.log_requests_level
-        self._keys = [key for key in (args.api_key, args.admin_api_key) if key]
+        self._api_keys = [key for key in (args.api_key, args.admin_api_key) if key]
         # This logger is outside the logger tree, so that it has its own level and each `Engine` has its own targets.
         self._logger = logging.Logger("headrace.requests", logging.INFO)
         for handler in filter(None, map(_open, dict.fromkeys(args.log_requests_target))):
@@ -78,7 +78,7 @@ class RequestLog:
 
     def _without_keys(self, text: str) -> str:
         """Hides the server's API keys. An agent that reads its own settings can put its key in a prompt."""
-        for key in sorted(self._keys, key=len, reverse=True):
+        for key in sorted(self._api_keys, key=len, reverse=True):
             text = text.replace(key, HIDDEN)
         return text
 

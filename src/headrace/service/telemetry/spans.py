@@ -33,9 +33,10 @@ class SpanWriter:
     """
 
     def __init__(self, args: ModelArgs) -> None:
-        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote each bad `tracestate`
+        # This logger would otherwise warn about every malformed `tracestate` header, and quote it.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         ours = Resource.create({"service.name": "headrace", "service.version": __version__})
-        # Not the global provider, which belongs to the program that embeds an `Engine`.
+        # Use a private provider, because the global one belongs to the program that embeds an `Engine`.
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         exporter = _exporter(args.server.otlp_traces_endpoint)
         self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_MAX_UNSENT_SPANS))

@@ -39,18 +39,20 @@ class Histogram:
 
 
 class RequestStats:
-    """Each sample counts as a request, whether or not its client stayed to read it.
+    """The counters and histograms of requests. Each sample counts as a request, even if its client has left.
 
-    Under priority scheduling, the priority is the first label of everything but the HTTP counters.
+    Each series is keyed by a tuple of label values. Under priority scheduling, the priority is the first label of every
+    series but the HTTP counters.
     """
 
     def __init__(self, priority_labels: Sequence[str]) -> None:
-        # These series exist from the start, so that a rate sees the first request.
+        # The counters start at 0 instead of appearing with the first request, which Prometheus's `rate` would then
+        # miss.
         priority = tuple(priority_labels[:1])
-        both: dict[Labels, int] = {(*priority, "false"): 0, (*priority, "true"): 0}
-        self.requests = Counter(both)
-        self.prompt_tokens = Counter(both)
-        self.generation_tokens = Counter(both)
+        zero_by_streaming: dict[Labels, int] = {(*priority, "false"): 0, (*priority, "true"): 0}
+        self.requests = Counter(zero_by_streaming)
+        self.prompt_tokens = Counter(zero_by_streaming)
+        self.generation_tokens = Counter(zero_by_streaming)
         self.cached_tokens: Counter[Labels] = Counter({(*priority, "device"): 0})
         self.aborted_requests = Counter({priority: 0})
         self.grammar_requests = Counter({priority: 0})
@@ -69,35 +71,35 @@ class RequestStats:
         self.http_responses: Counter[Labels] = Counter()  # The labels are the endpoint, the method and the status.
 
     def count_tokens(self, generation: Generation, sample: Sample, tokens: int, now: float) -> None:
-        """Call it before the tokens are added to `sample`."""
+        """Records the latency of `tokens` new tokens. Call this before the tokens are added to `sample`."""
         if sample.completion_tokens:
             self.inter_token_seconds.observe((now - sample.last_token_at) / tokens, _priority(generation), tokens)
         else:
             self.first_token_seconds.observe(now - generation.arrived_at, _priority_and_streaming(generation))
 
     def count_finished(self, generation: Generation, sample: Sample, finish_info: FinishInfo) -> None:
-        priority, both = _priority(generation), _priority_and_streaming(generation)
+        priority, with_streaming = _priority(generation), _priority_and_streaming(generation)
         aborted = isinstance(finish_info.reason, Aborted)
-        self.requests[both] += 1
+        self.requests[with_streaming] += 1
         self.aborted_requests[priority] += aborted
         self.grammar_requests[priority] += sample.sampling.grammar is not None
         self.verify_steps[priority] += finish_info.drafts.steps if finish_info.drafts else 0
         if aborted and not (finish_info.timings.prefill or sample.completion_tokens):
             return  # The request never ran. Counting its latency would make shedding load look like fast service.
-        self.prompt_tokens[both] += len(sample.prompt_ids)
-        self.generation_tokens[both] += sample.completion_tokens
+        self.prompt_tokens[with_streaming] += len(sample.prompt_ids)
+        self.generation_tokens[with_streaming] += sample.completion_tokens
         self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in sample.cached_by_tier.items()})
-        self.request_seconds.observe(sample.last_output_at - generation.arrived_at, both)
-        on_replica = priority if sample.dp_rank is None else (*priority, str(sample.dp_rank))
-        self.queue_seconds.observe(finish_info.timings.queue, on_replica)
+        self.request_seconds.observe(sample.last_output_at - generation.arrived_at, with_streaming)
+        with_replica = priority if sample.dp_rank is None else (*priority, str(sample.dp_rank))
+        self.queue_seconds.observe(finish_info.timings.queue, with_replica)
         if (sent := finish_info.transferred) and sent.seconds:
-            self.transfer_milliseconds.observe(1000 * sent.seconds, on_replica)
-            self.transfer_speeds.observe(sent.nbytes / sent.seconds / 2**30, on_replica)
+            self.transfer_milliseconds.observe(1000 * sent.seconds, with_replica)
+            self.transfer_speeds.observe(sent.nbytes / sent.seconds / 2**30, with_replica)
         self.prompt_lengths.observe(len(sample.prompt_ids), priority)
         self.generation_lengths.observe(sample.completion_tokens, priority)
         if sample.completion_tokens > 1:
             decoding = sample.last_token_at - sample.first_token_at
-            self.seconds_per_token.observe(decoding / (sample.completion_tokens - 1), both)
+            self.seconds_per_token.observe(decoding / (sample.completion_tokens - 1), with_streaming)
 
 
 def _priority(generation: Generation) -> Labels:

@@ -94,9 +94,10 @@ def _finish_reason(reason: FinishReason) -> Literal["stop", "length", "abort"]:
 
 
 def _without_quotes(reason: Aborted) -> str | None:
-    """Returns the part of an abort's message that cannot quote the request.
+    """Returns the part of an abort's message that cannot contain the client's text, or None if no part is safe.
 
-    A client error may quote it anywhere. A server error has only an exception's text, which follows its colon.
+    The message of a client error may quote the request anywhere. In a server error, only the text of an exception can
+    quote it, and that text follows the first colon.
     """
     if reason.by_constraint or (reason.status is not None and reason.status < 500):
         return None
