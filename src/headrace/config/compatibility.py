@@ -45,7 +45,7 @@ class Exclusion(NamedTuple):
     reason: str
 
 
-# Where a launch breaks several rows, the error gives the first.
+# If a launch violates several exclusions, the error reports the first one in this table.
 EXCLUSIONS: Final = (
     Exclusion(Feature.DATA_PARALLEL, Feature.MULTI_NODE, "replicas stay on one machine"),
     Exclusion(Feature.HISPARSE, Feature.TENSOR_PARALLEL, "the host pool is not split among ranks"),

@@ -29,7 +29,8 @@ TIMEOUT_VARIABLES: Final = {
 }
 _MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _TEXT_TYPES: Final = (inspect.StrType, inspect.DictType)
-# The order of the flags in `--help` and in info replies, by struct and group. A group may have flags of both structs.
+# The order of the flags in `--help` and in the server's info replies. Each entry is a settings class and the name of a
+# `--help` section. One section may have flags of both classes.
 _SECTIONS: Final = (
     (ModelArgs, "Model"), (ModelArgs, "RL"), (ModelArgs, "LoRA"), (ModelArgs, "Speculative decoding"),
     (ModelArgs, "Diffusion"), (ServerArgs, "Server"), (ServerArgs, "Logs and traces"), (ServerArgs, "gRPC"),
@@ -105,7 +106,9 @@ def parse_launch_args(options: Mapping[str, Any]) -> ModelArgs:
             if flag.secret and isinstance(value, str) and not value.strip():
                 raise LaunchError(f"{format_flag(name)} is empty. Give a key, or leave the flag out.")
             if "none" in choices(flag) and value is not None and str(value).lower() in ("none", "null", "false"):
-                values[flag.name] = "none"  # This turns the option off, which its default may not do.
+                # For this flag, "none" is a real choice that turns the feature off. Leaving the flag unset would select
+                # its default, which may be on.
+                values[flag.name] = "none"
             elif not _leaves_unset(flag, value):
                 values |= _setting(flag, value)
         elif _is_off(value):
@@ -223,7 +226,11 @@ def _require_neutral(name: str, value: Any) -> None:
 
 
 def _setting(flag: Flag, value: Any) -> dict[str, Any]:
-    """Returns `{name: converted value}`, or an empty dict if the value is bad and the flag is a lenient one."""
+    """Returns `{name: converted value}`.
+
+    A bad value raises `LaunchError`, unless the flag is in `sglang_flags.LENIENT`. It is then ignored with a warning,
+    and the result is empty.
+    """
     try:
         return {flag.name: _convert(flag, value)}
     except LaunchError as error:

@@ -69,7 +69,8 @@ def set_log_level(name: str) -> None:
 def log_stray_output() -> None:
     """Routes warnings, uncaught exceptions and stderr through logging, so that they do not break a JSON log."""
     logging.captureWarnings(True)
-    logging.raiseExceptions = False  # a handler's failure would be printed, and so logged again
+    # Otherwise a handler's failure would be printed to stderr, which is logged, and so could fail again.
+    logging.raiseExceptions = False
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.excepthook = lambda *error: logger.critical("The process failed", exc_info=error)
     threading.excepthook = lambda failure: logger.error("A thread failed", exc_info=failure.exc_value)

@@ -47,7 +47,7 @@ IGNORED: Final = _names("""
     weight_loader_disable_mmap
 """)
 
-# Fields of `ServerArgs` that change no result. A value that they cannot take is ignored, with a warning.
+# Headrace's own flags that do not affect any output. An invalid value for one of them is ignored with a warning.
 LENIENT: Final = _names("log_format log_requests log_requests_level log_requests_target otlp_traces_endpoint")
 
 # Accepted with a specific warning, because Headrace offers part of what they ask for.
@@ -58,6 +58,7 @@ PARTLY_SUPPORTED: Final = {
     "which needs no flag.",
 }
 
+# Unsupported flags that are accepted only when they are off.
 _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading download_dir

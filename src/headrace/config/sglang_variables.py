@@ -17,7 +17,7 @@ UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     "SGLANG_RETURN_ORIGINAL_LOGPROB": _OFF,
     "SGLANG_SANITIZE_NAN_LOGITS": _OFF,
     "SGLANG_SIMULATE_ACC_LEN": ("-1", "-1.0", "0"),
-    # Thinking and tools
+    # Reasoning and tools
     "SGLANG_DEFAULT_THINKING": _OFF,
     "SGLANG_MAX_THINK_TOKENS": ("-1",),
     "SGLANG_DSV4_REASONING_EFFORT": (),

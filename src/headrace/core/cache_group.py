@@ -1,8 +1,11 @@
 """Cache groups as the scheduler and the runner see them: each one's kind, its KV pool, and its data in a step.
 
 A cache group is a set of layers that keep their KV in the same way, in one pool and under one page table for each
-request. Every per-group sequence in the engine is in the model's order of groups. The first is the *primary* group: it
-has no sliding window and may have no layers, and its page numbers identify KV in cache events and weight versions.
+request. Any list or tuple with one item for each cache group follows the model's order of groups.
+
+The first group is called the *primary* group. It never has a sliding window, so a model with only sliding-window layers
+gets a primary group without layers. KV cache events and the record of weight versions identify KV by the primary
+group's page numbers.
 """
 
 from enum import Enum
@@ -23,8 +26,9 @@ class PoolSpec(Struct, frozen=True):
 
     tokens: int  # the capacity, a whole number of pages
     kind: CacheKind = CacheKind.FULL
-    # The tokens of a sliding or answer window, including the attending one. For a host-offloaded group, the device
-    # slots that a request keeps while it decodes.
+    # The length in tokens of a sliding window or an answer window, counting the token that attends. For a
+    # host-offloaded group, this is instead the size of the device buffer: the KV slots that a request keeps on the
+    # device while it decodes.
     window: int = 0
 
     @property

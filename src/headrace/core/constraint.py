@@ -22,7 +22,9 @@ class Grammar(Struct, frozen=True, gc=False):
     kind: GrammarKind | Literal["tools", "thinking_budget"]
     text: str  # the grammar's source; empty for a `thinking_budget`, which leaves the answer itself free
     thinking: Thinking | None = None  # the reasoning section, to which the grammar does not apply
-    leads: tuple[str, ...] = ()  # trigger markers; if there are any, the grammar applies to the text that follows one
+    # Marker strings, such as a message header. If there are any, the constrained text must start with one of them, and
+    # `text` describes what follows that marker.
+    leads: tuple[str, ...] = ()
 
 
 class Constraint(Protocol):

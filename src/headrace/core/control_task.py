@@ -1,10 +1,14 @@
 """Control tasks: generators for control calls that are too slow to run under the scheduler's lock.
 
-A task's own code runs under that lock, so it may use the scheduler and must be quick. To wait, it yields an `Until`
-condition, or delegates slow work to `run_in_thread`. `ControlTaskRunner` resumes it when the wait is over.
+A control call is a message to the engine, such as a weight update, that gets one `ControlReply`. A control task is a
+generator that carries out such a call in stages.
 
-A task returns its reply's message, or a pair of the message and the reply's `document`. If it raises a
-`HeadraceError`, only its own call fails.
+The generator's own code runs under the scheduler's lock, so it may use the scheduler and must be quick. To wait, the
+task yields an `Until` condition, or hands slow work to `run_in_thread`. The lock is free meanwhile, and
+`ControlTaskRunner` resumes the task when the wait is over.
+
+A task returns its reply's message, or a pair of the message and the reply's `document`. If the task raises a
+`HeadraceError`, only its own control call fails.
 """
 
 from collections.abc import Callable, Generator
@@ -19,7 +23,8 @@ T = TypeVar("T")
 class Until(Enum):
     """The conditions that a control task can yield to wait for."""
 
-    # Every task that yielded this earlier has ended. Tasks that yield it later wait until this one ends.
+    # Works like a lock among tasks. The task goes on once every task that yielded `EXCLUSIVE` before it has ended, and
+    # holds the lock until it ends itself.
     EXCLUSIVE = auto()
     # No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE` again. A task must have
     # yielded `EXCLUSIVE` before it yields this.

@@ -13,7 +13,11 @@ class LaunchError(HeadraceError):
 
 
 class Field(NamedTuple):
-    """A request field in an error's message. The service uses `/generate`'s names, and an API may have its own."""
+    """The name of a request field, as one part of an error's message.
+
+    The service calls each field by its name in `/generate`. An API that has another name for the field puts that name
+    in with `InvalidRequestError.with_field_names`.
+    """
 
     name: str
 
@@ -25,7 +29,8 @@ class RequestError(HeadraceError):
     """One API call failed, and `status` is the HTTP status that says how.
 
     A message that mentions request fields is given as a tuple of strings and `Field`s, so that each API can put in its
-    own field names. `field` is the one at fault, and defaults to the first that the message mentions.
+    own field names. `field` names the request field at fault, and defaults to the first field that the message
+    mentions.
     """
 
     def __init__(self, message: str | MessageParts, status: int, field: str | None = None) -> None:

@@ -9,7 +9,9 @@ from headrace.core.multimodal import ImageInfo
 from headrace.core.step import pages_for, pages_spanned
 
 Pooling = Literal["first", "mean", "last"]  # how the vectors of an input's tokens become one
-BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks, or a block whole pages
+# The sizes that a diffusion model's block may have. With a power of two, either a KV page holds whole blocks or a block
+# covers whole KV pages.
+BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]
 Token = Annotated[int, Meta(ge=0)]
 
 
@@ -84,7 +86,8 @@ class Limits(Struct, frozen=True):
     def step_tokens(self) -> int:
         """The maximum number of tokens in one step.
 
-        A diffusion request may bring both its finished block and the next one.
+        Beside the prefill tokens, each running request adds one token. A diffusion model's request may instead add two
+        blocks: the block that it has just finished, and the next one.
         """
         return self.chunked_prefill_size + self.max_running_requests * (2 * self.block or 1)
 
@@ -116,4 +119,5 @@ class EngineInfo(Struct, frozen=True):
     device: str  # "cpu" or "cuda"
     accelerator: str  # a description for display, such as "cpu (avx2, 2 threads)"
     kv_bytes: int
-    provenance: str = ""  # a hash of everything at launch that determines the KV's bits; HiCache keys pages by it
+    # A hash of everything at launch that determines the exact values of the KV. HiCache stores pages under this hash.
+    provenance: str = ""

@@ -4,6 +4,7 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
+# A partition of the prefix cache. Two requests share KV pages only if their namespaces are equal.
 Namespace = tuple[str, ...]
 
 # A client's namespace has at most this many parts: a salt, an extra key, and an adapter's name and identity.
@@ -50,9 +51,11 @@ class KvAllocation(Struct, eq=False):
     groups: tuple[GroupAllocation, ...]
     page_tables: tuple[list[int], ...]  # the `table` of each of `groups`, as a `ScheduledRequest` takes them
     namespace: Namespace | None  # the prefix cache namespace, or None if the pages are not shared
-    epoch: int  # the prefix cache's epoch at admission; KV from an earlier epoch is never shared again
+    # How many times the prefix cache had been invalidated when the request was admitted. After a further invalidation,
+    # this allocation's KV may be outdated and is never shared.
+    epoch: int
     copies: list[KvCopy] = []  # the copies in progress, which are revoked before any page is freed
-    saved: int = 0  # how many pages have been offered to HiCache
+    saved: int = 0  # the number of leading pages that have been offered to HiCache
 
     @property
     def pages(self) -> list[int]:

@@ -7,8 +7,10 @@ from headrace.core.kv_allocation import Namespace
 
 class PageStored(Struct, frozen=True, tag=True, gc=False):
     page: int
-    parent: int | Namespace  # a page that was stored earlier, or the namespace of a prefix's first page
-    tokens: tuple[int, ...]  # the page's tokens, then the rest of a diffusion model's block, on which its KV depends
+    parent: int | Namespace  # the preceding page of the prefix, or the namespace if this is the prefix's first page
+    # The page's tokens. If a diffusion model's block extends past the page, the rest of the block's tokens follow,
+    # because the page's KV depends on them too.
+    tokens: tuple[int, ...]
 
 
 class PageEvicted(Struct, frozen=True, tag=True, gc=False):

@@ -38,11 +38,15 @@ class KvStore(Protocol):
     def layout(self) -> KvLayout: ...
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
-        """Returns the pages' bytes. Slots past the first `tokens` are zeroed, because they hold other requests' KV."""
+        """Returns the bytes of `pages`, which hold the KV of `tokens` tokens.
+
+        The unused KV slots after those tokens are zeroed in the result, because they may hold another request's KV.
+        """
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         """Overwrites the pages. Corrupt `data` affects only the requests that attend to these slots."""
 
 
-# Returns a store for each cache group. Call it each time, because the pools may be freed.
+# A function that returns the `KvStore` of each cache group. Call it for every copy and do not keep its result, because
+# the KV pools may be freed in between.
 KvStores = Callable[[], Sequence[KvStore]]

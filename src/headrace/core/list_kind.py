@@ -4,11 +4,11 @@ from enum import Enum, StrEnum
 
 
 class Load(StrEnum):
-    """What a list's length means to a gauge or a router."""
+    """The category under which a request list's members are counted, in metrics and in load reports to a router."""
 
     RUNNING = "running"  # steps are computing the request
     CAPACITY = "capacity"  # the request waits for a batch slot or for KV pages
-    DEFERRED = "deferred"  # the request waits for something else
+    DEFERRED = "deferred"  # the request waits for anything else, such as its grammar or a KV transfer
     NONE = "none"  # the request needs nothing more from the engine
 
 
@@ -25,12 +25,14 @@ class ListKind(Enum):
     CHUNKED = ("chunked", Load.RUNNING, "the rest of its chunked prefill", True)
     PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step with its last prefill chunk", True)
     DECODING = ("decoding", Load.RUNNING, "its next token", True)
-    # Diffusion models use this list in place of the two above.
+    # A diffusion model's requests are in this list instead of `PREFILL_LAUNCHED` and `DECODING`.
     DLLM = ("dllm", Load.RUNNING, "denoising steps to fill its block", True)
     RESTORING = ("restoring", Load.DEFERRED, "its prefix to be restored from the host cache or storage", True)
     HISPARSE_STAGING = ("hisparse_staging", Load.DEFERRED, "its KV to be copied to the host pool", True)
-    PARKED = ("parked", Load.DEFERRED, "the window before it to end")  # a document's page group
-    WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV is freed
+    # A request for one page group of a document, which may start only when the previous page group has ended.
+    PARKED = ("parked", Load.DEFERRED, "the window before it to end")
+    # A request that has finished and freed its KV, but whose final output is held back until a `ReleaseReplyReq`.
+    WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)
     # On a prefill worker:
     PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED, "its decode worker to be ready")
     PD_SENDING = ("pd_sending", Load.DEFERRED, "its KV to reach its decode worker", True)
@@ -38,7 +40,8 @@ class ListKind(Enum):
     PD_PREALLOC = ("pd_prealloc", Load.DEFERRED, "its prefill worker to be ready")
     PD_RECEIVING = ("pd_receiving", Load.DEFERRED, "its KV to arrive", True)
     PD_RETRACTED = ("pd_retracted", Load.CAPACITY, "a batch slot and KV pages, to compute its lost KV here")
-    # A pause has retracted these requests. Once it ends, they compute their lost KV here too.
+    # Requests that a pause has retracted. When the pause ends, the decode worker recomputes their KV itself, as it does
+    # for those in `PD_RETRACTED`.
     PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")
 
     _value_: str
@@ -63,5 +66,6 @@ class ListKind(Enum):
         """Whether these requests may be retracted to free KV pages. Those in a KV transfer with a peer may not."""
         return self.holds_kv and self not in (ListKind.PD_SENDING, ListKind.PD_RECEIVING)
 
-    # Enum's own hash is a Python call, and every snapshot is keyed by kind.
+    # Every snapshot builds a dict that is keyed by `ListKind`. Enum's `__hash__` is written in Python, so the faster
+    # one of `object` replaces it.
     __hash__ = object.__hash__

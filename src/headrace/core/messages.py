@@ -1,8 +1,11 @@
 """The messages that an engine receives and sends.
 
-The service sends a `Message`, and the engine answers with an `EngineUpdate` after every change. A *control call* is a
-message that gets exactly one `ControlReply`. Its `call` field is a number that the sender chooses, and that the reply
-repeats.
+The service sends a `Message`, and the engine answers with an `EngineUpdate` after every change.
+
+The word "call" has two meanings here. An *API call* is what a client sends, and becomes one `GenerateReq` for each
+sample of each of its prompts. A *control call* is a message, such as a pause or a flush, that gets exactly one
+`ControlReply`. A `call` field always belongs to a control call: it is a number that the sender chooses, and that the
+reply repeats.
 """
 
 from typing import Final, Literal
@@ -31,8 +34,11 @@ class Bootstrap(Struct, frozen=True, gc=False):
 class ChainLink(Struct, frozen=True, gc=False):
     """A request's position in a chain of requests that run one after another. Aborting any link ends them all.
 
-    The sender submits the links in order, to one engine. It then aborts `chain`, which lets the engine forget the
-    chain.
+    Each request of a chain is called a link. The service uses a chain to read a long document, with one link for each
+    page group (the PDF pages or images that go into one prompt).
+
+    The sender submits the links in order, to one engine. When the chain is over, even successfully, the sender must
+    send an `AbortReq` for the id in `chain`. Only then does the engine drop its record of the chain.
     """
 
     chain: str  # the chain's id, which every link has among its `parents`
@@ -50,21 +56,24 @@ class GenerateReq(Struct, frozen=True, gc=False):
     stop: StopRule
     parents: tuple[str, ...] = ()  # the ids of the batch and of the `n > 1` prompt that it came from
     logprobs: LogprobOptions | None = None
-    stream_interval: int | None = None  # the tokens in each output, or None to report only the first token and the end
+    # The number of tokens in each streamed output, or None to report only the first token and the end.
+    stream_interval: int | None = None
     # Only requests in the same namespace share prefixes. It consists of the request's cache salt and extra key, and
     # then the name and identity of any LoRA adapter.
     cache_namespace: tuple[str, ...] = ()
     grammar: Grammar | None = None
     priority: int = 0  # the scheduling priority; higher goes first
     priority_label: str = ""  # the priority's label in metrics; the sender keeps the number of labels small
-    pin: str | None = None  # the name under which its KV stays pinned after it ends, replacing any earlier pin
+    # A session's name for the request's KV pages. The pages stay locked in the prefix cache under this name after the
+    # request ends, in place of any pages that were pinned under the name before.
+    pin: str | None = None
     withhold: bool = False  # whether its final output is held back until a `ReleaseReplyReq`
     token_types: tuple[int, ...] = ()  # the token type id of each prompt token, or empty if all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0
     bootstrap: Bootstrap | None = None  # the link to a peer request; with None, this worker serves the whole request
-    # The items by `start`; `prompt` has placeholder tokens at their positions.
+    # The multimodal items, ordered by `start`. `prompt` has placeholder tokens at their positions.
     mm_items: tuple[MultiModalItem, ...] = ()
-    link: ChainLink | None = None
+    link: ChainLink | None = None  # the request's position in a chain, if it is part of one
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -102,12 +111,16 @@ class AbortReq(Struct, frozen=True, tag=True):
     abort_all: bool = False
     prefix: bool = False
     reason: Aborted = ABORTED_ON_REQUEST
-    limit: int | None = None  # the most requests to abort in each list, so that a large call can leave in slices
+    # The maximum number of requests to abort in each request list. It lets the sender abort an API call with very many
+    # requests a few at a time.
+    limit: int | None = None
 
     def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
         """Returns whether this abort covers a request.
 
-        Children are matched by `parents`, not by spelling, so aborting `a` leaves another client's `a_1` alone.
+        `rid` is the request's own id, and `parents` are the ids of the batch and the prompt that it came from. Unless
+        `prefix` is set, one of these ids must match exactly. Aborting `a` therefore ends the samples that list `a` as a
+        parent, but not an unrelated request that another client has named `a_1`.
         """
         if self.abort_all:
             return True
@@ -158,7 +171,7 @@ class StartProfileReq(Struct, frozen=True, tag=True):
 
     call: int
     skip: int = 0
-    steps: int | None = None  # the number of steps, or None to go on until an `StopProfileReq`
+    steps: int | None = None  # the number of steps, or None to go on until a `StopProfileReq`
 
 
 class StopProfileReq(Struct, frozen=True, tag=True):
@@ -170,13 +183,15 @@ class ListRequestsReq(Struct, frozen=True, tag=True):
 
     call: int
     limit: int  # how many requests to list from the head of each list
-    rid: str | None = None  # an id that limits the listing to the requests that an abort of it would end
+    rid: str | None = None  # a request id; if given, only requests with this id or this parent are listed
 
 
 class CommitReq(Struct, frozen=True, tag=True):
-    """Tell a data-parallel replica whether to go on with a call that it has answered as `staged`.
+    """Tell a data-parallel replica whether to go on with a control call that it has prepared.
 
-    `call` is the number of the staged call. With a `refusal`, the call fails with that message instead.
+    A change such as a weight update must happen on every replica or on none. Each replica therefore prepares the
+    change, sends a `ControlReply` with `staged` set, and waits for this message. `call` is the number of that control
+    call. With a `refusal`, the control call fails with that text instead of going on.
     """
 
     call: int
@@ -184,6 +199,8 @@ class CommitReq(Struct, frozen=True, tag=True):
 
 
 class UnpinReq(Struct, frozen=True, tag=True):
+    """Unlock the KV pages that were pinned under this name by `GenerateReq.pin`."""
+
     pin: str
 
 
@@ -195,7 +212,10 @@ class ReleaseReplyReq(Struct, frozen=True, tag=True):
 
 
 class RefusedReq(Struct, frozen=True, tag=True):
-    """The service answered a request with this `bootstrap` by itself, so the peer request must end too."""
+    """Tells a prefill or decode worker's engine that the service refused a request before submitting it.
+
+    The request's peer on the other worker, which `bootstrap` identifies, must then end too.
+    """
 
     bootstrap: Bootstrap
     reason: Aborted
@@ -204,7 +224,8 @@ class RefusedReq(Struct, frozen=True, tag=True):
 class ExpectReq(Struct, frozen=True, tag=True):
     """The service is preparing requests with these `bootstraps`, so their peer requests must not time out.
 
-    A second message with the same `number` and no `bootstraps` withdraws the first.
+    This applies to prefill/decode disaggregation, where each request has a peer request on the other worker. A second
+    message with the same `number` and no `bootstraps` withdraws the first.
     """
 
     number: int
@@ -238,7 +259,7 @@ class WeightSpan(Struct, frozen=True, gc=False):
 
 
 class Timings(Struct, frozen=True, gc=False):
-    """Seconds in the engine: before first admission, from there to the first token, and after it."""
+    """The seconds that a request spent before its first admission, from then until its first token, and after that."""
 
     queue: float
     prefill: float
@@ -309,7 +330,7 @@ class EngineUpdate(Struct, tag=True):
     """Sent after each change in the engine. `snapshot` already reflects the other fields."""
 
     snapshot: Snapshot
-    accepted: list[int]  # serials that are now queued; a refused request gets its final output instead
+    accepted: list[int]  # the serials of newly queued requests; a refused request gets its final output instead
     outputs: list[RequestOutput]
     replies: list[ControlReply]
     kv_events: list[KvEvent] = []

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from headrace.utils.integers import ceil_div
 
-# A pseudo-token is an id beyond any vocabulary, which stands for the content of one multimodal item.
+# A pseudo-token is an id beyond any vocabulary, which is derived from the content of one multimodal item. The scheduler
+# puts it at each of the item's positions in the prompt, so that the prefix cache can tell images apart.
 FIRST_PSEUDO_TOKEN: Final = 1 << 62
 
 

@@ -16,15 +16,19 @@ from headrace.core.timeline import Timeline
 
 
 class FairnessTurn(Struct, gc=False):
-    """The requests of one call that share a turn in the round robin among calls. See `scheduler/fairness.py`."""
+    """A run of one API call's requests that stay together in the waiting queue.
+
+    The queue is a round robin among API calls, and each round has one turn of each call. See `scheduler/fairness.py`.
+    """
 
     round: int
-    is_repeat: bool  # whether its call has had a turn before
+    is_repeat: bool  # whether the same API call has had a turn before
     size: int = 1  # the number of requests that share this turn so far
 
 
 _NO_TURN: Final = FairnessTurn(0, False)
-# This stands in for a list until the first admission, so that a waiting request stays small.
+# A shared empty stand-in for a request's output lists, so that a waiting request stays small. `unshare_tokens` replaces
+# it with real lists at the first admission.
 _NOT_YET: Final[Any] = ()
 
 
@@ -86,7 +90,11 @@ class Request:
         stop_matcher: StopMatcher | None = None,
         prompt: list[int] | None = None,
     ) -> None:
-        """`prompt`, if given, is the `tokens` list of a waiting sample of the same prompt, which this one shares."""
+        """Creates a request that is in no list yet.
+
+        To save memory, the samples of one prompt share one token list while they wait. For every sample but the first,
+        pass the previous sample's `tokens` as `prompt`.
+        """
         self.params = params
         self.serial = params.serial
         self.owner: ListKind | None = None  # the list that the request is in
@@ -112,10 +120,12 @@ class Request:
         self.ask_for_mask: Callable[[Request], None] | None = None  # a hook that has another thread compute `allowed`
         self.awaits_mask = False  # whether that thread is computing `allowed`; only it may then touch `constraint`
         self.has_slow_masks = False  # whether its latest mask took a long time to compute
-        # Whether the logit mask depends on the previous token, so that no step can be planned before that is known.
+        # Whether the tokens that may be sampled depend on the previous token, as under a grammar or an n-gram ban. The
+        # request's next step then cannot be planned while the step that samples that token is in flight.
         self.needs_last_token = bool(params.grammar or params.sampler.ngram_ban)
         self.edits_logits = bool(params.sampler.penalizes or params.stop.min_new_tokens or self.needs_last_token)
-        self.cancel_wait: Callable[[], object] | None = None  # a hook that cancels the outside work that it waits for
+        # A hook that cancels the work outside the scheduler that the request waits for, such as compiling its grammar.
+        self.cancel_wait: Callable[[], object] | None = None
 
         self.version: str | None = None  # the weight version that generated the latest token
         # Each weight version, with the index of its first output token.
@@ -126,7 +136,7 @@ class Request:
         self.prompt_logprobs: list[TokenLogprob] = _NOT_YET
         self.embedding = b""
         self.reported = self.prompt_length  # the tokens before this position have been sent to the client
-        self.next_report = self.prompt_length + 1  # the length at which the next output is due
+        self.next_report = self.prompt_length + 1  # the value of `len(tokens)` at which the next output is due
         self.withheld: FinishInfo | None = None  # the finish info, while the final output is held back
 
         self.cached_tokens = 0  # the length of the prefix cache hit at the first admission

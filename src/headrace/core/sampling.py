@@ -14,7 +14,7 @@ _TOP_ENTRY: Final = struct.Struct("<id")  # a token and its logprob
 class NgramBan(Struct, frozen=True, gc=False):
     """Bans any token that would repeat an n-gram of `size` tokens found in the last `window` tokens.
 
-    The window includes the prompt. The ban is lifted where it would leave no token to sample.
+    Those last tokens may include prompt tokens. The ban is lifted where it would leave no token to sample.
     """
 
     size: int
@@ -24,12 +24,12 @@ class NgramBan(Struct, frozen=True, gc=False):
 
 
 class Sampler(Struct, frozen=True, gc=False):
-    """The parameters that turn logits into a token.
+    """The parameters with which a backend turns logits into a token. This class itself samples nothing.
 
-    The order is fixed: repetition, frequency and presence penalties; `logit_bias`; bans and masks; temperature; top-k;
-    top-p over what top-k left; min-p. Logprobs are read after temperature and before the three filters. Equal logits
-    rank by token id. The randomness is a function of (`seed`, `sample_index`, the absolute position of the sampled
-    token) and of nothing else.
+    The parameters are always applied in this order: repetition, frequency and presence penalties; `logit_bias`; bans
+    and masks; temperature; top-k; top-p over what top-k left; min-p. Logprobs are read after temperature and before
+    top-k, top-p and min-p. Equal logits rank by token id. The randomness is a function of (`seed`, `sample_index`, the
+    absolute position of the sampled token) and of nothing else.
     """
 
     temperature: float = 0.0  # 0 is greedy, with logprobs at temperature 1
@@ -70,7 +70,10 @@ class StopMatch(Struct, frozen=True, gc=False):
 
 
 class StopMatcher(Protocol):
-    """Looks for stop strings in one request's output. The `text` package builds it, and `commit` feeds it."""
+    """Looks for stop strings and stop regexes in one request's output.
+
+    The `text` package implements this protocol, and `Scheduler.commit` feeds it each new token.
+    """
 
     def feed(self, token: int) -> StopMatch | None:
         """Consumes the next output token. Returns the first match that the token completes, if any."""
@@ -79,14 +82,15 @@ class StopMatcher(Protocol):
 class LogprobOptions(Struct, frozen=True, gc=False):
     top: int = 0  # how many of the likeliest tokens to list
     token_ids: tuple[int, ...] = ()  # tokens whose logprobs are returned at every position
-    prompt_start: int | None = None  # the position after which prompt logprobs are returned, or None for none
+    # The position after which prompt logprobs are returned, or None for no prompt logprobs.
+    prompt_start: int | None = None
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
     """One position's logprobs. All are finite: an impossible token gets the lowest float32.
 
-    The lists are packed, because a call may hold millions of entries and Python objects would take ten times the
-    memory.
+    The two lists, `top` and `asked`, are stored as packed bytes. One API call may produce millions of entries, and
+    Python objects would take ten times the memory.
     """
 
     token: int

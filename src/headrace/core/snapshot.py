@@ -8,7 +8,7 @@ from headrace.core.list_kind import ListKind, Load
 
 class ListStats(Struct, frozen=True, gc=False):
     requests: int = 0
-    tokens: int = 0  # the sum of the requests' lengths, each counted when it joined
+    tokens: int = 0  # the sum of the requests' lengths, each as it was when the request joined the list
     by_priority: dict[str, int] = {}  # the number of requests with each `GenerateReq.priority_label`
 
 
@@ -51,8 +51,9 @@ class Totals(Struct, gc=False):
     transfer_seconds: float = 0.0
     bootstrap_failures: int = 0  # disaggregated requests that failed before the decode worker allocated KV
     transfer_failures: int = 0  # those that failed later, before the KV transfer was complete
-    prefill_retries: int = 0  # prefills that started before their peer was ready, and had to give up their KV
-    hisparse_misses: int = 0  # keys fetched from the host pool, over all layers
+    # The prefills that started before their decode worker was ready, and had to give up their KV.
+    prefill_retries: int = 0
+    hisparse_misses: int = 0  # keys that HiSparse fetched from the host pool, over all layers
 
 
 class Snapshot(Struct, frozen=True):
@@ -82,6 +83,7 @@ class Snapshot(Struct, frozen=True):
         return [pool for pool in self.pools if pool.kind is kind]
 
     def requests(self, load: Load) -> int:
+        """Returns the number of requests in all the lists of one category, such as `Load.RUNNING`."""
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)
 
     @property
@@ -90,8 +92,9 @@ class Snapshot(Struct, frozen=True):
         return self.requests(Load.RUNNING) + self.requests(Load.CAPACITY) if self.paused else 0
 
     def tokens(self, load: Load) -> int:
+        """Returns the total length of the requests in all the lists of one category."""
         return sum(stats.tokens for kind, stats in self.lists.items() if kind.load is load)
 
     def pressure(self, load: Load) -> float:
-        """Returns the number of requests with this kind of load, as a fraction of the batch slots."""
+        """Returns the number of requests in one category of lists, divided by the number of batch slots."""
         return self.requests(load) / self.max_running_requests

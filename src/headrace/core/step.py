@@ -13,19 +13,24 @@ from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
 PAGE_TOKENS: Final = 16
 
-# Stands for the token that the previous step, which is still in flight, samples for the same batch slot.
+# A placeholder for an input token that is not known yet, because the previous step is still in flight and will sample
+# it. The runner replaces the placeholder with the token that the previous step sampled for the same batch slot.
 PENDING_TOKEN: Final = -1
-# The `answer_start` of a model without an answer window. It lies beyond every position.
+# The `answer_start` of a model without an answer window (see `CacheKind`). It lies beyond every position, so every
+# token counts as part of the prompt.
 NO_ANSWER: Final = 2**31 - 1
 
 
 def pages_for(tokens: int) -> int:
-    """Returns how many pages hold this many tokens. It is called too often to go through `ceil_div`."""
+    """Returns how many KV pages hold this many tokens.
+
+    The rounding is written out, because this runs too often to pay for a call of `ceil_div`.
+    """
     return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 def pages_spanned(tokens: int) -> int:
-    """Returns the most pages that a run of this many tokens can touch."""
+    """Returns the most KV pages that this many consecutive tokens can touch, if they may start anywhere in a page."""
     return pages_for(tokens - 1) + 1
 
 
@@ -38,7 +43,11 @@ class LogitEdits(Struct, gc=False):
 
 
 class PromptLogprobsRequest(Struct, gc=False):
-    """Asks for the logprob of each `targets[i]`, under the unedited logits of the scheduled token `first + i`."""
+    """Asks for the logprobs of prompt tokens.
+
+    The logprob of `targets[i]` is read from the logits that `ScheduledRequest.tokens[first + i]` produces, with no
+    `LogitEdits` applied.
+    """
 
     first: int
     targets: list[int]
@@ -47,7 +56,8 @@ class PromptLogprobsRequest(Struct, gc=False):
 class DraftToken(Struct, gc=False):
     """A speculative token to verify.
 
-    The token sampled after it is kept only if every draft token so far equals the token sampled at its position.
+    The model also samples a token at the position after the draft token. That sampled token is kept only if this draft
+    token, and every draft token before it, equals the token that the model sampled for the same position.
     """
 
     token: int
@@ -72,7 +82,9 @@ class ScheduledRequest(Struct, gc=False):
     """One request's part of a step: compute KV for `tokens` from position `start`, then optionally sample."""
 
     batch_slot: int  # the request's batch slot, below `max_running_requests`; it changes only with `allocation`
-    allocation: int  # the `KvAllocation`'s unique serial; while it stays the same, computed tokens keep their pages
+    # The unique serial of the request's `KvAllocation`. While the serial stays the same from step to step, the tokens
+    # that are already computed stay in the same KV pages.
+    allocation: int
     start: int
     tokens: list[int]
     page_tables: tuple[list[int], ...]  # each cache group's page table, which is valid only during `launch`
@@ -83,7 +95,8 @@ class ScheduledRequest(Struct, gc=False):
     token_types: tuple[int, ...] = ()  # the token type id of each of `tokens`, or empty if all are 0
     adapter: int = 0  # the slot of the request's LoRA adapter, or 0 for none
     draft_tokens: Sequence[DraftToken] = ()  # the draft tokens to verify, which follow `tokens`
-    # All of the request's multimodal items. In `tokens` and `prompt_logprobs`, their pseudo-tokens stand for them.
+    # All of the request's multimodal items. In `tokens` and `prompt_logprobs`, each position of an item holds the
+    # item's pseudo-token (see `core/multimodal.py`).
     mm_items: Sequence[MultiModalItem] = ()
     denoising: DenoisingStep | None = None
     answer_start: int = NO_ANSWER  # the prompt's length, for a model with an answer window
@@ -91,7 +104,7 @@ class ScheduledRequest(Struct, gc=False):
 
 
 class DraftRequest(Struct, gc=False):
-    """A decoding request for which a drafter may propose tokens, because it has KV slots for them.
+    """A decoding request that has spare KV slots, so that a drafter may propose draft tokens for it.
 
     The fields refer to the scheduler's own objects, so they are valid only during `launch`.
     """
@@ -129,7 +142,8 @@ class StepPlan(Struct):
 class StepResult(Struct):
     """What a step produced. The dicts are sparse, and keyed by the index in `StepPlan.scheduled_reqs`."""
 
-    # For each request: its sampled token and one more for each accepted draft token, or one for each masked position.
+    # The new tokens of each request. These are one sampled token, plus one more for each accepted draft token. A
+    # diffusion model instead gives one token for each masked position.
     tokens: list[list[int]]
     logprobs: dict[int, list[TokenLogprob]] = {}  # the logprobs of each of `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # the logprobs of `PromptLogprobsRequest.targets`

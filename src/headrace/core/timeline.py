@@ -23,7 +23,9 @@ _NOTHING_FOLDED: Final[Mapping[ListKind, TimelineEntry]] = {}
 class Timeline:
     """Records each list that a request enters. An entry lasts until the next one begins.
 
-    The length is bounded however often a request moves: entries in the middle are summed by list.
+    A request that is retracted again and again could have any number of entries. To bound the length, only the first
+    and the last `KEPT_AT_EACH_END` entries are kept as they are. The entries in between are *folded*: summed into one
+    entry for each request list.
     """
 
     __slots__ = ("_current", "_ended", "_entered_at", "_folded")
@@ -31,7 +33,8 @@ class Timeline:
     def __init__(self) -> None:
         self._current: ListKind | None = None
         self._entered_at = 0.0
-        # Neither is changed in place, so the many requests that are in their first list allocate nothing here.
+        # `_ended` and `_folded` are replaced, never changed in place. All new timelines can therefore share the same
+        # empty objects, which saves memory when many requests are waiting.
         self._ended: tuple[TimelineEntry, ...] = ()
         self._folded: Mapping[ListKind, TimelineEntry] = _NOTHING_FOLDED
 

@@ -1,7 +1,10 @@
 """The control calls that change a model's weights, LoRA adapters or memory.
 
-A `weight_version` of None keeps the current version. Both it and `abort_all` take effect together with the new weights,
-and not at all if the update fails.
+Each message gets one `ControlReply`, which repeats the number in the message's `call` field.
+
+The weight updates have two fields in common. `weight_version` labels the new weights, and None keeps the current label.
+`abort_all` aborts every live request. Both fields take effect together with the new weights, and not at all if the
+update fails.
 """
 
 from typing import Literal
@@ -44,7 +47,10 @@ class AnnouncedTensor(Struct, frozen=True):
 
 
 class UpdateFromGroupReq(Struct, frozen=True, tag=True):
-    """Receive `tensors` from the group's rank 0, which broadcasts them in order, or concatenated if `flattened`."""
+    """Receive `tensors` from rank 0 of the trainer's process group that is named `group_name`.
+
+    Rank 0 broadcasts the tensors one by one in this order, or concatenated into one buffer if `flattened` is set.
+    """
 
     call: int
     group_name: str
@@ -133,7 +139,7 @@ class LoadAdapterReq(Struct, frozen=True, tag=True):
 
 
 class UnloadAdapterReq(Struct, frozen=True, tag=True):
-    """Empty an adapter slot. The sender has seen the final output of every request that uses it."""
+    """Empty an adapter slot. The sender must first wait until every request that uses the adapter has ended."""
 
     call: int
     slot: int

@@ -16,7 +16,8 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-# This is long enough to load a model's weights. A download may take longer, but it is safe to abandon.
+# How long `ControlTaskRunner.close` waits for work on other threads. That is long enough to load a model's weights. A
+# download may take longer, but it is safe to abandon.
 _CLOSING_SECONDS: Final = 60
 
 Start = Callable[[Callable[[], Any]], Future[Any]]
@@ -62,12 +63,13 @@ def _commit_result(call: CommitReq) -> Future[None]:
 class ControlTaskRunner:
     """The `ControlPlugin` that runs control tasks, which are the generators of `core/control_task.py`.
 
-    `handle` creates a task for a call. The engine calls `take_replies` after every change, which resumes each task
-    whose wait is over, until it yields again or ends. When a wait ends outside the engine's thread, this class calls
-    `wake`, so that the engine calls `take_replies` again.
+    `handle` creates a task for a control call. The engine calls `take_replies` after every change, which resumes each
+    task whose wait is over, until it yields again or ends. When a task's work on another thread ends, this class calls
+    `wake`, so that the step loop runs and calls `take_replies` again.
 
-    With `replicated`, a task that yields `Until.REPLICAS_READY` sends a staged reply. It goes on when the service,
-    having heard from every replica, sends a `CommitReq`.
+    `replicated` is set under data parallelism. A task that yields `Until.REPLICAS_READY` then sends a reply with
+    `staged` set, which says that this replica is ready. The task goes on when the service, having heard from every
+    replica, sends a `CommitReq`.
     """
 
     def __init__(
@@ -83,21 +85,21 @@ class ControlTaskRunner:
         self._scheduler = scheduler
         self._wake = wake
         self._start = start
-        self._runs: list[_RunningTask] = []
+        self._running_tasks: list[_RunningTask] = []
         # The tasks that yielded `Until.EXCLUSIVE`, in order. Only the first of them may go on.
         self._exclusive_queue: deque[_RunningTask] = deque()
 
     def handle(self, call: ControlCall) -> None:
         if isinstance(call, CommitReq):
-            run = next(run for run in self._runs if run.call == call.call)
+            run = next(run for run in self._running_tasks if run.call == call.call)
             run.awaited = _commit_result(call)
             return
         tasks = (handler.task_for(call) for handler in self._handlers)
-        self._runs += [_RunningTask(call.call, task) for task in tasks if task]
+        self._running_tasks += [_RunningTask(call.call, task) for task in tasks if task]
 
     def take_replies(self) -> list[ControlReply]:
         replies = []
-        while run := next(filter(self._is_due, self._runs), None):
+        while run := next(filter(self._is_due, self._running_tasks), None):
             if reply := self._resume(run):
                 if not reply.staged:
                     self._retire(run)
@@ -105,8 +107,11 @@ class ControlTaskRunner:
         return replies
 
     def close(self) -> None:
-        """Waits for work on other threads, because Python aborts if it exits while a thread is in a kernel."""
-        wait([run.awaited for run in self._runs if isinstance(run.awaited, Future)], _CLOSING_SECONDS)
+        """Waits for the tasks' work on other threads.
+
+        Python aborts if it exits while such a thread is inside a compute kernel.
+        """
+        wait([run.awaited for run in self._running_tasks if isinstance(run.awaited, Future)], _CLOSING_SECONDS)
 
     def _is_due(self, run: _RunningTask) -> bool:
         match run.awaited:
@@ -123,28 +128,28 @@ class ControlTaskRunner:
         done = run.awaited if isinstance(run.awaited, Future) else None
         try:
             if done and (failure := done.exception()):
-                wanted = run.task.throw(failure)
+                yielded = run.task.throw(failure)
             else:
-                wanted = run.task.send(done.result() if done else None)
+                yielded = run.task.send(done.result() if done else None)
         except StopIteration as end:
             message, document = (end.value, b"") if isinstance(end.value, str) else end.value
             return ControlReply(run.call, True, message, document)
         except Exception as error:
             return ControlReply(run.call, False, _failure_message(error))
-        if wanted is Until.REPLICAS_READY:
-            run.awaited = wanted
+        if yielded is Until.REPLICAS_READY:
+            run.awaited = yielded
             return ControlReply(run.call, True, "", staged=True) if self._replicated else None
-        self._await(run, wanted)
+        self._await(run, yielded)
         return None
 
-    def _await(self, run: _RunningTask, wanted: Until | Callable[[], Any]) -> None:
+    def _await(self, run: _RunningTask, yielded: Until | Callable[[], Any]) -> None:
         """Starts the work that a task has yielded, or begins its wait for a condition."""
-        if not isinstance(wanted, Until):
-            run.awaited = self._start(wanted)
+        if not isinstance(yielded, Until):
+            run.awaited = self._start(yielded)
             run.awaited.add_done_callback(lambda _: self._wake())
             return
-        run.awaited = wanted
-        if wanted is Until.NO_STEP_IN_FLIGHT:
+        run.awaited = yielded
+        if yielded is Until.NO_STEP_IN_FLIGHT:
             assert self._exclusive_queue[0] is run
             self._scheduler.steps_blocked = True
         elif run in self._exclusive_queue:  # Yielding `EXCLUSIVE` a second time unblocks the steps.
@@ -153,7 +158,7 @@ class ControlTaskRunner:
             self._exclusive_queue.append(run)
 
     def _retire(self, run: _RunningTask) -> None:
-        self._runs.remove(run)
+        self._running_tasks.remove(run)
         if self._exclusive_queue and self._exclusive_queue[0] is run:
             self._exclusive_queue.popleft()
             self._let_steps_run()

@@ -26,7 +26,7 @@ class ControlPlugin(Protocol):
     """A feature with control calls of its own. Both methods run under the scheduler's lock."""
 
     def handle(self, call: ControlCall) -> None:
-        """Receives every call that the engine does not answer itself, and must ignore those of other plugins."""
+        """Receives every control call that `Controls` does not answer itself, and must ignore other plugins' calls."""
 
     def take_replies(self) -> list[ControlReply]: ...
 

@@ -15,11 +15,12 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-# One grammar may release thousands of samples, and no step runs while they are being queued.
+# Thousands of samples may be waiting for one grammar, and no step runs while they are being moved to the waiting queue.
+# `collect` therefore moves at most this many before each plan.
 MAX_RESULTS_PER_STEP: Final = 256
 
-# Takes a grammar and the name of its call, and returns at once.
-# The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
+# A function that starts compiling a grammar and returns at once. Its second argument is the id of the API call. The
+# future fails with a `RequestError` if the grammar is bad, and may be cancelled.
 CompileGrammar = Callable[[Grammar, str], Future[Constraint]]
 
 
@@ -39,7 +40,8 @@ class GrammarJobs:
     def start(self, req: Request, grammar: Grammar) -> None:
         job = self._compile(grammar, req.call)
         req.cancel_wait = job.cancel
-        if job.done():  # a cached grammar is ready at once, and keeps its place in the queue
+        # A cached grammar is ready at once. Its request is queued now, so that no later request overtakes it.
+        if job.done():
             self._apply(req.serial, job)
         else:
             job.add_done_callback(partial(self._on_done, req.serial))

@@ -97,8 +97,8 @@ def make_loop(
     updates = WeightUpdates(args, model, scheduler, drafts)
     tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [profiler, tasks]
-    # The order matters: `tasks.close` waits for work that may be waiting for a trainer, and `updates.close` ends that
-    # work.
+    # The order matters. `tasks.close` waits for the control tasks' threads, and one of those may be blocked on a
+    # trainer until `updates.close` has run.
     closers = [updates.close, tasks.close]
     if not (info.model.embedding or args.skip_tokenizer_init):
         closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
@@ -128,7 +128,10 @@ def _scheduler_config(args: ModelArgs, info: EngineInfo) -> SchedulerConfig:
 
 
 def _activity(scheduler: Scheduler) -> int | None:
-    """Returns the number of requests received so far, or None while busy. Reads only counts, so needs no lock."""
+    """Returns the number of requests received so far, or None while the scheduler is busy.
+
+    The grammar compiler uses this to find an idle time to warm up. It reads only counts, so it needs no lock.
+    """
     is_busy = scheduler.halted or scheduler.steps_blocked or any(scheduler.request_lists().values())
     return None if is_busy else scheduler.stats.totals.received_requests
 

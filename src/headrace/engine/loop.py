@@ -68,7 +68,7 @@ class EngineLoop:
     takes effect, and shows in the snapshot, in the middle of a step.
 
     Each of those locked sections ends by passing an `EngineUpdate` to `deliver`. That is how all output leaves the
-    engine.
+    engine. `deliver` therefore runs under the lock, on whichever thread holds it.
     """
 
     def __init__(
@@ -180,7 +180,11 @@ class EngineLoop:
             plugin.advance()
 
     def _wake_plugins(self) -> None:
-        """Advances the plugins in the thread that has an event for one, so that no peer waits for a step to end."""
+        """Runs every plugin's `advance` in the calling thread. Plugins get this method as their `wake`.
+
+        A plugin's thread calls it after an event such as a message from a peer worker, which is then handled without
+        waiting for the running step to end.
+        """
         try:
             with self._lock_then_publish():
                 self._advance_plugins()

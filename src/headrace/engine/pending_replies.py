@@ -63,7 +63,7 @@ class PendingReplies:
             self._deliver(update)
 
     def fail(self, reason: Aborted) -> None:
-        """Fails every pending reply, and all future ones. A later call keeps the first reason."""
+        """Fails every pending reply, and all future ones. If this is called again, the first `reason` stays."""
         with self._lock:
             self.failure = self.failure or reason
             self._answer_all(self.failure)

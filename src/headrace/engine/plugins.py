@@ -26,17 +26,20 @@ ORDER: Final[tuple[type[Plugin], ...]] = (
     SpeculativeDecoding,
     HiSparse,
     Diffusion,
-    # After the limits that shorten a chunk, so that it waits only for the images in that chunk.
+    # After the plugins that shorten a prefill chunk, so that a request waits only for the images in the shortened
+    # chunk.
     EncoderScheduling,
     PrefillConnector,
     DecodeConnector,
-    # After `DecodeConnector`, which replaces a new request's namespace. This plugin then marks it as long.
+    # After `DecodeConnector`, which replaces a new request's prefix cache namespace. For a long sequence,
+    # `LongRopeSwitch` then derives another namespace from that replacement.
     LongRopeSwitch,
     # After `DecodeConnector`, because a request whose KV comes from a prefill worker must not be restored as well.
     HiCache,
-    # After the limits that shorten a chunk, because it delays only a prompt's last chunk.
+    # After the plugins that shorten a prefill chunk. `MaskJobs` delays only a prompt's last chunk, so it needs the
+    # chunk's final size.
     MaskJobs,
-    # After `MaskJobs`, which may end a link just before a plan.
+    # After `MaskJobs`, whose `before_plan` may end a request of a chain. `Parking` then sees that before the same plan.
     Parking,
 )
 

@@ -1,4 +1,4 @@
-"""An engine in a process of its own, where the front end's work cannot hold up a launch."""
+"""An engine in a process of its own, where the API server's Python code cannot hold up a step through the GIL."""
 
 import logging
 import os
@@ -31,7 +31,8 @@ class ProcessEngine:
     """Runs the engine in a child process, whose program is `worker.py`.
 
     Messages go to the child over a `Channel`, and a reader thread delivers the updates that come back. If either
-    process dies, the other sees their connection close. The child then exits, or this side fails every open request.
+    process dies, the other sees their connection close. If the parent died, the child then exits. If the child died,
+    the parent fails every open request.
     """
 
     def __init__(self, args: ModelArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:

@@ -25,6 +25,8 @@ class _Slice(Struct):
 
 
 class _Trace(Struct):
+    """A profile that is being recorded, for the `StartProfileReq` whose number is `call`."""
+
     call: int
     to_skip: int
     steps: int

@@ -1,4 +1,8 @@
-"""Deduplicates the large fields that a call's requests share, which serialization would copy for each request."""
+"""Sends the large fields that the requests of one API call share only once to an engine's process.
+
+In memory, the samples of a prompt share one object for the prompt, the grammar and so on. Serialization would otherwise
+write a copy of that object for each request.
+"""
 
 from typing import Any, Final
 
@@ -18,7 +22,7 @@ class CompactSubmit(Struct, frozen=True, tag=True):
     """A `SubmitReq` in which each large field that repeats is sent only once."""
 
     requests: list[GenerateReq]
-    repeats: list[list[str]]  # for each request, the fields that it takes from the one before
+    repeats: list[list[str]]  # for each request, the names of the fields to copy from the preceding request
 
 
 def without_repeats(message: Message) -> Message | CompactSubmit:
@@ -37,10 +41,10 @@ def without_repeats(message: Message) -> Message | CompactSubmit:
         sent_mm_items.add(mm_item.token)
         return mm_item
 
-    for before, params in zip([None, *message.requests], message.requests, strict=False):
-        repeats = [name for name in _PLACEHOLDERS if before and _same(getattr(before, name), getattr(params, name))]
+    for previous, params in zip([None, *message.requests], message.requests, strict=False):
+        repeats = [name for name in _PLACEHOLDERS if previous and _same(getattr(previous, name), getattr(params, name))]
         fields = {name: _PLACEHOLDERS[name] for name in repeats}
-        if before and params.sampler.logit_bias and before.sampler.logit_bias is params.sampler.logit_bias:
+        if previous and params.sampler.logit_bias and previous.sampler.logit_bias is params.sampler.logit_bias:
             repeats.append(_BIAS)
             fields["sampler"] = replace(params.sampler, logit_bias=())
         compact.requests.append(replace(params, mm_items=tuple(map(once, params.mm_items)), **fields))

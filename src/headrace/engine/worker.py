@@ -38,7 +38,8 @@ class _LogForwarder(logging.Handler):
 
 
 def main() -> NoReturn:
-    # A supervisor may signal every process of the server, but the front end decides how to drain.
+    # A supervisor may send SIGTERM to every process of the server. Only the front end, the process that serves the API,
+    # acts on it, because the engine must keep running while the front end drains its requests.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
     args = msgspec.msgpack.decode(connection.recv_bytes(), type=ModelArgs)
@@ -48,11 +49,13 @@ def main() -> NoReturn:
     if args.server.log_format == "json":
         log_stray_output()
     engine: Future[ThreadEngine] = Future()
-    threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()
+    threading.Thread(target=_forward_messages, args=[channel, engine], daemon=True).start()
     load = partial(load_on_ranks, partial(_exit_with, channel)) if args.tp_size > 1 else load_model
     try:
         engine.set_result(launch_in_thread(args, channel.send, load))
-        gc.freeze()  # these objects are permanent, and a collection that walked them would idle the device
+        # The objects that exist by now are permanent. Freezing them keeps the garbage collector from walking them,
+        # which would leave the device idle.
+        gc.freeze()
         channel.send(Launched(engine.result().info))
         cause = engine.result().wait()
     except LaunchError as error:
@@ -69,7 +72,7 @@ def _exit_with(channel: Channel[FromEngine, Message | CompactSubmit], cause: str
     os._exit(1)
 
 
-def _take_messages(channel: Channel[FromEngine, Message | CompactSubmit], engine: Future[ThreadEngine]) -> NoReturn:
+def _forward_messages(channel: Channel[FromEngine, Message | CompactSubmit], engine: Future[ThreadEngine]) -> NoReturn:
     """Forwards messages to the engine. Exits when the front end does, even during a load or a stuck step."""
     try:
         for message in channel:

@@ -1,4 +1,7 @@
-"""The manager of a cache group whose generated tokens attend to the prompt and an answer window."""
+"""The manager of a cache group whose generated tokens attend to the prompt and an answer window.
+
+The *answer window* is a sliding window over the generated tokens only. The whole prompt always stays visible.
+"""
 
 from collections.abc import Iterable
 
@@ -9,10 +12,14 @@ from headrace.kv_cache.group_manager import allocation_of, expected_pages
 
 
 class AnswerWindowManager(FullAttentionManager):
-    """An allocation holds the prompt's pages, then the answer window's. Page table entries in between are stale.
+    """Keeps a request's prompt pages, and recycles the pages of its answer.
 
-    A page that leaves the window moves to the end of the table. A request with a full window therefore needs no more
-    pages, and any extra that it takes for a long chunk or for draft tokens is returned when that step ends.
+    An allocation's `pages` lists the prompt's pages and then the answer window's. Its page table has an entry for every
+    position, so the entries between the prompt and the answer window are stale.
+
+    A page that leaves the answer window is appended to the page table again, for the tokens to come. A request with a
+    full answer window therefore needs no more pages. If it gets extra pages for a long prefill chunk or for draft
+    tokens, they are freed when that step ends.
     """
 
     skips_pages = True
@@ -31,7 +38,7 @@ class AnswerWindowManager(FullAttentionManager):
         pages.table.append(pages.pages[-1])
 
     def truncate(self, pages: TreeAllocation, num_pages: int) -> None:
-        self._keep(pages, len(pages.pages) - len(pages.table) + num_pages)
+        self._keep_first(pages, len(pages.pages) - len(pages.table) + num_pages)
         del pages.table[num_pages:]
 
     def remove_skipped_pages(self, reqs: Iterable[Request]) -> bool:

@@ -1,4 +1,8 @@
-"""The manager of a diffusion model's cache group, whose KV is computed and shared a block at a time."""
+"""The manager of a diffusion model's cache group, whose KV is computed and shared a block at a time.
+
+A block diffusion model generates a fixed number of tokens together, by denoising them over several steps. In this
+module, "block" always means such a run of tokens, and never a KV page.
+"""
 
 from collections.abc import Sequence
 
@@ -35,7 +39,11 @@ class DiffusionBlocks:
 
 
 class DiffusionBlockManager(FullAttentionManager):
-    """A request holds pages up to the end of its current block, even if its output must end sooner."""
+    """Manages a diffusion model's cache group.
+
+    A request holds pages up to the end of its current block, even if its output must end sooner. A prefix cache hit is
+    rounded down to whole blocks, because a token's KV depends on its whole block.
+    """
 
     def __init__(self, index: int, spec: PoolSpec, blocks: DiffusionBlocks) -> None:
         super().__init__(index, spec, blocks.size)

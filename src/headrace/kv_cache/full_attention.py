@@ -14,7 +14,10 @@ from headrace.kv_cache.radix_tree import Edge, RadixTree
 
 
 class TreeAllocation(GroupAllocation, eq=False):
-    """`pages[:shared]` are locked in the radix tree, and the rest are private to this allocation."""
+    """A request's pages in a cache group that has a radix tree.
+
+    `pages[:shared]` are locked in the tree, where other requests can find them. The rest are private to the request.
+    """
 
     pages: list[int]  # the held pages; the same list as `table`, except under an answer window
     shared: int  # the number of leading pages that are in the radix tree
@@ -32,9 +35,9 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
     tree when a planned prefill chunk fills it, or else when the request ends.
     """
 
-    def __init__(self, index: int, spec: PoolSpec, block: int = 0) -> None:
+    def __init__(self, index: int, spec: PoolSpec, diffusion_block_size: int = 0) -> None:
         super().__init__(index, spec)
-        self.tree: Final = RadixTree(block)
+        self.tree: Final = RadixTree(diffusion_block_size)
 
     @property
     def num_evictable(self) -> int:
@@ -45,8 +48,9 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
         needed = self.admission_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
-        locks, kept = self.tree.locks, set(hit)
-        # The hit's evictable pages count as available, but admission is about to lock them.
+        locks, hit_pages = self.tree.locks, set(hit)
+        # `available` includes the evictable pages of the prefix cache hit. Admission is about to lock those pages, so
+        # they cannot be evicted to make room.
         room = self.available - sum(page not in locks for page in hit)
         unlocks: Counter[int] = Counter()
         for other in map(self.of, released):
@@ -57,7 +61,7 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
             # A released allocation frees its private pages. It frees a shared page only if it held the last lock on
             # that page, and the page is not part of the hit.
             room += len(other.pages) - len(shared)
-            room += sum(unlocks[page] == locks[page] and page not in kept for page in shared)
+            room += sum(unlocks[page] == locks[page] and page not in hit_pages for page in shared)
         return room >= needed
 
     def acquire(self, hit: list[int]) -> TreeAllocation:
@@ -73,12 +77,13 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
         pages.pages.append(self.tree.evict() if page is None else page)
 
     def truncate(self, pages: TreeAllocation, num_pages: int) -> None:
-        self._keep(pages, num_pages)
+        self._keep_first(pages, num_pages)
 
     def cache_pages(self, pages: TreeAllocation, namespace: Namespace, req: Request, num_pages: int) -> None:
         """Adds pages to the tree, but stops at one whose tokens are cached already.
 
-        This request's duplicate cannot be swapped for the cached page yet, because a planned step still writes it.
+        Such a page is a duplicate of the cached page. It cannot be swapped for the cached page yet, because a planned
+        step will still write to the duplicate. `cache_finished` makes the swap later.
         """
         while pages.shared < num_pages:
             if self.tree.find(edge := self._next_edge(pages, namespace, req.tokens)) is not None:
@@ -94,17 +99,21 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
         page_hashes: PageHashes,
         num_pages: int,
     ) -> int:
-        """A page that duplicates a cached one is freed, and the allocation locks the cached one instead."""
+        """Adds the first `num_pages` pages to the tree, and frees the pages that remain private.
+
+        If the tree already has a page for the same prefix, the request's duplicate is freed, and the allocation locks
+        the cached page instead.
+        """
         while namespace is not None and pages.shared < num_pages:
-            copy = self.tree.find(edge := self._next_edge(pages, namespace, tokens))
-            if copy is None:
+            cached_page = self.tree.find(edge := self._next_edge(pages, namespace, tokens))
+            if cached_page is None:
                 self.tree.insert(edge, pages.pages[pages.shared])
             else:
-                self.tree.lock([copy])
+                self.tree.lock([cached_page])
                 self.pool.give_back([pages.pages[pages.shared]])
-                pages.pages[pages.shared] = copy
+                pages.pages[pages.shared] = cached_page
             pages.shared += 1
-        self._keep(pages, pages.shared)
+        self._keep_first(pages, pages.shared)
         return pages.shared
 
     def free(self, pages: TreeAllocation) -> None:
@@ -123,7 +132,7 @@ class FullAttentionManager(GroupManager[TreeAllocation]):
         """Returns the pages that admission leaves free for a running request to grow into."""
         return expected_pages(req) - pages_for(len(req.tokens) - 1)
 
-    def _keep(self, pages: TreeAllocation, count: int) -> None:
+    def _keep_first(self, pages: TreeAllocation, count: int) -> None:
         """Frees all but the first `count` held pages, which must include every shared one."""
         self.pool.give_back(reversed(pages.pages[count:]))
         del pages.pages[count:]

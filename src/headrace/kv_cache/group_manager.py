@@ -1,4 +1,7 @@
-"""The interface between the KV cache manager and the manager of one cache group."""
+"""The interface between the KV cache manager and the manager of one cache group.
+
+A cache group is a set of layers that keep their KV in the same way. See `core/cache_group.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -38,8 +41,10 @@ class GroupManager(ABC, Generic[Pages]):
     store nothing in the prefix cache. A group that allocates everything at admission must override `admission_pages`,
     `pages_for_decode`, `allocate_up_to` and `has_slots`, as `HostOffloadManager` does.
 
-    The scheduler assumes three things of every group. A position can be computed a second time. Rejected draft tokens
-    can be dropped with `truncate`. A page can be shared as soon as the step that writes it is planned.
+    The scheduler and the runner make four assumptions about every group. Its size is a number of bytes per token. A
+    position can be computed a second time, as happens when a step gives a decoding request no token. Rejected draft
+    tokens can be dropped with `truncate`. A page can be shared with other requests as soon as the step that writes it
+    is planned.
     """
 
     # A group that implements no prefix cache must set this to False. That turns off prefix caching and session pins for
@@ -93,11 +98,17 @@ class GroupManager(ABC, Generic[Pages]):
         """Extends the page table by a free page, or else by an evicted one."""
 
     def pages_for_extend(self, pages: Pages, end: int) -> int:
-        """Returns how many more pages a prefill chunk that ends at `end` needs. Pins are dropped to make room."""
+        """Returns how many more pages a prefill chunk that ends at position `end` needs.
+
+        `KvCacheManager` drops session pins until that many pages are available.
+        """
         return 0
 
     def pages_for_decode(self, reqs: Sequence[Request]) -> list[Pages]:
-        """Returns an allocation for each page that must be appended before these requests decode a token."""
+        """Returns the allocations that need a new page before these requests can decode a token.
+
+        An allocation is listed once for each page that it needs.
+        """
         index = self.index
         full = [
             allocation.groups[index]
@@ -124,17 +135,17 @@ class GroupManager(ABC, Generic[Pages]):
         return True
 
     def allocate_for_external_kv(self, pages: Pages, page: int) -> None:
-        """Allocates the pages to fill from elsewhere, so that the request can start computing at `page`."""
+        """Allocates pages for KV that is copied in, so that the request can start at page table index `page`."""
 
     # The prefix cache, and the end of a request.
 
     def cache_pages(self, pages: Pages, namespace: Namespace, req: Request, num_pages: int) -> None:
-        """Offers the first `num_pages` to the prefix cache. A step that computes them has been planned."""
+        """Offers the first `num_pages` pages to the prefix cache, once the step that computes them is planned."""
 
     def cache_finished(
         self, pages: Pages, namespace: Namespace | None, tokens: list[int], page_hashes: PageHashes, num_pages: int
     ) -> int:
-        """Caches the first `num_pages`, and frees what a later request could not resume from.
+        """Caches a released request's first `num_pages` pages, and frees those that a later request cannot use.
 
         Returns the length in pages of the prefix that stays locked. No step may touch the allocation afterwards.
         """

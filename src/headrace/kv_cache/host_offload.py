@@ -39,10 +39,10 @@ class HostOffloadManager(GroupManager[GroupAllocation]):
 
     def shrink_to_buffer(self, req: Request) -> None:
         """Frees the device pages beyond the request's buffer. Called once the host pool has all of its KV."""
-        self._keep(self.of(allocation_of(req)), self._buffer_pages(req))
+        self._keep_first(self.of(allocation_of(req)), self._buffer_pages(req))
 
     def free(self, pages: GroupAllocation) -> None:
-        self._keep(pages, 0)
+        self._keep_first(pages, 0)
 
     def has_slots(self, pages: GroupAllocation, tokens: int) -> bool:
         return len(pages.table) >= pages_for(min(tokens, self.spec.window))
@@ -51,10 +51,13 @@ class HostOffloadManager(GroupManager[GroupAllocation]):
         held = (page for each in allocations for page in each.table)
         return sorted([*self.pool, *held]) == list(range(self.pool.capacity))
 
-    def _keep(self, pages: GroupAllocation, count: int) -> None:
+    def _keep_first(self, pages: GroupAllocation, count: int) -> None:
         self.pool.give_back(reversed(pages.table[count:]))
         del pages.table[count:]
 
     def _buffer_pages(self, req: Request) -> int:
-        """Returns the buffer's size in pages. The last output token needs no KV slot."""
+        """Returns the size in pages of the request's device buffer, which is at most `spec.window` tokens.
+
+        A short request needs less. Its last output token is never fed to the model, and so needs no KV slot.
+        """
         return pages_for(min(self.spec.window, req.max_length - 1))

@@ -91,7 +91,7 @@ class KvCacheManager:
         self._skipping_groups = [group for group in self.groups if group.skips_pages]
         # The pins by name, least recently used first. A new pin is None until its request's last step has ended.
         self._pins: dict[str, KvAllocation | None] = {}
-        self._after_steps: deque[_Release] = deque()
+        self._pending_releases: deque[_Release] = deque()
         self._allocation_serials = count()
 
     def namespace(self, req: Request) -> Namespace | None:
@@ -112,8 +112,9 @@ class KvCacheManager:
     def match_prefix(self, req: Request) -> PrefixHit:
         """Returns the longest cached prefix from which every group can resume.
 
-        A group that can resume from one point may be unable to from an earlier one, so the groups are asked in turn
-        until they agree.
+        The groups are asked in turn, and each may shorten the prefix. A sliding-window group needs the pages just
+        before the prefix's end, so it may be able to resume from a long prefix and not from a shorter one. The groups
+        are therefore asked again until all of them return the same length.
         """
         if (namespace := self.namespace(req)) is None:
             return PrefixHit(0, [[] for _ in self.groups])
@@ -138,21 +139,23 @@ class KvCacheManager:
 
     def admit(self, req: Request, hit: PrefixHit) -> None:
         """Allocates a batch slot and each group's first pages to a request that `fits`."""
-        held = tuple(group.acquire(hit.page_tables[group.index]) for group in self.groups)
-        for group, pages in zip(self.groups, held, strict=True):
-            wanted = group.admission_pages(req) - len(pages.table)
-            while group.available < wanted:
+        group_allocations = tuple(group.acquire(hit.page_tables[group.index]) for group in self.groups)
+        for group, pages in zip(self.groups, group_allocations, strict=True):
+            missing_pages = group.admission_pages(req) - len(pages.table)
+            while group.available < missing_pages:
                 self.unpin(self._oldest_pin_beyond(group, pages.table))
-            for _ in range(wanted):
+            for _ in range(missing_pages):
                 group.append_page(pages)
-        serial, tables = next(self._allocation_serials), tuple(pages.table for pages in held)
+        serial, tables = next(self._allocation_serials), tuple(pages.table for pages in group_allocations)
         req.allocation = KvAllocation(
-            serial, self.free_batch_slots.pop(), held, tables, self.namespace(req), self.epoch
+            serial, self.free_batch_slots.pop(), group_allocations, tables, self.namespace(req), self.epoch
         )
         req.computed = req.scheduled = hit.num_pages * PAGE_TOKENS
 
     def allocate_for_external_kv(self, req: Request, page: int) -> bool:
-        """Allocates pages for KV that comes from another worker or cache tier, so that `req` can start at `page`.
+        """Allocates pages for KV that comes from another worker or from HiCache.
+
+        `page` is the page table index at which `req` will start to compute. The KV before it is copied in.
 
         Returns False, allocating nothing, if there is no room.
         """
@@ -172,14 +175,14 @@ class KvCacheManager:
 
     def allocate_for_decode(self, reqs: Sequence[Request]) -> bool:
         """Gives each request a KV slot for its next token. Returns False, giving none, if pages are short."""
-        wanted = []
+        to_extend = []
         for group in self.groups:
             if allocations := group.pages_for_decode(reqs):
                 while group.available < len(allocations):
                     if not self._unpin_oldest():
                         return False
-                wanted.append((group, allocations))
-        for group, allocations in wanted:
+                to_extend.append((group, allocations))
+        for group, allocations in to_extend:
             for pages in allocations:
                 group.append_page(pages)
         return True
@@ -196,7 +199,11 @@ class KvCacheManager:
             group.truncate(allocation.groups[group.index], pages_for(end))
 
     def cache_pages(self, req: Request) -> None:
-        """Adds planned prompt pages to the prefix cache, so that requests that arrive together compute them once."""
+        """Adds the full pages of the request's planned prefill chunks to the prefix cache.
+
+        This happens before the pages are computed, so that requests that arrive together compute a common prefix only
+        once.
+        """
         allocation = allocation_of(req)
         if (namespace := self.shared_in(allocation)) is not None:
             num_pages = min(req.scheduled, req.max_shared_tokens) // PAGE_TOKENS
@@ -213,7 +220,8 @@ class KvCacheManager:
     def release(self, req: Request, pin: str | None = None) -> None:
         """Takes the allocation from `req` now, and frees it once no in-flight step touches it.
 
-        With a `pin`, the computed pages stay locked under that name, in place of any that it held before.
+        With a `pin`, the computed pages stay locked under that name. They replace any pages that were pinned under the
+        name before.
         """
         computed = min(req.computed, req.max_shared_tokens)
         if not self._can_cache:
@@ -224,9 +232,9 @@ class KvCacheManager:
         if pin is not None:
             self._pins[pin] = self._pins.pop(pin, None)  # This makes it the most recently used pin.
         if req.scheduled > req.computed:
-            self._after_steps.append(release)
+            self._pending_releases.append(release)
         else:
-            self._finish(release)
+            self._complete_release(release)
         req.allocation = None
         req.computed = req.scheduled = 0
 
@@ -251,15 +259,15 @@ class KvCacheManager:
 
     def step_ended(self, step: int) -> None:
         """Frees the released allocations that were waiting for this step or an earlier one."""
-        while self._after_steps and self._after_steps[0].after_step <= step:
-            self._finish(self._after_steps.popleft())
+        while self._pending_releases and self._pending_releases[0].after_step <= step:
+            self._complete_release(self._pending_releases.popleft())
 
     def pins(self) -> Iterator[KvAllocation]:
         return filter(None, self._pins.values())
 
     def awaiting_steps(self) -> list[KvAllocation]:
         """Returns the allocations that were released, but that an in-flight step may still touch."""
-        return [release.allocation for release in self._after_steps]
+        return [release.allocation for release in self._pending_releases]
 
     def stats(self) -> tuple[PoolStats, ...]:
         pools: tuple[PoolStats, ...] = ()
@@ -270,9 +278,10 @@ class KvCacheManager:
         return pools
 
     def _oldest_pin_beyond(self, group: GroupManager[Any], hit: list[int]) -> str:
-        """Returns the oldest pin that holds pages outside `hit`.
+        """Returns the oldest pin that holds pages outside `hit`, the prefix cache hit of the request being admitted.
 
-        Dropping a pin that lies within the hit, such as that of the request's own session, would free nothing.
+        That request has just locked the pages of `hit`. Dropping a pin that holds only those pages, such as the pin of
+        the request's own session, would therefore free nothing.
         """
         pinned = ((pin, group.of(allocation).held) for pin, allocation in self._pins.items() if allocation)
         return next(pin for pin, held in pinned if held != hit[: len(held)])
@@ -289,7 +298,7 @@ class KvCacheManager:
                 return False
         return True
 
-    def _finish(self, release: _Release) -> None:
+    def _complete_release(self, release: _Release) -> None:
         """Caches a released allocation's full pages, frees its batch slot, and then pins or unlocks the pages."""
         allocation, num_pages = release.allocation, release.computed // PAGE_TOKENS
         namespace = self.shared_in(allocation)

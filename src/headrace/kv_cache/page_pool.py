@@ -4,7 +4,11 @@ from collections.abc import Iterable, Iterator
 
 
 class PagePool:
-    """Hands out returned pages before fresh ones, so that no more memory is touched than was ever needed."""
+    """The free pages of one KV pool.
+
+    `take` prefers a page that was given back to a page that has never been used. The pool's memory is therefore touched
+    only as far as the peak demand requires.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -19,6 +23,7 @@ class PagePool:
         yield from range(self._first_fresh, self.capacity)
 
     def take(self) -> int | None:
+        """Removes a free page from the pool and returns it, or returns None if there is none."""
         if self._returned:
             return self._returned.pop()
         if self._first_fresh == self.capacity:

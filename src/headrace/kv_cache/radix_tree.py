@@ -18,13 +18,18 @@ class RadixTree(SharedPages[Edge]):
     """
 
     def __init__(self, block: int = 0) -> None:
+        """`block` is a diffusion model's block size in tokens, or 0 for any other model. It is not the page size."""
         super().__init__()
         self._key_tokens = max(block, PAGE_TOKENS)
-        # The events that have not been taken yet, or None while events are off.
+        # The KV events since the last `take_events`, or None while `watch` has events turned off.
         self._events: list[KvEvent] | None = None
 
     def edge_of(self, parent: Parent, tokens: list[int], page_index: int) -> Edge:
-        """Returns the key of a page. If a diffusion block is longer than a page, the key covers the whole block."""
+        """Returns the key under which a page is cached: the page's parent, and the page's tokens.
+
+        In a diffusion model, a token's KV depends on every token of its block. If a block is longer than a page, the
+        key therefore has the tokens from the page's start to the block's end.
+        """
         start = page_index * PAGE_TOKENS
         end = start - start % self._key_tokens + self._key_tokens
         return parent, tuple(tokens[start:end])
@@ -63,6 +68,7 @@ class RadixTree(SharedPages[Edge]):
         self._events = [CacheCleared(), *stored] if on else None
 
     def take_events(self) -> list[KvEvent]:
+        """Returns the KV events that were recorded since the last call, and forgets them."""
         if not self._events:
             return []
         events, self._events = self._events, []

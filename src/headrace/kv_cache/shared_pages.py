@@ -43,7 +43,7 @@ class SharedPages(Generic[Key]):
             self._locks[page] = self._locks.get(page, 0) + 1
 
     def unlock(self, pages: Sequence[int]) -> list[int]:
-        """Drops one lock from each page, last page first. Returns those that are now free: unlocked and not cached."""
+        """Drops one lock from each page, last page first. Returns the pages left with neither a lock nor a key."""
         freed = []
         for page in reversed(pages):
             self._locks[page] -= 1

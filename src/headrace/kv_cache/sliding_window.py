@@ -13,7 +13,9 @@ from headrace.kv_cache.shared_pages import SharedPages
 
 
 class WindowAllocation(GroupAllocation, eq=False):
-    first: int  # the table index of the first held page; earlier entries have left the window, and are stale
+    # The page table index of the first page that the request still holds. Earlier entries have left the sliding window,
+    # and are stale.
+    first: int
     offered: int  # the number of leading table entries that have been offered to the prefix cache
 
     @property
@@ -24,8 +26,12 @@ class WindowAllocation(GroupAllocation, eq=False):
 class SlidingWindowManager(GroupManager[WindowAllocation]):
     """Allocates pages step by step, and frees them once no future token attends to them.
 
-    The prefix cache finds pages by hash, so a page can outlive those before it. An allocation locks every page that it
-    holds, cached or not. The pool holds at least a window and a page, so a request that is alone always advances.
+    A request needs only the pages that its sliding window covers, so a cached page is useful even after the pages
+    before it are evicted. The prefix cache is therefore not a radix tree. It finds each page by the hash of all tokens
+    up to that page's end.
+
+    An allocation locks every page that it holds, whether or not the page is cached. The pool has room for at least one
+    sliding window and one more page, so a request that runs alone can always advance.
     """
 
     skips_pages = True
@@ -36,7 +42,7 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         self.lookback_pages = pages_for(spec.window - 1)  # the number of earlier pages that a page's first token reads
         # A decoding request holds at most this many pages, even with two steps in flight.
         self._decode_pages = self.lookback_pages + 2
-        # A prefill holds at most this many pages, which are a window and one chunk.
+        # A request in prefill holds at most this many pages: enough for one sliding window and one prefill chunk.
         self._prompt_pages = min(self.lookback_pages + 1 + pages_for(chunked_prefill_size), self.pool.capacity)
 
     @property
@@ -44,10 +50,10 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return len(self.cached.evictable)
 
     def match_prefix(self, req: Request, namespace: Namespace, max_pages: int) -> list[int]:
-        """Returns a page table for the longest prefix whose whole last window is cached.
+        """Returns a page table for the longest prefix whose last `lookback_pages` pages are all cached.
 
-        The search goes backwards from `max_pages`, and starts again after each missing page. The entries before the
-        window are never read, so they are 0.
+        Those are the only pages that the token after the prefix attends to. The search goes backwards from `max_pages`,
+        and starts again after each missing page. The earlier page table entries are never read, so they are 0.
         """
         tail: list[int] = []
         index = max_pages
@@ -61,15 +67,16 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return [0] * index + tail[::-1]
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], released: Sequence[KvAllocation]) -> bool:
-        # `kept` is the hit's last window, which admission is about to lock. A page of a released allocation is freed
-        # only if all of its locks are released and it is not kept.
-        locks, kept = self.cached.locks, set(self._last_window(hit))
+        # `hit_window` has the pages of the prefix cache hit that admission is about to lock. A page of a `released`
+        # allocation becomes free only if those allocations hold all of its locks, and it is not in `hit_window`.
+        locks, hit_window = self.cached.locks, set(self._last_window(hit))
         unlocks = Counter(page for other in released for page in self.of(other).held)
-        freed = sum(count == locks[page] and page not in kept for page, count in unlocks.items())
-        room = self.available - sum(page not in locks for page in kept) + freed
-        # The prefill can reuse a kept page once its window has passed it, unless another request also holds the page.
-        # It cannot wait for that request to let go, because the request may itself be waiting for this prefill.
-        reusable = sum(locks.get(page, 0) == unlocks[page] for page in kept)
+        freed = sum(count == locks[page] and page not in hit_window for page, count in unlocks.items())
+        room = self.available - sum(page not in locks for page in hit_window) + freed
+        # As the prefill advances, the pages of `hit_window` leave its sliding window and can be reused for later
+        # tokens. That is not so for a page that another request also holds. The prefill must not count on that request
+        # to unlock the page, because that request may itself be waiting for this prefill.
+        reusable = sum(locks.get(page, 0) == unlocks[page] for page in hit_window)
         needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
         return room >= needed + sum(map(self._growth_pages, beside))
 
@@ -95,7 +102,8 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
             pages, page = self.of(allocation_of(req)), req.computed // PAGE_TOKENS
             if (skipped := page - self.lookback_pages - pages.first) > 0:
                 self._advance_window(pages, page)
-                # One freed page makes no room, because a decoding request takes a new page in exchange.
+                # In steady decoding, a request frees one page for each new page that it allocates. A waiting request
+                # can therefore gain room only if more than one page was freed.
                 has_freed |= skipped > 1
         return has_freed
 
@@ -105,7 +113,10 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         return self.available + freed >= page + 1 - max(first, len(pages.table))
 
     def allocate_for_external_kv(self, pages: WindowAllocation, page: int) -> None:
-        """Also allocates `page` itself, so that the request's first step never waits for it."""
+        """Allocates the sliding window before page table index `page`, and the page at that index too.
+
+        With that extra page, the request's first step never has to wait for a free page.
+        """
         self._advance_window(pages, page)
         while len(pages.table) <= page:
             self.append_page(pages)
@@ -124,19 +135,23 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
         page_hashes: PageHashes,
         num_pages: int,
     ) -> int:
-        """Keeps the last window. Each of its pages is cached, or swapped for the cached copy."""
+        """Frees all pages but the sliding window that ends at `num_pages`, and caches that window's pages.
+
+        If an equal page is cached already, the request's duplicate is freed, and the allocation locks the cached page
+        instead.
+        """
         self.truncate(pages, num_pages)
         self._advance_window(pages, num_pages)
         if namespace is None:
             return num_pages
         for index in range(pages.first, len(pages.table)):
-            copy = self.cached.find(key := (namespace, page_hashes[index]))
-            if copy is None:
+            cached_page = self.cached.find(key := (namespace, page_hashes[index]))
+            if cached_page is None:
                 self.cached.insert(key, pages.table[index])
             else:
-                self.cached.lock([copy])
+                self.cached.lock([cached_page])
                 self._unlock([pages.table[index]])
-                pages.table[index] = copy
+                pages.table[index] = cached_page
         return num_pages
 
     def free(self, pages: WindowAllocation) -> None:
@@ -153,8 +168,9 @@ class SlidingWindowManager(GroupManager[WindowAllocation]):
     def _growth_pages(self, req: Request) -> int:
         """Returns the pages that admission leaves free for a running request to grow into.
 
-        Only the request's private pages count as reusable. A shared page that leaves its window may stay locked by
-        another request.
+        A decoding request reuses the pages that leave its sliding window, so it needs at most `_decode_pages` pages of
+        its own. Pages that it has offered to the prefix cache do not count as its own, because another request may keep
+        such a page locked after it has left this request's window.
         """
         pages = self.of(allocation_of(req))
         own = len(pages.table) - max(pages.offered, pages.first)

@@ -17,7 +17,7 @@ def read_table(path: Path) -> dict[str, int]:
 def cpu_quota(root: Path) -> float | None:
     """Returns the tightest CPU quota in cores, or None if there is no quota."""
     quotas = []
-    for group in _groups(root, "cpu"):
+    for group in _cgroup_directories(root, "cpu"):
         words = read_words(group / "cpu.max")
         words = words or read_words(group / "cpu.cfs_quota_us") + read_words(group / "cpu.cfs_period_us")
         # Without a limit, the first word is "max" or "-1".
@@ -29,7 +29,7 @@ def cpu_quota(root: Path) -> float | None:
 def memory_headroom(root: Path) -> int | None:
     """Returns the bytes left under the tightest limit. Page cache counts as free, since it is reclaimed on demand."""
     headrooms = []
-    for group in _groups(root, "memory"):
+    for group in _cgroup_directories(root, "memory"):
         if limits := _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"):
             stat = read_table(group / "memory.stat")
             cache = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
@@ -49,7 +49,7 @@ def _read_lines(path: Path) -> list[str]:
         return []
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
+def _cgroup_directories(root: Path, controller: str) -> Iterator[Path]:
     """Yields the directories of this process's cgroup and of its visible ancestors."""
     # This process's cgroup for each controller. Version 2 names no controller, so its key is the empty string.
     memberships: dict[str, PurePosixPath] = {}

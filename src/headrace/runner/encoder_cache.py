@@ -18,7 +18,11 @@ MAX_CACHED_BYTES: Final = 256 << 20
 
 
 class _EncodingJob(Struct):
-    """An image that is partly encoded. `encoding` is a generator that yields each chunk, and is sent its output."""
+    """An image that is partly encoded.
+
+    `encoding` is a generator. It yields each `EncoderChunk`, which is one forward pass for the encoder to run, and is
+    sent that pass's output. In the end it returns the image's embeddings.
+    """
 
     token: int  # the image's pseudo-token
     encoding: Encoding
@@ -48,8 +52,8 @@ class EncoderCache:
     def has_all(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
         """Returns whether all of `mm_items` are cached.
 
-        `epoch` is the prefix cache's, which changes with a weight update, a flush or a failed step. A new epoch clears
-        this cache too. Raises `EncodingError`, once, if encoding one of the items has just failed.
+        `epoch` counts how often the prefix cache has been invalidated, by a weight update, a flush or a failed step. A
+        new epoch clears this cache too. Raises `EncodingError`, once, if encoding one of the items has just failed.
         """
         if epoch != self._epoch:
             self._cached.clear()
@@ -65,7 +69,11 @@ class EncoderCache:
         return self._cached[mm_item.token]
 
     def encode(self, needed: Sequence[MultiModalItem]) -> None:
-        """Encodes `needed` for about the cost of one prefill chunk. Runs at least one encoder pass if any is left."""
+        """Works on the images in `needed` that are not cached yet, until the step's budget is spent.
+
+        An unfinished image is continued in the next step. At least one encoder pass runs, even if it exceeds the
+        budget, so that encoding always advances.
+        """
         spent = 0
         for mm_item in needed:
             try:

@@ -38,7 +38,7 @@ class MemoryEstimate(Struct, frozen=True):
     available: int  # the free memory before the weights are loaded
     weights: int
     groups: Sequence[GroupCost]
-    working: int | None = None  # the peak memory of a step on a GPU, or None on a CPU
+    working: int | None = None  # the peak memory of a step on a GPU, beyond weights and KV; None on a CPU
 
 
 def format_bytes(count: int) -> str:
@@ -137,21 +137,21 @@ def _pool_sizes(
     """Returns the sizes of all KV pools, and the reason for them. Raises `LaunchError` if they cannot fit."""
     budget, budget_text = _budget(args, memory)
     # `PoolSizer` takes budgets in bytes divided by `PAGE_TOKENS`.
-    spare = (budget - memory.weights) // PAGE_TOKENS
-    fitting_pages = spare // (sizer.full_cost + sizer.window_cost)
+    kv_budget = (budget - memory.weights) // PAGE_TOKENS
+    fitting_pages = kv_budget // (sizer.full_cost + sizer.window_cost)
     if fitting_pages < 1:
         raise LaunchError(
             f"the weights need {format_bytes(memory.weights)}, which leaves no room for KV in {budget_text}"
         )
     max_pages = sizer.unconstrained.pages
     if args.max_total_tokens is not None:
-        if max_pages * sizer.full_cost + sizer.min_window_budget > spare:
-            fitting_pages = max(fitting_pages, (spare - sizer.min_window_budget) // max(sizer.full_cost, 1))
+        if max_pages * sizer.full_cost + sizer.min_window_budget > kv_budget:
+            fitting_pages = max(fitting_pages, (kv_budget - sizer.min_window_budget) // max(sizer.full_cost, 1))
             raise LaunchError(
                 f"--max-total-tokens {args.max_total_tokens} is too many: "
                 f"only {fitting_pages * PAGE_TOKENS} tokens fit beside the weights in {budget_text}"
             )
-        return sizer.fill_windows(spare), "--max-total-tokens"
+        return sizer.fill_windows(kv_budget), "--max-total-tokens"
     if args.mem_fraction_static or memory.working is not None:
         pages, reason = fitting_pages, budget_text
     else:

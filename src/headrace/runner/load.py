@@ -64,7 +64,10 @@ NO_FOOTPRINT: Final = Footprint()
 
 
 class HostOffload(Struct, frozen=True):
-    """Keeps the KV of a model's sparse layers in a host pool, with a host-offloaded group for their device pages."""
+    """HiSparse's settings, with which the KV of a model's sparse-attention layers is kept in a host pool.
+
+    The model then gets an extra cache group, of kind `HOST_OFFLOADED`, for those layers' pages on the device.
+    """
 
     host_to_device_ratio: float
     buffer: int  # the device slots that a request keeps while it decodes
@@ -88,7 +91,8 @@ def load_model(
 ) -> LoadedModel:
     """Loads the weights, sizes the KV cache and compiles the forward pass.
 
-    `reserved` is set aside for another model, such as a draft model, with a KV pool of as many tokens as this one's.
+    `reserved` is memory to leave free for another model, such as a draft model. That model's KV pool will hold as many
+    tokens as this model's.
     """
     on_cuda = isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda")
     check_compatibility(args, on_cuda=on_cuda)
@@ -229,7 +233,11 @@ def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload 
 
 
 def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) -> list[GroupCost]:
-    """Returns each group's cost. The reserved model's KV counts towards the primary group, whose pages it mirrors."""
+    """Returns the memory cost of each cache group.
+
+    `reserved` is the footprint of a draft model, whose KV pool has one page for each page of the primary cache group.
+    The draft model's bytes per token are therefore added to that group's.
+    """
     primary, *others = (
         GroupCost(
             group.bytes_per_token(kv.int8),

@@ -38,7 +38,8 @@ class LoadedModel:
         self.info: Final = info
         # Hashes of the weights and adapters, by which HiCache and disaggregation tell whether KV can be reused.
         self.provenance: Final = Provenance(info.provenance, weights.parameters)
-        # Callbacks for the end of a weight update, while the weights are loaded and cannot change.
+        # Callbacks that run at the end of each weight update. While they run, the weights are in memory and no other
+        # update can change them.
         self.after_update: list[Callable[[], None]] = []
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
@@ -55,7 +56,7 @@ class LoadedModel:
         return self._runner.launch(plan)
 
     def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
-        """Whether the encoder cache holds all of `mm_items`. `epoch` is the prefix cache's, and a new one clears it."""
+        """Returns whether the encoder cache holds all of `mm_items`. See `EncoderCache.has_all` for `epoch`."""
         assert isinstance(self._runner, ModelRunner) and self._runner.multimodal
         return self._runner.multimodal.encoder_cache.has_all(mm_items, epoch)
 
@@ -74,7 +75,7 @@ class LoadedModel:
             self.backend.free_memory()
 
     def offload_weights(self) -> WeightChange:
-        """Frees the weights' memory, and returns the call that restores them."""
+        """Frees the weights' memory, and returns a function that restores them."""
         matrices = {
             id(parameter.matrix): parameter.matrix
             for parameter in self.weights.parameters.values()

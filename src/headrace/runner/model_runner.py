@@ -1,4 +1,8 @@
-"""Flattens a `StepPlan` into a backend's `Batch`, and maps the sampler output back to the scheduled requests."""
+"""Flattens a `StepPlan` into a backend's `Batch`, and maps the sampler output back to the scheduled requests.
+
+A *logits request* (`LogitsRequest`) asks the backend for the logits at one token of the batch, and says what to sample
+or read from them. One scheduled request may have any number of logits requests.
+"""
 
 from collections.abc import Sequence
 from typing import Final
@@ -31,15 +35,20 @@ class PageTables:
     def update(self, scheduled_req: ScheduledRequest, new_pages: list[int]) -> None:
         """Writes the request's new pages to `array`, and appends their flat indexes to `new_pages`."""
         for group, pages in enumerate(scheduled_req.page_tables):
-            allocation, known = self._written.get((group, scheduled_req.batch_slot), (scheduled_req.allocation, 0))
-            # Pages past the computed tokens may have been allocated for draft tokens and since replaced.
-            known = min(known, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
-            if known < len(pages):
-                self.array[group, scheduled_req.batch_slot, known : len(pages)] = pages[known:]
+            allocation, num_written = self._written.get(
+                (group, scheduled_req.batch_slot), (scheduled_req.allocation, 0)
+            )
+            # Entries past the computed tokens are written again, because their pages may have been allocated for draft
+            # tokens, then freed and replaced.
+            num_written = (
+                min(num_written, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
+            )
+            if num_written < len(pages):
+                self.array[group, scheduled_req.batch_slot, num_written : len(pages)] = pages[num_written:]
                 self._written[group, scheduled_req.batch_slot] = (scheduled_req.allocation, len(pages))
                 _, batch_slots, width = self.array.shape
                 first = (group * batch_slots + scheduled_req.batch_slot) * width
-                new_pages += range(first + known, first + len(pages))
+                new_pages += range(first + num_written, first + len(pages))
 
 
 def lora_slots_of(plan: StepPlan) -> NDArray[np.int32] | None:
@@ -50,8 +59,8 @@ def lora_slots_of(plan: StepPlan) -> NDArray[np.int32] | None:
 
 def long_rope_of(plan: StepPlan, bounds: list[int]) -> NDArray[np.int32] | None:
     """Returns 1 for each token that uses LongRoPE's long frequencies, or None if no token does."""
-    flags = [scheduled_req.long_rope for scheduled_req in plan.scheduled_reqs]
-    return np.repeat(np.array(flags, np.int32), np.diff(bounds)) if any(flags) else None
+    uses_long_rope = [scheduled_req.long_rope for scheduled_req in plan.scheduled_reqs]
+    return np.repeat(np.array(uses_long_rope, np.int32), np.diff(bounds)) if any(uses_long_rope) else None
 
 
 class _PendingStep(Struct):
@@ -87,12 +96,13 @@ class _PendingStep(Struct):
             result.tokens[req_index].append(token)
             if logits_index in sampler_output.logprobs:
                 result.logprobs[req_index] = [sampler_output.logprobs[logits_index]]
-        # A draft token is accepted if it equals the token that was sampled for its position. The sample that follows it
-        # is then valid too.
+        # A draft token is accepted if it equals the token that was sampled for its position. The token that was sampled
+        # after that draft token is then valid too.
         for req_index, draft_tokens in self.draft_tokens.items():
             sampled = result.tokens[req_index]
             for logits_index, draft in enumerate(draft_tokens, self.sample_indexes[req_index] + 1):
-                # If sampling fails after an accepted draft token, it fails again next step, as without speculation.
+                # `NO_TOKEN` after an accepted draft token is not an error yet. The next step samples that position
+                # again and fails then, just as it would without speculative decoding.
                 if sampled[-1:] != [draft.token] or sampler_output.tokens[logits_index] == NO_TOKEN:
                     break
                 sampled.append(sampler_output.tokens[logits_index])

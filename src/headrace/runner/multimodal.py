@@ -58,19 +58,24 @@ class MultiModalInputBuilder:
     def _mrope_positions(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> NDArray[np.int32]:
         """Returns the M-RoPE positions, `[3, tokens]`.
 
-        An image token's position is its row and column, offset by where the image starts. The text after an image
-        continues from the larger of its height and width.
+        M-RoPE gives each token three positions: time, height and width. A text token has the same value in all three.
+        Every token of an image has the position at which the image starts as its time. Its height and width are that
+        position plus the token's row and column. The text after an image continues from the image's start plus the
+        larger of its numbers of rows and columns.
         """
         positions: list[tuple[int, int, int]] = []
         for scheduled_req, count in zip(scheduled_reqs, np.diff(batch.query_start_loc).tolist(), strict=True):
             # `shift` is how far the rotary position lags behind the token index, because of the images so far.
-            at, end, shift = scheduled_req.start, scheduled_req.start + count, 0
+            next_index, end, shift = scheduled_req.start, scheduled_req.start + count, 0
             for mm_item in scheduled_req.mm_items:
-                columns, corner = mm_item.width // self._info.cell, mm_item.start - shift
-                positions += ((position - shift,) * 3 for position in range(at, min(mm_item.start, end)))
-                for position in range(max(at, mm_item.start), min(mm_item.end, end)):
+                columns, image_position = mm_item.width // self._info.cell, mm_item.start - shift
+                positions += ((position - shift,) * 3 for position in range(next_index, min(mm_item.start, end)))
+                for position in range(max(next_index, mm_item.start), min(mm_item.end, end)):
                     row, column = divmod(position - mm_item.start, columns)
-                    positions.append((corner, corner + row, corner + column))
-                at, shift = max(at, mm_item.end), shift + mm_item.length - max(columns, mm_item.length // columns)
-            positions += ((position - shift,) * 3 for position in range(at, end))
+                    positions.append((image_position, image_position + row, image_position + column))
+                next_index, shift = (
+                    max(next_index, mm_item.end),
+                    shift + mm_item.length - max(columns, mm_item.length // columns),
+                )
+            positions += ((position - shift,) * 3 for position in range(next_index, end))
         return np.ascontiguousarray(np.array(positions, np.int32).T)

@@ -9,8 +9,11 @@ from msgspec import Struct
 from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.step import PAGE_TOKENS, pages_for, pages_spanned
 
-_WINDOWS_PER_REQUEST: Final = 2  # the request's own window, and one for the prefix cache
-# If no layer has full attention, full pages cost no memory, and the prefix cache tracks this many per window page.
+# If memory allows, a sliding-window pool holds two sliding windows for each running request: the one that the request
+# is using, and one that stays in the prefix cache.
+_WINDOWS_PER_REQUEST: Final = 2
+# If no layer has full attention, the primary cache group has no layers, so its pages cost no memory. It then gets this
+# many pages for each page of the largest sliding-window pool, for its prefix cache.
 _FULL_PAGES_PER_WINDOW_PAGE: Final = 8
 
 
@@ -34,11 +37,13 @@ class PoolSizes(Struct, frozen=True):
 class PoolSizer:
     """Sizes the pools that hold whole sequences, and the sliding-window pools.
 
-    The pools that hold whole sequences grow together, up to `max_pages`. The sliding-window pools all aim for one page
-    count, the level, which each pool clamps to its own minimum and maximum.
+    Most pools hold whole sequences. They all get the same number of pages, up to `max_pages`, times their
+    `GroupCost.scale`. The sliding-window pools all aim for one common page count, called the *level*. Each of them
+    clamps the level to its own minimum and maximum.
 
-    A budget is given in bytes divided by `PAGE_TOKENS`. In that unit, the cost of a page is simply the group's bytes
-    per token.
+    A budget is given in bytes divided by `PAGE_TOKENS`. In that unit, the cost of a page is simply the cache group's
+    bytes per token. `full_cost` is the cost of one page in every pool that holds whole sequences, and `window_cost` is
+    the cost of one page in every sliding-window pool.
     """
 
     def __init__(
@@ -53,13 +58,13 @@ class PoolSizer:
         # The smallest usable pool holds one window and one prefill chunk, or the longest request if that is less.
         spans = [pages_spanned(group.window) for group in self.windows]
         self._min_window_pages = [min(span + pages_for(chunk), self._context_pages, max_pages) for span in spans]
-        most = [
-            max(int(max_pages * ratio), least)
+        max_window_pages = [
+            max(int(max_pages * ratio), min_pages)
             if ratio
-            else min(max_pages, _WINDOWS_PER_REQUEST * running * (span + 1) + 2 * least)
-            for span, least in zip(spans, self._min_window_pages, strict=True)
+            else min(max_pages, _WINDOWS_PER_REQUEST * running * (span + 1) + 2 * min_pages)
+            for span, min_pages in zip(spans, self._min_window_pages, strict=True)
         ]
-        self.unconstrained: Final = PoolSizes(max_pages, most)
+        self.unconstrained: Final = PoolSizes(max_pages, max_window_pages)
         self.min_window_budget: Final = self._cost_of(self._min_window_pages)
 
     def fill_windows(self, budget: int) -> PoolSizes:
@@ -73,7 +78,7 @@ class PoolSizer:
     def divide(self, equal_pages: int) -> PoolSizes:
         """Returns sizes that together take at most the memory of `equal_pages` pages in every pool."""
         if not self.windows or equal_pages < max(self._min_window_pages):
-            return PoolSizes(equal_pages, [min(equal_pages, most) for most in self.unconstrained.window_pages])
+            return PoolSizes(equal_pages, [min(equal_pages, limit) for limit in self.unconstrained.window_pages])
         full_cost, window_cost = self.full_cost, self.window_cost
         budget = equal_pages * (full_cost + window_cost)
         if self._ratio:
@@ -81,10 +86,10 @@ class PoolSizer:
         else:
             # The pools of whole sequences first get room for one context, but at most half of the memory.
             level = min(equal_pages, max(budget - self._context_pages * full_cost, budget // 2) // window_cost)
-        windows = self._clamped(level)
+        window_pages = self._clamped(level)
         if not full_cost:
-            return PoolSizes(self._context_pages + _FULL_PAGES_PER_WINDOW_PAGE * max(windows), windows)
-        return PoolSizes((budget - self._cost_of(windows)) // full_cost, windows)
+            return PoolSizes(self._context_pages + _FULL_PAGES_PER_WINDOW_PAGE * max(window_pages), window_pages)
+        return PoolSizes((budget - self._cost_of(window_pages)) // full_cost, window_pages)
 
     def pools(self, sizes: PoolSizes) -> tuple[PoolSpec, ...]:
         window_pages = iter(sizes.window_pages)
@@ -96,7 +101,7 @@ class PoolSizer:
 
     def _clamped(self, level: int) -> list[int]:
         bounds = zip(self._min_window_pages, self.unconstrained.window_pages, strict=True)
-        return [min(max(level, least), most) for least, most in bounds]
+        return [min(max(level, min_pages), max_pages) for min_pages, max_pages in bounds]
 
     def _cost_of(self, window_pages: list[int]) -> int:
         return sum(pages * group.bytes_per_token for pages, group in zip(window_pages, self.windows, strict=True))

@@ -1,6 +1,6 @@
-"""Digests of everything that determines the bits of a model's KV.
+"""Hashes of everything that determines the exact values of a model's KV.
 
-Disaggregation and HiCache compare them, so that they never use KV that was computed in another way.
+Disaggregation and HiCache compare these hashes, so that they never use KV that was computed in another way.
 """
 
 import platform
@@ -39,7 +39,10 @@ def _array(values: Any) -> tuple[str, tuple[int, ...], bytes]:
 
 
 class DigestedTensors:
-    """`Tensors` that hash each tensor as it is read, since the files might hold other weights later."""
+    """Wraps a checkpoint's `Tensors`, and hashes each tensor as it is read.
+
+    Reading the files again later would not do, because they might hold other weights by then.
+    """
 
     def __init__(self, tensors: Tensors) -> None:
         self.digests: dict[str, bytes] = {}
@@ -125,11 +128,11 @@ class Provenance:
         return _digest(self._adapters[slot]) if slot else b""
 
     def prepare_update(self, parameter: Parameter, values: HostMatrix) -> WeightChange:
-        """Returns the call that records a weight update. Apply it together with the backend's change."""
+        """Returns a function that records a weight update. Call it together with the backend's change."""
         return partial(self._replace, parameter, _digest(values) if self._hashes_updates else b"")
 
     def prepare_lora(self, slot: int, modules: Sequence[str], parts: Sequence[LoraWeights | None]) -> WeightChange:
-        """Returns the call that records a LoRA adapter's weights. Apply it together with the backend's change."""
+        """Returns a function that records a LoRA adapter's weights. Call it together with the backend's change."""
         return partial(self._adapters[slot].update, dict(zip(modules, map(_digest, parts), strict=True)))
 
     def _replace(self, parameter: Parameter, digest: bytes) -> None:

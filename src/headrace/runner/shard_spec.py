@@ -10,7 +10,7 @@ from headrace.models.weights.parameters import Parameter
 
 
 class ShardSpec:
-    """Loads the whole model. A tensor-parallel rank overrides every method."""
+    """The default hooks, which load the whole model. A tensor-parallel rank's subclass overrides every method."""
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint

@@ -44,7 +44,11 @@ def _working_bytes(stages: StageGroup) -> int:
 
 
 class VisionEncoder:
-    """A vision encoder whose weights are loaded. `compile` makes its stages runnable, behind an encoder cache."""
+    """A vision encoder whose weights are loaded. `compile` makes its stages runnable, behind an encoder cache.
+
+    A stage is a part of the encoder that runs as one forward pass. The stages that have the same head shape are
+    compiled together, as a `StageGroup`.
+    """
 
     def __init__(
         self, args: ModelArgs, architecture: Architecture, info: ImageInfo, weights: Weights, backend: Backend

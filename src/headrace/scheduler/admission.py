@@ -44,12 +44,14 @@ class Admission:
         self._clock = clock
         self.current_round = 0  # the latest fairness round that a request has been admitted from
         self._lpm = LongestPrefixFirst(kv_cache) if config.policy == "lpm" else None
-        # These hold the `_state()` in which admission or preemption last failed. The answer cannot change until the
-        # queue changes or KV is released, so the decode steps in between skip the check.
+        # These two record what `_state()` returned when admission, or the search for preemption victims, last failed.
+        # Trying again is useless until a queue changes or KV is released, so the decode steps in between skip the
+        # attempt.
         self._refused_in: tuple[int, int] | None = None
         self._no_victims_in: tuple[int, int] | None = None
         self._refused_serial = -1  # the serial of the last request that did not fit
-        # A request that leaves an unretractable list may become a preemption victim, so those lists are watched too.
+        # The lists whose changes `_state()` counts. Besides the queues, these are the lists whose requests cannot be
+        # retracted, because a request that leaves one of them may become a preemption victim.
         self._watched = [*lists.queues, *lists.unretractable]
 
     @property
@@ -68,7 +70,8 @@ class Admission:
     def admit_next(self) -> Request | None:
         """Moves the next request to the chunked prefill list, and returns it. Returns None if none can be admitted.
 
-        A head of the queue that does not fit blocks the requests behind it, except the one that `lpm` prefers.
+        If the head of the queue does not fit, the requests behind it wait too. The one exception is a request that the
+        `lpm` policy prefers to the head, for its longer prefix cache hit.
         """
         waiting, kv_cache = self._lists.next_queue(), self._kv_cache
         if not waiting or not kv_cache.free_batch_slots or self._refused_in == self._state():
@@ -125,7 +128,7 @@ class Admission:
         move([req], self._lists.of(req), queue)
 
     def _next_in_line(self) -> Request:
-        """Returns the head of the queue, or another call's request if the head's call dominates the batch."""
+        """Returns the head of the queue, unless `fairness.py` lets a request of another API call overtake it."""
         waiting = self._lists.next_queue()
         head = next(waiting.first_to_last())
         if head.params.parents and waiting.count_named(head.call) < len(waiting):
@@ -142,8 +145,8 @@ class Admission:
         calls, spare = BatchShares(self._lists.holders(), self._lists.next_queue()).owed_to(head)
         if not spare:
             return outranked
-        equals = (req for req in running if req.params.priority == head.params.priority)
-        return outranked + spare_requests(equals, calls, spare)
+        same_priority = (req for req in running if req.params.priority == head.params.priority)
+        return outranked + spare_requests(same_priority, calls, spare)
 
     def _admit(self, req: Request, hit: PrefixHit) -> Request:
         move([req], self._lists.of(req), self._lists.chunked)

@@ -9,7 +9,10 @@ from headrace.scheduler.plugin import RequestObserver, StepObserver
 class AnswerStarts(RequestObserver, StepObserver):
     """Tells the runner where each prompt ends, and keeps answers out of the prefix cache.
 
-    The same tokens have different KV in an answer than in a prompt, even when the answer is recomputed in chunks.
+    A generated token attends only to the prompt and to the last few generated tokens, whereas a prompt token attends to
+    everything before it. The same tokens therefore have different KV in an answer than in a prompt, and another
+    request's prompt must not reuse an answer's KV. The runner needs the prompt's length even during prefill, because a
+    retracted request recomputes its answer in prefill chunks.
     """
 
     def __init__(self, lists: Lists) -> None:

@@ -10,8 +10,9 @@ from headrace.core.step import StepPlan
 from headrace.scheduler.plugin import ChunkLimit, StepObserver
 from headrace.scheduler.scheduler import Scheduler
 
-# Takes items and a prefix cache epoch, and returns whether the runner has their embeddings from that epoch. Raises
-# `EncodingError` if encoding one of them has just failed.
+# A function that returns whether the runner's encoder cache holds the embeddings of some multimodal items. Its second
+# argument is `KvCacheManager.epoch`, and embeddings from an earlier epoch do not count. It raises `EncodingError` if
+# encoding one of the items has just failed.
 HasEncoded = Callable[[Sequence[MultiModalItem], int], bool]
 
 
@@ -45,7 +46,9 @@ class EncoderScheduling(ChunkLimit, StepObserver):
 
     def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
         mm_items = overlapping(req.params.mm_items, req.scheduled, req.scheduled + max_tokens)
-        with suppress(EncodingError):  # the failure was another request's, and this one gets its own attempt
+        # An `EncodingError` here is left over from another request with the same image. This request then has the image
+        # encoded again.
+        with suppress(EncodingError):
             if not mm_items or self._has_encoded(mm_items, self._scheduler.kv_cache.epoch):
                 return max_tokens
         plan.encoder_inputs, self._awaited = mm_items, (req.serial, mm_items)

@@ -17,7 +17,8 @@ class SchedulerConfig(Struct, frozen=True):
     max_draft_tokens: int = 0  # the maximum number of draft tokens for one request in one step
     whole_prompts: bool = False  # whether chunked prefill is off; every prompt must then fit a step's token budget
     policy: Policy = "fcfs"
-    # The priority gap above which a request preempts another, or None to turn that off.
+    # A waiting request preempts a running one if its priority is higher by more than this. None turns preemption by
+    # priority off.
     preemption_threshold: int | None = None
     max_queued_requests: int | None = None
     waiting_timeout: float | None = None  # seconds from arrival to first admission

@@ -19,16 +19,16 @@ from typing import Final
 from headrace.core.request import FairnessTurn, Request
 from headrace.scheduler.lists import WaitingList
 
-# A turn that has this many requests ends where the next prompt begins. This is also the number of batch slots that a
-# call may always keep.
+# Once a turn has this many requests, the API call's next prompt starts a new turn. This is also the number of batch
+# slots that an API call may always keep.
 TURN_REQUESTS: Final = 8
 # Up to this many samples of one prompt stay in the same turn, because they share the prompt's prefill.
 TURN_SAMPLES: Final = 64
-_LOOKAHEAD: Final = 1024  # how far down the queue another call is looked for
+_LOOKAHEAD: Final = 1024  # how many waiting requests are searched for one of another API call
 
 
 def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -> FairnessTurn:
-    """Returns the turn that `req` belongs to. `previous` is the turn of the preceding request of its call."""
+    """Returns the turn that `req` belongs to. `previous` is the turn of the preceding request of its API call."""
     if previous is None:
         return FairnessTurn(current_round + 1, is_repeat=False)
     if previous.size < TURN_REQUESTS or req.params.sampler.sample_index % TURN_SAMPLES:
@@ -38,7 +38,7 @@ def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -
 
 
 class BatchShares:
-    """Applies rules 2 and 3 to the batch slots that each call holds at one moment."""
+    """Applies rules 2 and 3 of this module's docstring to the batch slots that each API call holds at one moment."""
 
     def __init__(self, running: list[Request], waiting: WaitingList) -> None:
         self._waiting = waiting
@@ -48,7 +48,10 @@ class BatchShares:
         self._biggest = {call for call, _ in self._held.most_common(1)}  # a set of one call, or an empty one
 
     def overtaker_of(self, head: Request) -> Request | None:
-        """Returns the waiting request that goes before `head`, if the call of `head` must let one pass."""
+        """Returns a waiting request that must be admitted before `head`, the first in the queue, or None.
+
+        There can be such a request only if the API call of `head` is subject to rule 2 or rule 3.
+        """
         call = head.call
         if self._size(call) > TURN_SAMPLES and self._spare(self._large) >= 0:
             small = self._first_waiting(self._large | {call}, self._is_small)
@@ -76,9 +79,10 @@ class BatchShares:
     def _spare(self, calls: set[str]) -> int:
         """Returns how many batch slots `calls` hold beyond their share.
 
-        Their share is one more than all other calls hold together, and at least `TURN_REQUESTS`. At exactly that share
-        they still let other calls overtake them. Otherwise they would at once take back the batch slots that they had
-        just given up.
+        Their share is one more than all other calls hold together, and at least `TURN_REQUESTS`. Above that share,
+        `calls` lose batch slots by preemption. At exactly that share, where the result is 0, they lose none but must
+        still let other calls overtake them in the queue. Otherwise their preempted requests would at once be admitted
+        to the batch slots that they had just given up.
         """
         held = sum(self._held[call] for call in calls)
         return held - max(self._batch_slots - held + 1, TURN_REQUESTS)

@@ -26,7 +26,7 @@ class Intake:
 
     When the queue is full, a new request displaces a queued one of lower priority, or else is refused. A request is
     reported as accepted when it joins the queue, which for a request with a grammar is after the grammar has compiled.
-    The service waits for that report before it treats the call as submitted.
+    The service waits for that report before it treats the API call as submitted.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Intake:
         self._plugins = plugins
 
     def add(self, reqs: Sequence[Request], halted: bool) -> bool:
-        """Queues all of a call's requests and returns True, or refuses them all and returns False.
+        """Queues all the requests of one API call and returns True, or refuses them all and returns False.
 
         A request with a grammar waits in the grammar list until `grammar_ready`.
         """
@@ -49,7 +49,8 @@ class Intake:
             excess = 0
         # A grammar may fail to compile, so its request displaces no other until it has compiled.
         without_grammar = sum(req.params.grammar is None for req in reqs)
-        # A call without grammars needs at most one victim for each request, even if the queue is over its limit.
+        # `needed` is the number of queued requests that must be of lower priority, and so can be displaced. Without
+        # grammars, one for each new request is enough, even if the queue was already over its limit.
         needed = min(excess, len(reqs)) if without_grammar == len(reqs) else excess
         victims = self._displaceable(needed, min(req.params.priority for req in reqs))
         if len(victims) < needed:
@@ -99,7 +100,8 @@ class Intake:
     def _assign_turns(self, reqs: Sequence[Request]) -> None:
         """Gives each request its fairness turn.
 
-        A large call arrives in several messages, so the preceding request of the call may be in a list already.
+        Turns are explained in `fairness.py`. An API call with many requests arrives in several `SubmitReq` messages, so
+        the request that precedes `reqs[0]` in its API call may be in a list already.
         """
         previous = self._lists.latest_named(reqs[0].call) if reqs[0].params.parents else None
         for req in reqs:
@@ -119,7 +121,8 @@ class Intake:
             return 0
         lists = self._lists
         queued = lists.waiting.never_admitted + sum(map(len, lists.deferred())) + newcomers
-        # Requests that the coming steps will admit do not count as queued, even if many arrived between two steps.
+        # Many requests may arrive between two steps. Those for which a batch slot is free are about to be admitted, so
+        # they do not count as queued, unless admission is stalled.
         stalled = halted or self._admission.short_of_pages
         open_batch_slots = 0 if stalled else max(self._max_running_requests - len(lists.holders()) - lists.resuming, 0)
         return max(queued - open_batch_slots - self._max_queued, 0)

@@ -1,4 +1,7 @@
-"""Checks what must hold between any two calls into the scheduler. Takes time in proportion to the KV cache."""
+"""Checks the invariants that must hold whenever no scheduler method is running.
+
+The check visits every KV page, so its time grows with the size of the KV cache.
+"""
 
 from headrace.core.list_kind import ListKind
 from headrace.scheduler.scheduler import Scheduler

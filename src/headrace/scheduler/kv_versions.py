@@ -31,7 +31,7 @@ class KvVersions(RequestObserver, StepObserver):
         req.prefill_spans = self._spans(allocation_of(req).pages, req.prompt_length)
 
     def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:
-        """Labels KV that another worker computed."""
+        """Records the weight versions of KV in `pages` that a prefill worker computed and sent."""
         for span in spans:
             for position in range(span.start, span.end):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = span.version

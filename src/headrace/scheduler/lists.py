@@ -16,7 +16,10 @@ from headrace.scheduler.request_list import RequestList
 
 
 class OutsideWaitList(RequestList):
-    """Requests that wait for work outside the scheduler. They own that work, and no KV."""
+    """Requests that hold no KV and wait for work outside the scheduler, such as compiling a grammar.
+
+    Aborting such a request also cancels that work.
+    """
 
     def __init__(self, kind: ListKind, outbox: Outbox) -> None:
         super().__init__(kind, outbox.clock)
@@ -64,15 +67,16 @@ class WaitingList(RequestList):
         return (self._members[key.serial] for key in self._keys)
 
     def first_of_call(self, is_wanted: Callable[[str], bool], lookahead: int) -> Request | None:
-        """Returns the first request of a wanted call, among the first `lookahead` with the head's priority.
+        """Returns the first waiting request for whose API call `is_wanted` returns True, or None.
 
-        This runs for every admission, so it calls `is_wanted` once for each call and not for each request.
+        Only the first `lookahead` requests are searched, and only those with the same priority as the head of the
+        queue. This runs for every admission, so `is_wanted` is asked once for each API call and not for each request.
         """
-        # `equals` counts the leading requests that have the head's priority.
-        equals = bisect_right(self._keys, self.first_key.rank, key=attrgetter("rank"))
-        calls = list(map(attrgetter("call"), self._keys[: min(equals, lookahead)]))
-        wanted = next(filter(is_wanted, dict.fromkeys(calls)), None)
-        return None if wanted is None else self._members[self._keys[calls.index(wanted)].serial]
+        # `num_top_priority` counts the leading requests that have the same priority as the head of the queue.
+        num_top_priority = bisect_right(self._keys, self.first_key.rank, key=attrgetter("rank"))
+        calls = list(map(attrgetter("call"), self._keys[: min(num_top_priority, lookahead)]))
+        wanted_call = next(filter(is_wanted, dict.fromkeys(calls)), None)
+        return None if wanted_call is None else self._members[self._keys[calls.index(wanted_call)].serial]
 
     def last_to_first(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in reversed(self._keys))
@@ -128,7 +132,10 @@ class Lists:
         return next((req for each in self.by_kind.values() if (req := each.get(serial))), None)
 
     def latest_named(self, rid: str) -> Request | None:
-        """Returns the newest request with this id or parent, looking only at the last to join each list."""
+        """Returns the newest request whose id or parent is `rid`, or None.
+
+        In each list, only the matching request that joined last is considered.
+        """
         found = filter(None, (each.last_named(rid) for each in self.by_kind.values()))
         return max(found, key=lambda req: req.serial, default=None)
 
@@ -158,5 +165,8 @@ class Lists:
         return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]
 
     def deferred(self) -> list[RequestList]:
-        """Returns the lists that count as queued, although their requests do not wait for KV pages yet."""
+        """Returns the lists whose requests hold no KV, and wait for something other than a batch slot or KV pages.
+
+        The grammar list is an example. These requests count towards `--max-queued-requests`.
+        """
         return [each for kind, each in self.by_kind.items() if kind.load is Load.DEFERRED and not kind.holds_kv]

@@ -13,8 +13,11 @@ from headrace.scheduler.scheduler import Scheduler
 class LongRopeSwitch(RequestObserver, StepObserver):
     """Switches a sequence from the short factors to the long ones once it exceeds `short_length` tokens.
 
-    A request that crosses that length is retracted, so that all of its KV is recomputed. Long sequences have prefix
-    cache namespaces of their own.
+    A longrope model has two sets of RoPE scaling factors. The short factors apply while a sequence fits the model's
+    original context. Beyond that, the long factors apply to the whole sequence, including its earlier tokens.
+
+    A request that crosses that length is therefore retracted, so that all of its KV is recomputed. Long sequences have
+    prefix cache namespaces of their own, so the two kinds of KV are never mixed.
     """
 
     def __init__(self, scheduler: Scheduler, short_length: int) -> None:

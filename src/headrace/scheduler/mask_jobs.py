@@ -1,4 +1,7 @@
-"""Computes grammar masks on other threads, so that a slow grammar holds up only its own call."""
+"""Computes grammar masks on other threads, so that a slow grammar holds up only its own API call.
+
+A grammar mask is the bitmask of the tokens that a request's grammar allows next.
+"""
 
 import threading
 import time
@@ -27,7 +30,8 @@ class _Job(Struct):
     serial: int
     call: str
     constraint: Constraint | None  # the request's grammar matcher, or None once the request has ended
-    is_slow: bool  # whether the request's previous mask was slow, and once this one is computed, whether it was
+    # Whether the request's latest mask was slow to compute. That is its previous mask until this job has run.
+    is_slow: bool
     outcome: bytes | Aborted | None = None  # the mask, or the reason that computing it failed
 
 
@@ -38,19 +42,20 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
     and waits up to `WAIT_SECONDS` for them. A request whose mask is still missing sits out that step, which delays its
     tokens but does not change them.
 
-    The threads' queues hold API calls, not jobs. A thread takes a call, computes one of its masks, and puts the call
-    back. Calls therefore take turns, and none ever occupies more than one thread. After a slow mask, the call goes to a
-    separate thread, for which no step waits.
+    The threads' queues hold API calls, not jobs. A thread pops an API call, computes one of that call's masks, and
+    queues the call again if it has more jobs. API calls therefore take turns, and none ever occupies more than one
+    thread. If a mask took more than `SLOW_SECONDS`, its API call is queued for a separate thread instead, and steps do
+    not wait for that thread's masks.
     """
 
     def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._wake = wake
         self._jobs: dict[int, _Job] = {}  # the jobs whose results have not been applied yet, by serial
-        self._asked: list[_Job] = []  # the jobs that were created since the last plan
+        self._new_jobs: list[_Job] = []  # the jobs that were created since the last plan
         self._changed = threading.Condition()  # the lock for the next three attributes
-        # The jobs that no thread has started, by call. Each of these calls is in one of the queues, or a thread is
-        # working on it.
+        # The jobs that no thread has started, by the id of their API call. Each of these API calls is either in one of
+        # the two queues below, or a thread is computing one of its masks.
         self._calls: dict[str, deque[_Job]] = {}
         self._awaited_calls: set[str] = set()  # the calls whose masks `before_plan` is waiting for
         self._done: list[_Job] = []
@@ -72,13 +77,13 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
             req.ask_for_mask = self._ask
 
     def before_plan(self) -> None:
-        if not (self._asked or self._done):
+        if not (self._new_jobs or self._done):
             return
         with self._changed:
-            for job in self._asked:
+            for job in self._new_jobs:
                 if job.constraint:
                     self._enqueue(job)
-            self._asked.clear()
+            self._new_jobs.clear()
             self._changed.wait_for(lambda: not self._awaited_calls, WAIT_SECONDS)
             self._awaited_calls.clear()
             done, self._done = self._done, []
@@ -102,7 +107,7 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         if not req.awaits_mask:
             req.awaits_mask = True
             job = self._jobs[req.serial] = _Job(req.serial, req.call, req.constraint, req.has_slow_masks)
-            self._asked.append(job)
+            self._new_jobs.append(job)
 
     def _enqueue(self, job: _Job) -> None:
         if job.call not in self._calls:

@@ -1,4 +1,4 @@
-"""Appends sampled tokens to a request and checks its stop conditions, which never depend on load."""
+"""Appends sampled tokens to a request, and checks its stop conditions after each token."""
 
 from headrace.core.errors import RequestError
 from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped

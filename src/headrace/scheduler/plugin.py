@@ -1,11 +1,15 @@
 """The roles through which a feature takes part in scheduling.
 
-A plugin inherits from each role that it plays, and overrides the hooks that it needs. The others do nothing. Plugins of
-one role are called in the order that `engine/plugins.py` gives.
+A plugin inherits from each role that it plays, and overrides the hooks that it needs. A hook that is not overridden
+does nothing. Plugins of one role are called in the order that `engine/plugins.py` gives.
 
-Every hook but `start` and `stop` runs under the scheduler's lock, and only those two and `close` may do I/O. A request
-that a plugin has moved to a list of its own stays there until the plugin moves it on, unless it is aborted or
-retracted. `serials` always has the serial of each request in `plan.scheduled_reqs`.
+Every hook but `start` and `stop` runs under the scheduler's lock. Only `start`, `stop` and `close` may do I/O.
+
+A plugin *takes* a request by moving it to a request list of the plugin's own. The request stays there until the plugin
+moves it on, unless it is aborted or retracted. `chunked` and `prefill_launched` are two of the scheduler's own lists,
+which `Scheduler` describes. The scheduler is *halted* while it is paused or its memory is released.
+
+Wherever a hook has a `serials` parameter, it holds the serial of each request in `plan.scheduled_reqs`.
 """
 
 from collections.abc import Callable
@@ -36,7 +40,8 @@ class Lifecycle:
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         """Called before the first step. Returns the runner to use for every plan, which may wrap `runner`.
 
-        `wake` calls `advance` in the caller's thread, which must hold no lock.
+        A plugin's own threads call `wake` when they have news. It takes the scheduler's lock and runs every plugin's
+        `advance` in the calling thread, so the caller must hold no lock.
         """
         return runner
 
@@ -54,7 +59,10 @@ class RequestObserver:
     """Follows every request, and may set its fields. An observer has no request list of its own."""
 
     def on_arrival(self, req: Request) -> None:
-        """Called when a request has joined its first list. May abort it, which hides it from later observers."""
+        """Called when a request has joined its first list.
+
+        The hook may abort the request. The observers after this one then get no `on_arrival` for it.
+        """
 
     def on_prefill_done(self, req: Request) -> None:
         """Called when the last prefill chunk is committed, before a KV connector may take the request."""
@@ -95,11 +103,17 @@ class QueueGate:
     """Keeps new requests out of the waiting queue, in a list of its own, until another request is ready or done."""
 
     def is_continuation(self, req: Request) -> bool:
-        """Returns True if `req` continues an accepted call, which exempts it from the queue's limit and timeout."""
+        """Returns True if `req` continues an API call that was accepted earlier, such as a later page group.
+
+        Such a request is exempt from `--max-queued-requests` and from the waiting timeout.
+        """
         return False
 
     def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
-        """Returns the list where a new request waits once its grammar is ready. `queue` is the choice so far."""
+        """Returns the list in which a new request waits once its grammar, if any, has compiled.
+
+        `queue` is the list that the scheduler or an earlier gate has chosen.
+        """
         return queue
 
     def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
@@ -125,7 +139,10 @@ class KvConnector:
     """
 
     def delays_admission(self, req: Request, hit_pages: int) -> bool:
-        """Called with the length of a request's prefix cache hit. Returns True to delay it and all behind it."""
+        """Returns True to keep `req`, and every request behind it in the queue, from being admitted for now.
+
+        `hit_pages` is the length of the request's prefix cache hit, in pages.
+        """
         return False
 
     def take_admitted(self, req: Request) -> bool:
@@ -133,7 +150,10 @@ class KvConnector:
         return False
 
     def resume_prefill(self) -> Request | None:
-        """Called before each admission. May move a taken request back to the empty `chunked` list, and return it."""
+        """Called before each admission, while `chunked` is empty.
+
+        The connector may move a request that it took earlier back to `chunked`, and return it to be prefilled.
+        """
         return None
 
     def on_chunk_computed(self, req: Request) -> None:
@@ -149,16 +169,24 @@ class KvConnector:
     def decode_list(self, req: Request, requests: RequestList) -> RequestList:
         """Called when no connector took a prefilled request.
 
-        Returns the list in which it gets its first token, and may finish. `requests` is the choice so far.
+        Returns the list that the request moves to. The scheduler then appends the request's first token, which may
+        finish it. `requests` is the list that the scheduler or an earlier connector has chosen.
         """
         return requests
 
     def retraction_queue(self, req: Request, queue: RequestList) -> RequestList:
-        """Called before a request is retracted. Returns the list that it goes to. `queue` is the choice so far."""
+        """Called before a request is retracted. Returns the list in which the request will wait.
+
+        `queue` is the list that the scheduler or an earlier connector has chosen.
+        """
         return queue
 
     def retract_all(self) -> None:
-        """Called when a pause retracts everything. The connector must free the KV of its unretractable lists."""
+        """Called when a pause retracts every request.
+
+        The scheduler does not retract from a list whose `ListKind.retractable` is False, so the connector must free the
+        KV of the requests in such a list itself.
+        """
 
     def on_kv_outdated(self) -> None:
         """Called after a weight update or a failed step. No prefill may start from KV that was computed earlier."""

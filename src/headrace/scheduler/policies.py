@@ -8,7 +8,8 @@ from headrace.core.request import Request
 from headrace.kv_cache.manager import KvCacheManager
 from headrace.scheduler.config import Policy
 
-# `lpm` looks this far down the queue, and lets this many requests pass the one at its head.
+# The `lpm` policy searches this many requests at the front of the queue. It also lets at most this many requests
+# overtake the head of the queue, so that the head cannot starve.
 LPM_LOOKAHEAD: Final = 64
 
 
@@ -18,8 +19,8 @@ class QueueKey(NamedTuple):
     rank: int  # the negated priority
     is_new: bool  # false after a retraction; such requests go first, because their clients are in mid-answer
     preference: int  # the negated `max_new_tokens` under the `lof` policy, and otherwise 0
-    round: int  # the round of the request's fairness turn
-    is_repeat: bool  # whether its call has had a turn before; first turns go ahead within a round
+    round: int  # the round of the request's turn in the round robin of `fairness.py`
+    is_repeat: bool  # whether its API call has had a turn before; first turns go ahead within a round
     serial: int
     # The id of the API call is never compared, because serials differ. It is here so that the queue can be searched
     # without touching the requests.
@@ -51,7 +52,7 @@ class LongestPrefixFirst:
 
     def __init__(self, kv_cache: KvCacheManager) -> None:
         self._kv_cache = kv_cache
-        self._passes = 0  # the number of requests that have overtaken the head of the queue
+        self._overtakes = 0  # the number of requests that have overtaken the head of the queue
         # Each request's prefix hit in pages, by serial. It is looked up once for each step, however many requests the
         # step admits.
         self._cached_pages: dict[int, int] = {}
@@ -59,17 +60,19 @@ class LongestPrefixFirst:
 
     def choose(self, queue: Iterator[Request]) -> Request:
         head = next(queue)
-        if head.admitted_at is not None or self._passes >= LPM_LOOKAHEAD:
+        if head.admitted_at is not None or self._overtakes >= LPM_LOOKAHEAD:
             return head
         if self._matched_after_step != self._kv_cache.steps_launched:
             self._cached_pages, self._matched_after_step = {}, self._kv_cache.steps_launched
-        equals = takewhile(lambda req: req.params.priority == head.params.priority, islice(queue, LPM_LOOKAHEAD - 1))
-        return max([head, *equals], key=self._score)
+        same_priority = takewhile(
+            lambda req: req.params.priority == head.params.priority, islice(queue, LPM_LOOKAHEAD - 1)
+        )
+        return max([head, *same_priority], key=self._hit_pages)
 
     def admitted(self, was_head: bool) -> None:
-        self._passes = 0 if was_head else self._passes + 1
+        self._overtakes = 0 if was_head else self._overtakes + 1
 
-    def _score(self, req: Request) -> int:
+    def _hit_pages(self, req: Request) -> int:
         if req.serial not in self._cached_pages:
             self._cached_pages[req.serial] = self._kv_cache.match_prefix(req).num_pages
         return self._cached_pages[req.serial]

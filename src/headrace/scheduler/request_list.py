@@ -31,7 +31,8 @@ class RequestList(ABC):
         self.on_change: Callable[[Request], None] | None = None  # called for each request that joins or leaves
         self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
-        # A name maps to one serial, or to an ordered set of them. Most names have only one, and a dict is large.
+        # Maps a name to one serial, or to a dict that serves as an ordered set of serials. Most names belong to a
+        # single request, and a bare int takes far less memory than a dict.
         self._serials_by_name: dict[str, int | dict[int, None]] = {}
         self._tokens_at_join: dict[int, int] = {}
         self._tokens = 0
@@ -101,7 +102,8 @@ class RequestList(ABC):
         """Removes and returns the requests that `abort_req` matches."""
         if abort_req.abort_all:
             return self.clear()
-        # The index only narrows the search, so that many clients leaving at once do not take quadratic time.
+        # `matches` decides which requests are aborted. The index by name only narrows the search, because scanning the
+        # whole list for each abort would take quadratic time when many clients disconnect at once.
         candidates = self if abort_req.prefix else self.named(abort_req.rid)
         matching = (req for req in candidates if abort_req.matches(req.params.rid, req.params.parents))
         return self._remove(list(islice(matching, abort_req.limit)))
@@ -125,7 +127,7 @@ class RequestList(ABC):
 
     @abstractmethod
     def _end(self, req: Request, reason: Aborted) -> None:
-        """Releases what `req`, which has just left, owned here, and sends its final output."""
+        """Frees what an aborted request owned in this list, which it has just left, and sends its final output."""
 
     def _serials_named(self, rid: str) -> dict[int, None] | tuple[int, ...]:
         serials = self._serials_by_name.get(rid, ())

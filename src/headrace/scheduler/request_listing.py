@@ -54,7 +54,7 @@ def _halt(scheduler: Scheduler) -> str | None:
 
 
 def _queue_obstacle(scheduler: Scheduler) -> str:
-    """Returns what blocks the head of the queue, other than a batch slot. That blocks every request behind it."""
+    """Returns what the head of the queue waits for, given a free batch slot. The requests behind it wait too."""
     kv_cache, in_flight_steps = scheduler.kv_cache, scheduler.in_flight_steps
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
         if scheduler.admission.is_delayed(head, kv_cache.match_prefix(head)):

@@ -24,7 +24,8 @@ def schedule_decode(req: Request) -> ScheduledRequest:
         params.logprobs,
         edits,
     )
-    # This runs for every token, and the test is cheaper than setting both fields.
+    # This function runs for every token, and most requests have neither an adapter nor images. Checking for them is
+    # cheaper than always setting both fields.
     if params.adapter or params.mm_items:
         scheduled_req.adapter, scheduled_req.mm_items = params.adapter, params.mm_items
     return scheduled_req
@@ -77,7 +78,10 @@ def _edits(req: Request) -> LogitEdits:
 
 
 def _leaves_a_token(allowed: bytes | None, banned: frozenset[int]) -> bool:
-    """Returns whether a token is left to sample. If not, the grammar overrides `min_new_tokens` or the n-gram ban."""
+    """Returns whether the grammar mask `allowed` permits any token that is not in `banned`.
+
+    If it does not, the caller drops the ban, so the grammar wins over `min_new_tokens` and the n-gram ban.
+    """
     if allowed is None:
         return True
     # This counts the banned tokens whose bit is set in the mask.

@@ -54,7 +54,7 @@ class Scheduler:
         # This is true while the device's memory is released. It halts steps as a pause does, but a `ContinueReq` does
         # not end it.
         self.asleep = False
-        self.steps_blocked = False  # a control task is about to change the model between two steps
+        self.steps_blocked = False  # whether a control task is holding steps back, in order to change the model
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._on_finish)
         self.kv_cache = KvCacheManager(config.limits, config.prefix_cache)
@@ -139,7 +139,8 @@ class Scheduler:
     def is_idle(self) -> bool:
         """Returns whether no request needs the engine.
 
-        While halted, requests without KV do not count. A step may still be in flight for requests that have ended.
+        While the scheduler is paused or asleep, only requests that hold KV count. Even when this returns True, a step
+        may still be in flight for requests that have since ended.
         """
         busy = (kind for kind, requests in self.request_lists().items() if requests and kind.blocks_idle)
         return not any(kind.holds_kv or not self.halted for kind in busy)
@@ -219,7 +220,8 @@ class Scheduler:
         """Allocates a KV slot for each decoding request, preempting and retracting as needed.
 
         Returns those requests, or None if an in-flight step must end first. No request is retracted while a step is in
-        flight: that would free nothing until the step ends, and its end may free enough.
+        flight: the request's pages would stay in use until the step ends, and requests that finish in that step may
+        free enough pages anyway.
         """
         victims = self.admission.preemption_victims()
         while True:
@@ -227,7 +229,8 @@ class Scheduler:
                 return None
             for req in victims:
                 self.admission.retract(req)
-            # A request is left out if its last token is already being sampled, or if its grammar mask is not ready.
+            # A request is left out if an in-flight step is already sampling the final token that `max_new_tokens`
+            # allows, or if its grammar mask is not ready.
             decoding_reqs = [
                 req
                 for requests in (self.lists.decoding, self.lists.prefill_launched)
@@ -307,7 +310,8 @@ class Scheduler:
             if reason is not None:
                 self.finish(req, reason)
             elif not added:
-                req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
+                # The step gave this request no token, so the next step computes its last position again.
+                req.computed = req.scheduled = known - 1
             elif known + added >= req.next_report:
                 report(req)
         return generated

@@ -76,7 +76,8 @@ class SchedulerStats:
 
     def step_ended(self, launched_at: float, now: float, prefill_tokens: int, generated_tokens: int) -> None:
         generated_tokens, self._plugin_tokens = generated_tokens + self._plugin_tokens, 0
-        # A step that was launched behind another starts when that one ends.
+        # With overlapped steps, a step starts to run only when the previous step ends, which may be after its own
+        # launch.
         seconds = now - max(launched_at, self._latest_end)
         decay = math.exp((self._latest_end - now) / RATE_WINDOW_SECONDS)
         self._latest_end = now

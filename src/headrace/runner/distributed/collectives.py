@@ -19,11 +19,12 @@ from headrace.runner.distributed.failure_monitor import FailureMonitor
 
 T = TypeVar("T")
 
-# The store hardly times out, because another rank may take long to load. `RankConnection` detects a lost rank.
+# The timeout of torch's key-value store, through which the ranks exchange data at launch. It is very long, because
+# another rank may take long to load. `RankConnection` detects a lost rank instead.
 _STORE_TIMEOUT: Final = timedelta(days=1)
 # A collective may wait long, because another rank may be compiling kernels.
 _COLLECTIVE_TIMEOUT: Final = timedelta(minutes=30)
-# A CPU rank spins for this long before it sleeps, because sleeping through a collective doubles its latency.
+# A CPU rank polls a collective for this long before it blocks, because blocking doubles a collective's latency.
 _POLL_SECONDS: Final = 0.02
 # Unlike Python 3.11's os.sched_yield, this call releases the GIL.
 _yield_core: Final = ctypes.CDLL(None).sched_yield

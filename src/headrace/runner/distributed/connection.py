@@ -52,10 +52,11 @@ def read_frame(file: BufferedIOBase, max_bytes: int = 1 << 40) -> tuple[bytes, b
 
 
 class RankConnection:
-    """A connection with one thread that writes and one that reads, which reports any failure to the monitor.
+    """A connection to another rank, with a writer thread and a reader thread.
 
     `send` only queues the data, so it never blocks and is safe even in a finalizer. An idle connection sends an empty
-    frame every second, and a peer that is silent for `timeout` seconds counts as frozen.
+    frame every second, and a peer that is silent for `timeout` seconds counts as frozen. However the connection ends,
+    the reader thread reports that to the `FailureMonitor`.
     """
 
     def __init__(self, connection: socket.socket, peer: int, monitor: FailureMonitor, timeout: float) -> None:

@@ -12,7 +12,8 @@ logger = logging.getLogger(__name__)
 
 Stop = Callable[[str], None]  # ends this rank's process, giving the cause; any thread may call it
 
-_GRACE_SECONDS: Final = 1.0  # how long to wait for the root cause of a secondary failure
+# How long `fail_after_grace` waits for another thread to report the root cause of a failure.
+_GRACE_SECONDS: Final = 1.0
 
 
 class RankLost(BaseException):

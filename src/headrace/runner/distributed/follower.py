@@ -38,7 +38,7 @@ def serve_node(args: ModelArgs) -> NoReturn:
     monitor = FailureMonitor(first, lambda cause: _exit_with_cause(cause, 0 if stopping.is_set() else 1))
     # This raises early if the model cannot be split, before any child process starts.
     split_model(open_checkpoint(args).config.architecture, args.tp_size)
-    # Restore the default action, because Python's handler would wait for a collective to end.
+    # Ctrl-C must end the process at once. Python's own handler could not run until a blocked collective had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     start_children(args, others, address, monitor)
     worker = follow(args, first, address, monitor)
@@ -101,7 +101,10 @@ def _serve_requests(connection: RankConnection, worker: RankWorker, monitor: Fai
 
 
 def _kill_if_frozen(parent: int, *connections: RankConnection) -> None:
-    """Kills a frozen rank 0, so that its front end notices the failure even while the server is idle."""
+    """Kills rank 0 if it has stopped sending heartbeats.
+
+    The process that serves the API then notices the failure, even if it has no request for rank 0 at the time.
+    """
     if any(connection.timed_out for connection in connections) and os.getppid() == parent:
         os.kill(parent, signal.SIGKILL)
 
@@ -114,7 +117,8 @@ def _exit_with_cause(cause: str, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
-    # A supervisor may signal every process of the server, but only the front end decides when to drain.
+    # A supervisor may send SIGTERM to every process of the server. Only the process that serves the API acts on it,
+    # because the ranks must keep running while that process drains its requests.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launch: RankLaunch = decode(read_frame(sys.stdin.buffer)[0], RankLaunch)  # type: ignore[arg-type]

@@ -33,7 +33,8 @@ class _Unconverted(StorageFormat, frozen=True):
 def gathered_parameters(local: Mapping[str, Parameter], shard: Shard, source: TensorSource) -> dict[str, Parameter]:
     """Returns the unsharded model's parameters, given rank 0's.
 
-    A vector's handle is its name, and a matrix's handle is the list of the names of its parts.
+    No single rank holds these weights, so the handles are checkpoint names and not backend objects. A vector's handle
+    is its name. A matrix may be fused from several checkpoint tensors, so its handle is the list of their names.
     """
     handles: dict[int, list[str]] = {}  # the handle of each gathered matrix, by the id of rank 0's handle
     # Tied weights are one `Parameter` under two names, and they stay one object here.
@@ -69,7 +70,10 @@ class _PreparedChange:
         weakref.finalize(self, workers.discard_change, change_id)
 
     def __call__(self) -> None:
-        """Applies the change through the "steps" lane, so that it falls between the same two steps on every rank."""
+        """Applies the change on every rank.
+
+        The message uses the same connection as the steps, so it falls between the same two steps on every rank.
+        """
         self._workers.call("steps", lambda _: rpc.ApplyChange(self.change_id))
 
 

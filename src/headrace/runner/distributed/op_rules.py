@@ -1,4 +1,4 @@
-"""Class attributes with which `ShardOps` and `GatheredOps` declare the operations that they do not implement."""
+"""Class attributes that stand in for operations of `ShardOps` and `GatheredOps`, and forward or refuse them."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -39,7 +39,8 @@ class PlanEncoder:
 
     def strip(self, scheduled_req: ScheduledRequest) -> StrippedRequest:
         allocation, sent = self._sent.get(scheduled_req.batch_slot, (scheduled_req.allocation, 0))
-        # Pages past the computed tokens may have been allocated for draft tokens and since replaced.
+        # The other ranks already have the pages that were sent for this allocation. Those past the computed tokens are
+        # sent again, because they may have been allocated for draft tokens, then freed and replaced.
         known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
         self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
         prompt_logprobs, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising

@@ -24,7 +24,7 @@ class RankLaunch(Struct):
 
 
 def start_children(args: ModelArgs, ranks: Iterable[int], address: Address, monitor: FailureMonitor) -> None:
-    """Starts a process for each of `ranks`, in this process's OS process group.
+    """Starts a child process for each of `ranks`. The children stay in their parent's OS process group.
 
     A child reads its `RankLaunch` from standard input, and exits when that closes.
     """

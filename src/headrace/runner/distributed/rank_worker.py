@@ -21,8 +21,9 @@ logger = logging.getLogger(__name__)
 class RankWorker:
     """Runs one rank's steps, and keeps the weight changes that the rank has prepared.
 
-    `run` and `discard_change` send no reply. Every other request goes through `handle`, which turns an exception into a
-    reply. On a rank other than 0, each lane calls these methods from its own thread.
+    `run` and `discard_change` send no reply. Every other RPC request goes through `handle`, which turns an exception
+    into a reply. On a rank other than 0, these methods are called from one thread for each *lane*, which is one of the
+    rank's connections to rank 0.
     """
 
     def __init__(self, model: LoadedModel, monitor: FailureMonitor) -> None:

@@ -1,4 +1,4 @@
-"""How the ranks find each other: every other rank opens one connection to rank 0 for each lane."""
+"""How the tensor-parallel ranks find each other: every other rank opens three connections to rank 0."""
 
 import logging
 import socket
@@ -18,7 +18,8 @@ from headrace.runner.distributed.launch_check import LaunchTerms, disagreement
 
 logger = logging.getLogger(__name__)
 
-# A lane is a connection whose messages stay in order. There are several, so that no step waits behind a large tensor.
+# A lane is one of a rank's connections to rank 0. Messages stay in order within a lane. Steps, weights and KV pages
+# each have a lane of their own, so that a step never waits behind a large tensor.
 Lane = Literal["steps", "weights", "pages"]
 LaneConnections = dict[Lane, RankConnection]
 Address = tuple[str, int]

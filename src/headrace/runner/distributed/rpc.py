@@ -1,7 +1,8 @@
 """The RPC messages that rank 0 sends to every rank, itself included.
 
 Weights change in two phases. Each rank first prepares its part of a change under an id that rank 0 chooses, while steps
-go on. `ApplyChange` then applies it between the same two steps on every rank, and `DiscardChange` frees it.
+go on. `ApplyChange` then applies the change between the same two steps on every rank. `DiscardChange` frees a change's
+memory, whether or not the change was applied.
 """
 
 from typing import Literal

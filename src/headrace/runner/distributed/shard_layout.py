@@ -85,6 +85,7 @@ class Shard(Struct, frozen=True):
         )
 
     def holds(self, name: str) -> bool:
+        """Returns whether this rank holds any of the named tensor. Only rank 0 holds the embeddings and LM head."""
         return self.rank == 0 or not name.endswith(_VOCABULARY_TENSORS)
 
     def slice_of(self, name: str) -> TensorSlice | None:
@@ -93,12 +94,15 @@ class Shard(Struct, frozen=True):
         # A checkpoint may have extra layers that the model does not use.
         is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers
         heads = full_model.layer_heads(int(layer[1])) if layer and is_in_model else full_model.heads
-        query = value = heads.size
+        query_head_size = value_head_size = heads.size
         inner = self.inner, full_model.intermediate_size
         if ".experts." in name:
             inner = self.expert, _expert_intermediate_size(full_model)
         if isinstance(full_model, DeepseekV3):
-            query, value = full_model.qk_nope_head_dim + full_model.qk_rope_head_dim, full_model.v_head_dim
+            query_head_size, value_head_size = (
+                full_model.qk_nope_head_dim + full_model.qk_rope_head_dim,
+                full_model.v_head_dim,
+            )
         if isinstance(full_model, DeepseekV3 | Llada2) and ".shared_experts." in name:
             inner = (
                 _scaled(self.expert, full_model.n_shared_experts),
@@ -106,15 +110,15 @@ class Shard(Struct, frozen=True):
             )
         match name.split(".")[-2:]:
             case ["q_proj" | "q_b_proj", _]:
-                return self._by_head(heads, 0, query)
+                return self._by_head(heads, 0, query_head_size)
             case ["k_proj" | "v_proj", _]:
                 return TensorSlice(0, _scaled(self.kv_heads(heads), heads.size), heads.kv * heads.size)
             case ["kv_b_proj", absorbed]:
-                return self._by_head(heads, 0, heads.size if absorbed == "keys" else value)
+                return self._by_head(heads, 0, heads.size if absorbed == "keys" else value_head_size)
             case [_, "sinks"]:
                 return self._by_head(heads, 0, 1)
             case ["o_proj", "weight"]:
-                return self._by_head(heads, 1, value)
+                return self._by_head(heads, 1, value_head_size)
             case ["gate_proj" | "up_proj", _]:
                 return TensorSlice(0, *inner)
             case ["down_proj", "weight"]:
@@ -161,13 +165,13 @@ def _split_units(units: int, ranks: int) -> list[range]:
 
 def _split_heads(heads: HeadShape, ranks: int) -> list[tuple[range, range]]:
     """Returns each rank's query heads and KV heads. With more ranks than KV heads, the KV heads are replicated."""
-    group = heads.query // heads.kv
+    queries_per_kv_head = heads.query // heads.kv
     if ranks <= heads.kv:
-        return [(_scaled(kv, group), kv) for kv in _split_evenly(heads.kv, ranks)]
+        return [(_scaled(kv, queries_per_kv_head), kv) for kv in _split_evenly(heads.kv, ranks)]
     return [
         (queries, range(head, head + 1))
         for head, replicas in enumerate(_split_evenly(ranks, heads.kv))
-        for queries in _split_evenly(group, len(replicas), start=head * group)
+        for queries in _split_evenly(queries_per_kv_head, len(replicas), start=head * queries_per_kv_head)
     ]
 
 

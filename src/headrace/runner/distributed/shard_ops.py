@@ -87,11 +87,19 @@ class ShardOps:
         self._row_parallel: dict[int, bool] = {}  # whether each matrix is row-parallel, by the id of its handle
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
-        """Broadcasts rank 0's embeddings. The other ranks' tables are zero, so they need not know the tokens."""
+        """Gives every rank the token embeddings that rank 0 looks up.
+
+        The other ranks' embedding tables are all zeros, so the all-reduce's sum equals rank 0's result, and those ranks
+        need not know the tokens.
+        """
         return self.local_ops.all_reduce(self.local_ops.embed(context, table, scale), self._reduce_fn)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
-        """All-reduces the output of a row-parallel weight. The bias and the residual are then added only once."""
+        """Applies a weight, and all-reduces the output if the weight is row-parallel.
+
+        The bias and the residual must then be added only once. Rank 0 alone adds the bias, and the residual is added
+        after the all-reduce.
+        """
         if not self._is_row_parallel(weight):
             return self.local_ops.linear(x, weight, bias, residual)
         partial_sum = self.local_ops.linear(x, weight, None if self._shard.rank else bias)

@@ -46,9 +46,11 @@ class ShardTensors:
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
         if not self._shard.holds(name):
-            # The zeros get the real table's dtype, because a GPU's activations take their dtype from it.
-            sample = self._read(name, shape, TensorSlice(0, range(1), self._shard.full_model.vocab_size))
-            return _zeros_like(sample, shape[0])
+            # Only rank 0 holds the embedding table and the LM head, and the other ranks get zeros in their place. One
+            # row of the real tensor is read to learn its dtype, because a GPU's activations take their dtype from the
+            # table.
+            first_row = self._read(name, shape, TensorSlice(0, range(1), self._shard.full_model.vocab_size))
+            return _zeros_like(first_row, shape[0])
         tensor_slice = self._shard.slice_of(name)
         return self._read(name, shape, tensor_slice) if tensor_slice else self._full.read(name, shape)
 

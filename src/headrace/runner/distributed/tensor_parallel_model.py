@@ -36,7 +36,10 @@ class _BroadcastRunner:
 
 
 class _GatheredKvStore:
-    """A `KvStore` over the KV heads of all ranks, so that a disaggregation peer may have another number of ranks."""
+    """A `KvStore` that joins the KV heads of all ranks into whole pages.
+
+    Pages therefore look the same for any `--tp-size`, and a prefill worker may use another size than its decode worker.
+    """
 
     def __init__(self, workers: WorkerGroup, group: int, local: KvLayout) -> None:
         self._heads = workers.shards[0].full_model.cache_groups()[group].heads

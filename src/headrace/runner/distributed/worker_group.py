@@ -35,9 +35,10 @@ class WorkerGroup:
         self._local.discard_change(change_id)
 
     def call(self, lane: Lane, request_for: Callable[[Shard], RpcRequest | None]) -> list[tuple[Shard, HostArray]]:
-        """Sends each rank its request, if it has one, and returns the arrays in the replies.
+        """Sends each rank the request that `request_for` returns for its shard, and returns the replies' arrays.
 
-        Raises the failure of the lowest rank that failed, but only once all ranks have replied.
+        A rank for which `request_for` returns None is skipped. Raises the failure of the lowest rank that failed, but
+        only once all ranks have replied.
         """
         local = request_for(self.shards[0])
         # Encode every request before sending any, so that an encoding error cannot leave a reply unread.
