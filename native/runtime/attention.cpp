@@ -149,7 +149,7 @@ void RopeStore::run(const Workspace& workspace, const Step& step) const {
 
 void Attention::check(const Workspace& workspace) const {
   const HeadShape heads = require_layer(workspace, layer);
-  require(scale > 0 && cap >= 0, "attention's scale and cap must be positive");
+  require(scale > 0 && cap >= 0, "attention's scale must be positive, and its cap must not be negative");
   require(lookahead_block <= 1 || !workspace.pools[layer.group].window(),
           "bidirectional attention cannot have a sliding window");
   require_size(sinks, heads.query);

@@ -49,7 +49,7 @@ CompiledModel::CompiledModel(WorkspaceRef workspace, std::vector<Operation> body
       cap_(cap),
       samplers_(pass_.workspace().device->pool.threads(), Sampler(pass_.workspace().device->kernels, head->outputs())) {
   head_.check_inputs(pass_.workspace());
-  require(cap >= 0, "the logits' cap must be positive");
+  require(cap >= 0, "the logits' cap must not be negative");
 }
 
 std::vector<SampledToken> CompiledModel::run(const Batch& batch, const std::vector<LogitsRequest>& requests) {

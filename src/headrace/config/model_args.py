@@ -60,7 +60,7 @@ class ModelArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         str | None, flag("Speculative decoding", "the draft model for STANDALONE", "speculative_draft_model")
     ] = None
     speculative_num_draft_tokens: Annotated[
-        Positive | None, flag("Speculative decoding", "maximum tokens verified per request in one step")
+        Positive | None, flag("Speculative decoding", "maximum tokens verified per request in one step (16)")
     ] = None
 
     dllm_algorithm: Annotated[
@@ -106,7 +106,7 @@ class ModelArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        flag("Resources", "fraction of free memory for the weights and the KV cache"),
+        flag("Resources", "fraction of free memory for the weights and the KV cache (GPU: all; CPU: a share)"),
     ] = None
     host_memory: Annotated[
         Positive | None, flag("Resources", "memory budget in bytes for a model on the CPU (free memory)")
@@ -177,9 +177,12 @@ class ModelArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, flag("GPU", "use batch-invariant kernels, so output does not depend on load, as on a CPU")
     ] = False
 
-    max_running_requests: Annotated[Positive | None, flag("Scheduling", "maximum requests in a batch")] = None
+    max_running_requests: Annotated[
+        Positive | None, flag("Scheduling", "maximum requests in a batch (CPU: 64; GPU: 256)")
+    ] = None
     chunked_prefill_size: Annotated[
-        int | None, flag("Scheduling", "maximum prefill tokens per step; -1 disables chunked prefill")
+        int | None,
+        flag("Scheduling", "maximum prefill tokens per step; -1 disables chunking (CPU: 512; GPU: 2048 or 8192)"),
     ] = None
     disable_radix_cache: Annotated[bool, flag("Scheduling", "disable prefix caching")] = False
     schedule_policy: Annotated[Literal["fcfs", "lpm", "lof"], flag("Scheduling", "the order of the waiting queue")] = (
