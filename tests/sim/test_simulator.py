@@ -24,7 +24,7 @@ from headrace.scheduler.scheduler import Scheduler
 from tests.sim.simulate import REQUESTS_PER_SEED, run_seed, simulate
 
 # Printed by `python -m tests.sim.simulate --cover 500`. Print them again when the coverage test turns slow.
-COVERING_SEEDS = [7, 20, 26, 43, 45, 51, 84, 104, 115, 133, 187, 211, 217, 219, 238, 279, 289]
+COVERING_SEEDS = [39, 43, 45, 60, 65, 69, 84, 93, 131, 157, 219, 311, 321, 333, 345, 386, 393, 425, 464]
 
 
 def test_no_request_is_lost_and_every_event_meets_every_list():
