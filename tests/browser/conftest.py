@@ -51,6 +51,8 @@ def visit(browser):
 
     yield visit
     for context in contexts:
+        for page in context.pages:  # A route handler that is still running would otherwise fail the next test.
+            page.unroute_all(behavior="ignoreErrors")
         context.close()
     assert faults == []
 

@@ -177,6 +177,8 @@ def main(spec, model, mode="fast"):
     run = build(ShapesOnly(GPU_SPECS[spec]), model, mode == "deterministic")
     warmed = set(kernels)
     for batch in traffic(np.random.default_rng(0)):
+        if model == "vision-encoder":  # It has one cache group.
+            batch = replace(batch, page_tables=batch.page_tables[:1])
         run(batch if model in MODELS else replace(batch, adapters=None))
     for key, kernel in kernels.items():
         print(json.dumps(describe(kernel) | {"warmed": key in warmed, "limit": GPU_SPECS[spec].shared_bytes}))

@@ -117,7 +117,7 @@ VISION_KV = KvShape.uniform(1, HeadShape(16, 16, 80))  # Qwen2.5-VL's
 
 
 def vision_encoder(ops):
-    heads, width = VISION_KV.heads, 1280
+    heads, width = VISION_KV.groups[0].heads, 1280
     norm, qkv = LayerNorm(Norm(vector(ops, width), 1e-6), vector(ops, width)), ops.matrix([blank(3 * width, width)])
     rotary = ops.rotary(np.ones(40, np.float32), 1, np.arange(40, dtype=np.int32) // 20)
 
