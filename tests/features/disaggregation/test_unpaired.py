@@ -5,11 +5,11 @@ from msgspec import structs
 
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import Bootstrap, ContinueReq, ExpectReq, PauseReq
+from headrace.core.messages import AbortReq, Bootstrap, ContinueReq, ExpectReq, PauseReq
 from headrace.features.disaggregation import connection_pool
 from headrace.features.disaggregation.decode import TOO_MANY_CONNECTIONS
 from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST, NO_PREFILL_REQUEST
-from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
+from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS, TOMBSTONE_SECONDS
 from tests.sim.model import FakeConstraint
 from tests.sim.network import LINK_LOST
 from tests.sim.sides import HOST, PrefillSide
@@ -117,6 +117,20 @@ def test_word_of_a_slow_peer_reaches_the_replica_that_its_room_chooses():
     reply = submit(pair, "decode", spec)
     pair.finish()
     assert len(reply.tokens) == 4
+
+
+def test_the_first_ask_learns_of_an_abort_though_it_assumes_one_replica():
+    pair = Pair()
+    pair.network.leave(pair.prefill_side.transport)
+    pair.prefill, _ = (Rig(side=PrefillSide(pair.network, PORT + rank, replicas=2)) for rank in range(2))
+    spec = pair.spec(tokens(40), room=4)
+    submit(pair, "prefill", spec)
+    pair.prefill.send(AbortReq(spec.rid))
+    (reply,) = pair.decode.submit_specs([spec])
+    pair.network.tick(frames=lambda: 2)  # One frame sends the `Ask`, and the next delivers it.
+    pair.prefill.now += 2 * TOMBSTONE_SECONDS  # A second `Ask` would come too late.
+    pair.talk()
+    assert reply.finish_info.reason.message.endswith("The request was aborted.")
 
 
 @pytest.mark.parametrize("after_prefill", [False, True])

@@ -250,14 +250,15 @@ class PrefillConnector(PdConnector, StepObserver):
         if key in self._by_key or self._early_asks.has_transfer(key):
             return
         transfer = self._by_room.get(ask.room)
-        if ask.replicas not in (None, self._replicas):
+        # A tombstone shows that the peer request was on this replica, whatever count the decode worker assumed.
+        if not transfer and (reason := self._ended_here.take(ask.room)):
+            self._cancel(key, reason)
+        elif ask.replicas not in (None, self._replicas):
             self._transport.send(key.connection, WrongReplicaCount(key.number, self._replicas))
         elif self._early_asks.has_room(ask.room) or (transfer and transfer.key):
             self._cancel(key, ROOM_TAKEN)
         elif transfer:
             self._pair(transfer, key, ask)
-        elif reason := self._ended_here.take(ask.room):
-            self._cancel(key, reason)
         elif self._early_asks.is_full:
             self._cancel(key, TOO_MANY_ASKS)
         else:
