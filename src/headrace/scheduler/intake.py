@@ -40,7 +40,7 @@ class Intake:
         self._plugins = plugins
 
     def add(self, reqs: Sequence[Request], halted: bool) -> bool:
-        """Queues all the requests of one API call and returns True, or refuses them all and returns False.
+        """Queues all the requests of one `SubmitReq` and returns True, or refuses them all and returns False.
 
         A request with a grammar waits in the grammar list until `grammar_ready`.
         """

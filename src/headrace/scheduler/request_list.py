@@ -17,7 +17,7 @@ class ListError(AssertionError):
 
 
 class RequestList(ABC):
-    """The requests that are in one state, in the order that they joined. Joining and leaving take constant time.
+    """The requests that are in one state, in the order that they joined.
 
     A request can be in only one list, which it records as `owner`. An abort therefore reaches every request by asking
     each list. Each subclass implements `_end`, which releases what a request owns while it is in that list.

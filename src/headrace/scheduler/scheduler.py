@@ -73,7 +73,7 @@ class Scheduler:
         return self.lists.by_kind
 
     def add(self, reqs: Sequence[Request]) -> bool:
-        """Queues the requests of one API call. Returns False if they were refused and got their final outputs."""
+        """Queues the requests of one `SubmitReq`. Returns False if they were refused and got their final outputs."""
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self.stats.received(req)

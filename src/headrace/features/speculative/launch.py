@@ -27,7 +27,7 @@ _DEFAULT_VERIFIED_TOKENS: Final = 16
 # The limit on the tokens that a step verifies for one request. More would bring no speedup, and the KV pages reserved
 # for them would evict cached prefixes.
 _MAX_VERIFIED_TOKENS: Final = 64
-# An initial estimate of the token count at which a step becomes compute-bound.
+# An initial estimate of the knee of the cost curve: the token count at which a step becomes compute-bound.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
 _GPU_GRAPH_BYTES: Final = 1 << 30  # the memory for the draft model's CUDA graphs and buffers
 # Only one token in this many is compared, because two vocabularies that differ do so throughout.
