@@ -42,7 +42,9 @@ MAX_CALL_DIMENSIONS: Final = 1 << 23  # the total size of a call's embeddings
 MAX_CHARS_PER_TOKEN: Final = 128
 MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
 MAX_SESSION_BYTES: Final = 256 << 20  # the total size of all sessions
-MAX_REPEATED_HISTORY: Final = 1 << 23  # session tokens that are copied for the second and later prompts of a batch
+# Session tokens that are copied for the second and later prompts of a batch. It matches the most ids that a body may
+# hold, because each garbage collection walks them all with every stream stopped.
+MAX_REPEATED_HISTORY: Final = 1 << 22
 MAX_TOOLS: Final = 1024
 MAX_TOOL_NAME_CHARS: Final = 256
 MAX_STORED_RESPONSES: Final = 10_000
