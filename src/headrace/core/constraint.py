@@ -44,3 +44,8 @@ class Constraint(Protocol):
 
     def roll_back(self, tokens: int) -> None:
         """Undoes the last `tokens` calls of `advance`, and any failure that they caused."""
+
+
+def mask_allows(mask: bytes | None, token: int) -> bool:
+    """Returns whether the token's bit is set. Each byte holds eight tokens, lowest bit first. None allows all."""
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)

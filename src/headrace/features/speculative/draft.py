@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Final
 
+from headrace.core.constraint import mask_allows
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
 from headrace.core.step import DraftRequest, DraftToken, LogitEdits
 from headrace.scheduler.scheduled_requests import edits_after
@@ -65,7 +66,7 @@ class Draft:
         """Advances the grammar by `token`, and returns whether another token can follow."""
         if (constraint := self.request.constraint) is None:
             return True
-        if self._allowed is not None and not _is_allowed(self._allowed, token):
+        if not mask_allows(self._allowed, token):
             return False
         # A grammar error only ends the draft. If the output really takes this path, the scheduler reports the error.
         with suppress(Exception):
@@ -75,8 +76,3 @@ class Draft:
                 self._allowed = constraint.mask()
                 return True
         return False
-
-
-def _is_allowed(mask: bytes, token: int) -> int:
-    """Returns the token's bit in a grammar mask."""
-    return (mask[token // 8] >> (token % 8)) & 1

@@ -9,12 +9,12 @@ import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec.structs import replace
 
-from headrace.core.constraint import Grammar, Thinking
+from headrace.core.constraint import Grammar, Thinking, mask_allows
 from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, invalid_grammar, parse_grammar_json
-from headrace.text.grammar.reasoning import ReasoningMasks, mask_allows
+from headrace.text.grammar.reasoning import ReasoningMasks
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from headrace.core.constraint import Constraint, Thinking
+from headrace.core.constraint import Constraint, Thinking, mask_allows
 from headrace.text.chat.parsers.reasoning_tracker import ReasoningPhase, ReasoningState, ReasoningTracker
 from headrace.text.tokenizer import Tokenizer
 
@@ -138,11 +138,6 @@ class ReasoningConstraint:
         del self._states[restart:]
         for token in replayed:
             self.advance(token)
-
-
-def mask_allows(mask: bytes | None, token: int) -> bool:
-    """Returns whether the token's bit is set. Each byte holds eight tokens, lowest bit first. None allows all."""
-    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 
 def _union(first: bytes, second: bytes | None) -> bytes | None:
