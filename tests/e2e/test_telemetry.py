@@ -11,7 +11,7 @@ import pytest
 from headrace.service.telemetry.overview import Overview
 from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, Worker, request
 from tests.support.collector import Collector, attributes
-from tests.support.server import serve_command, wait_until
+from tests.support.server import freeze, serve_command, wait_until
 
 KEY = "a-key-of-this-test"
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -108,8 +108,8 @@ def test_the_overview_adds_up_the_replicas_and_outlives_one(server):
         assert [each.dp_rank for each in decoding().requests] == [0, 1]
         assert (overview(server).replicas, overview(server).kv.capacity) == (2, 2 * 131072)
 
-        os.kill(engine, signal.SIGSTOP)
         try:
+            freeze(engine)
             frozen = overview(server)
         finally:
             os.kill(engine, signal.SIGKILL)

@@ -1,7 +1,9 @@
 """A real server in a process of its own, on a free loopback port."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -25,6 +27,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def freeze(pid):
+    """Stops a process. Its threads run on for a moment after the signal is sent, so this waits for all of them."""
+    os.kill(pid, signal.SIGSTOP)
+    states = ["ps", "-L", "-o", "stat=", "-p", str(pid)] if sys.platform == "linux" else ["ps", "-o", "stat=", str(pid)]
+    wait_until(lambda: all(state.startswith("T") for state in subprocess.check_output(states, text=True).split()))
 
 
 def events(response):
