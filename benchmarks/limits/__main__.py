@@ -79,7 +79,6 @@ def _measure(server: Server, limit: Limit, size: int) -> bool:
     work, bystander = limit.build(size), Bystander(server.url, limit.generates)
     if not limit.model:  # The model's own buffers are first touched by a full batch, whoever sends it.
         send(server.url, samples(64))
-    time.sleep(limit.idle_seconds)
     for request in limit.setup:
         send(server.url, request)
     with bystander.watching():

@@ -13,7 +13,6 @@ from headrace.api.http.connection.protocol import MAX_HEAD_BYTES
 from headrace.service.protocol import limits
 from headrace.text.grammar.limits import MAX_CHARS, MAX_TAGS
 
-WARM_UP: Final = 5  # seconds, in which an idle server indexes its vocabulary for grammars
 CONTEXT: Final = 131_072
 VOCABULARY: Final = 49_152
 SMOLVLM: Final = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -39,7 +38,6 @@ class Limit:
     model: str | None = None  # in place of the tiny one
     flags: tuple[object, ...] = ()
     generates: bool = True  # if not, the bystander polls /health
-    idle_seconds: float = 0  # after the launch
     exempt_bytes: Callable[[int], int] = lambda size: 0  # what the bound leaves out, such as decoded images
 
 
@@ -53,7 +51,6 @@ LIMITS: Final = (
         8,
         limits.MAX_N,
         lambda size: generate(2, {"n": size, "json_schema": SCHEMA}),
-        idle_seconds=WARM_UP,
     ),
     Limit(
         "n, with a grammar that is slow to follow",
@@ -61,7 +58,6 @@ LIMITS: Final = (
         64,
         lambda size: generate(6, {"n": size, "ebnf": AMBIGUOUS, "logit_bias": LONG_WORD}),
         refuses=False,
-        idle_seconds=WARM_UP,
     ),
     Limit("Samples", 512, limits.MAX_SAMPLES, samples),
     Limit("Samples, streamed", 512, limits.MAX_SAMPLES, lambda size: samples(size, stream=True)),
@@ -138,23 +134,21 @@ LIMITS: Final = (
         refuses=False,
     ),
     Limit("Tool results in a row", 30, 30_000, requests.tool_results, refuses=False),
-    Limit("Tools", 20, limits.MAX_TOOLS, requests.with_tools, idle_seconds=WARM_UP),
-    Limit("Characters of a JSON schema", 2000, MAX_CHARS["json_schema"], requests.with_schema, idle_seconds=WARM_UP),
+    Limit("Tools", 20, limits.MAX_TOOLS, requests.with_tools),
+    Limit("Characters of a JSON schema", 2000, MAX_CHARS["json_schema"], requests.with_schema),
     Limit(
         "Characters of a regex",
         100,
         MAX_CHARS["regex"],
         lambda size: requests.with_alternatives("regex", size),
-        idle_seconds=WARM_UP,
     ),
     Limit(
         "Characters of an EBNF",
         2000,
         MAX_CHARS["ebnf"],
         lambda size: requests.with_alternatives("ebnf", size),
-        idle_seconds=WARM_UP,
     ),
-    Limit("Tags in a structural tag", 20, MAX_TAGS, requests.with_tags, idle_seconds=WARM_UP),
+    Limit("Tags in a structural tag", 20, MAX_TAGS, requests.with_tags),
     Limit("Characters of a model's name", 32, 4096, lambda size: chat(model="m" * size)),
     Limit("Characters of a cache_salt", 32, 1024, lambda size: generate(cache_salt="s" * size)),
     Limit(

@@ -93,6 +93,8 @@ def make_loop(
         MaskJobs(scheduler, changed.set),
     )
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(collect_eos_token_ids(info.model, tokenizer)))
+    if not (info.model.embedding or args.skip_tokenizer_init):
+        grammars.index_vocabulary()
     profiler = StepProfiler(model, time.monotonic)
     updates = WeightUpdates(args, model, scheduler, drafts)
     tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
@@ -100,8 +102,6 @@ def make_loop(
     # The order matters. `tasks.close` waits for the control tasks' threads, and one of those may be blocked on a
     # trainer until `updates.close` has run.
     closers = [updates.close, tasks.close]
-    if not (info.model.embedding or args.skip_tokenizer_init):
-        closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)
     runner = with_speculation(args, profiler, [model, *drafts])
     return EngineLoop(
@@ -125,15 +125,6 @@ def _scheduler_config(args: ModelArgs, info: EngineInfo) -> SchedulerConfig:
         waiting_timeout=args.waiting_timeout,
         running_timeout=args.running_timeout,
     )
-
-
-def _activity(scheduler: Scheduler) -> int | None:
-    """Returns the number of requests received so far, or None while the scheduler is busy.
-
-    The grammar compiler uses this to find an idle time to warm up. It reads only counts, so it needs no lock.
-    """
-    is_busy = scheduler.halted or scheduler.steps_blocked or any(scheduler.request_lists().values())
-    return None if is_busy else scheduler.stats.totals.received_requests
 
 
 def _stop_matcher(tokenizer: Tokenizer, params: GenerateReq) -> StopMatcher | None:

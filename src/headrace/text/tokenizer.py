@@ -42,6 +42,7 @@ _PRINTABLE: Final = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0x
 _BYTE_OF_CHAR: Final = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
 }
+_BYTE_CHARS: Final = frozenset(_BYTE_OF_CHAR)
 
 
 class EncodedInput(Struct, frozen=True):
@@ -236,8 +237,8 @@ class Tokenizer:
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.vocab_size else None
         if piece is None:
             return b""
-        if self._byte_level and all(char in _BYTE_OF_CHAR for char in piece):
-            return bytes(_BYTE_OF_CHAR[char] for char in piece)
+        if self._byte_level and _BYTE_CHARS.issuperset(piece):
+            return bytes(map(_BYTE_OF_CHAR.__getitem__, piece))
         decoder = self._backend.decoder
         text: str = decoder.decode([*after, piece]) if decoder else " ".join([*after, piece])
         if text.endswith("\ufffd") and (byte := _BYTE_PIECE.fullmatch(piece)):

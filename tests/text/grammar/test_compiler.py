@@ -6,7 +6,10 @@ import threading
 
 import pytest
 
+from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar
+from headrace.engine.launch import make_loop
+from headrace.runner.load import load_model
 from headrace.text.grammar import compiler, matcher
 from headrace.text.grammar.compiler import THREADS, GrammarCompiler
 from headrace.text.grammar.matcher import GrammarVocabulary
@@ -170,9 +173,10 @@ def test_a_panic_fails_its_waiters_alone_and_is_not_cached(rig):
     assert rig.compiled.count("panic") == THREADS + 1
 
 
-def test_the_vocabulary_is_indexed_at_the_first_idle_moment(tiny_model, monkeypatch):
-    monkeypatch.setattr(compiler, "_IDLE_SECONDS", 0.001)
-    activity, left_at_indexing = [0, None, None, 1, 2, 2, 3], queue.Queue()
-    monkeypatch.setattr(matcher, "GrammarVocabulary", lambda *_: left_at_indexing.put(list(activity)))
-    Rig(load_tokenizer(tiny_model)).compiler.warm_up_when_idle(lambda: activity.pop(0))
-    assert left_at_indexing.get() == [3]
+def test_an_engine_indexes_its_vocabulary_before_it_serves(tiny_model, monkeypatch):
+    indexed = []
+    monkeypatch.setattr(matcher, "GrammarVocabulary", lambda _, size, __: indexed.append(size))
+    args = ModelArgs(model_path=str(tiny_model))
+    model = load_model(args)
+    make_loop(args, model, lambda _: None)
+    assert indexed == [model.info.model.vocab_size]

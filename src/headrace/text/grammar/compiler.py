@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -30,7 +30,6 @@ MAX_CACHED_BYTES: Final = 128 << 20
 MAX_LIVE_BYTES: Final = 1 << 30
 THREADS: Final = 2  # With two threads, one slow grammar does not hold up the others.
 COMPILE_SECONDS: Final = 60.0  # The time limit starts when a thread takes the grammar.
-_IDLE_SECONDS: Final = 2.0
 
 
 class _Compiled(Struct, frozen=True):
@@ -88,27 +87,13 @@ class GrammarCompiler:
         _resolve(waiter, grammar, outcome)
         return waiter
 
-    def warm_up_when_idle(self, activity: Callable[[], object]) -> Callable[[], None]:
-        """Indexes the vocabulary once the server is idle. Returns a function that cancels the warm-up.
+    def index_vocabulary(self) -> None:
+        """Indexes the vocabulary now, and not for the first grammar.
 
-        Indexing holds the GIL, for 0.15 s with 49,000 tokens. Doing it at launch would delay the first token, and doing
-        it for the first grammar would stall every stream.
-
-        `activity` returns None while any request is live, and otherwise a value that changes with each request.
+        An engine calls this at launch, because llguidance holds the GIL while it indexes, which stalls every stream.
         """
-        cancelled = threading.Event()
-
-        def watch() -> None:
-            before = activity()
-            while not cancelled.wait(_IDLE_SECONDS) and self._vocabulary is None:
-                if (now := activity()) is not None and now == before:
-                    with suppress(GrammarError):  # The first request with a grammar will get this error.
-                        self._load_vocabulary()
-                    return
-                before = now
-
-        threading.Thread(target=watch, name="headrace-grammar-warm-up", daemon=True).start()
-        return cancelled.set
+        with suppress(GrammarError):  # The first request with a grammar will get this error.
+            self._load_vocabulary()
 
     def _enqueue(self, key: Grammar, call: str, waiter: Waiter, grammar: Grammar) -> None:
         """Makes `waiter` wait for the job that compiles `key`, which is the cache key of the request's `grammar`."""
@@ -192,7 +177,7 @@ class GrammarCompiler:
         weakref.finalize(compiled, self._freed.put, compiled.size)
 
     def _load_vocabulary(self) -> "GrammarVocabulary":
-        from headrace.text.grammar.matcher import GrammarVocabulary  # Importing llguidance would slow the launch.
+        from headrace.text.grammar.matcher import GrammarVocabulary  # An embedding server never needs llguidance.
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
