@@ -37,8 +37,8 @@ GatedActivation = Literal["silu", "gelu_tanh", "clamped"]
 CLAMPED_LIMIT: Final = 7.0
 CLAMPED_SLOPE: Final = 1.702
 # "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(1.702 * x)`, for which backends reuse
-# `CLAMPED_SLOPE`.
-UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
+# `CLAMPED_SLOPE`. "relu2" is `max(x, 0) ** 2`.
+UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh", "sigmoid", "silu", "relu2", "identity"]
 TokenProperty = Literal["position", "type"]
 
 
@@ -174,6 +174,17 @@ class Ops(Protocol):
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         """Column `j` of the result is column `order[j]` of `x`. `order` holds a permutation."""
 
+    def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        """`x[:, start : start + width]`."""
+
+    def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
+        """`x * scale + residual`, in float32. A `Vector` holds one scale for each column, or a single one for all."""
+
+    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor: ...
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: UngatedActivation) -> Tensor:
+        """`activation(gate) * x`. `gate` is as wide as `x`, or is a single column."""
+
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias + residual`. May overwrite `residual`, so the caller must not use it again."""
 
@@ -291,8 +302,6 @@ class EncoderOps(LiveOps, Protocol):
         """Begins a forward pass in place of `embed`. `Batch.input_embeddings` must have a row for every token."""
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
-
-    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor: ...
 
     def bidirectional_attention(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float

@@ -16,6 +16,8 @@ ACTIVATIONS: Final[dict[str, Callable[[Floats], Floats]]] = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "quick_gelu": lambda x: x / (1 + np.exp(-CLAMPED_SLOPE * x)),
     "tanh": np.tanh,
+    "relu2": lambda x: np.square(np.maximum(x, 0)),
+    "identity": np.copy,
 }
 
 

@@ -128,6 +128,19 @@ class ReferenceOps:
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return _with_values(x, floats(x).take(floats(order).astype(np.intp), axis=1))
 
+    def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return _with_values(x, floats(x).take(np.arange(start, start + width), axis=1))
+
+    def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
+        scaled = floats(x) * (np.float32(scale) if isinstance(scale, int | float) else floats(scale))
+        return _with_values(x, scaled if residual is None else scaled + floats(residual))
+
+    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor:
+        return _with_values(x, ACTIVATIONS[activation](floats(x)))
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: UngatedActivation) -> Tensor:
+        return _with_values(x, ACTIVATIONS[activation](floats(gate)) * floats(x))
+
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         result = np.empty((len(floats(x)), len(unwrap_matrix(weight).values)), np.float32)
         for index, row in enumerate(floats(x)):
@@ -265,9 +278,6 @@ class ReferenceOps:
         return _with_values(
             x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias)
         )
-
-    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor:
-        return _with_values(x, ACTIVATIONS[activation](floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         bounds = cast(Step, context).batch.query_start_loc

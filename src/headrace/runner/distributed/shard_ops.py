@@ -60,6 +60,9 @@ class ShardOps:
 
     # These are elementwise, or pick rows or columns of what the rank holds.
     activate = RankLocal()
+    apply_gate = RankLocal()
+    scale_add = RankLocal()
+    slice_columns = RankLocal()
     soft_cap = RankLocal()
     reorder = RankLocal()
     select_logits_rows = RankLocal()
