@@ -77,7 +77,7 @@ class Quantized(Struct, frozen=True):
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
-    def rows(self, rows: slice) -> "Quantized":
+    def rows(self, rows: slice | NDArray[np.intp]) -> "Quantized":
         offsets = None if self.offsets is None else self.offsets[rows]
         return Quantized(self.scheme, self.codes[rows], self.scales[rows], offsets, self.order)
 

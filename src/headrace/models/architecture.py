@@ -113,6 +113,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
             num_heads, self.num_key_value_heads or num_heads, self.head_dim or self.hidden_size // num_heads
         )
 
+    def has_attention(self, layer: int) -> bool:
+        """Whether `layer` has an attention sublayer. A hybrid model has layers that are recurrent, or only an MLP."""
+        return True
+
     def layer_heads(self, layer: int) -> HeadShape:
         return self.heads
 
@@ -141,13 +145,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
         # The layers of each group, keyed by sliding window and head shape. A window of 0 means full attention.
         layers_by_key: dict[tuple[int, HeadShape], list[int]] = {}
         for layer in range(self.num_hidden_layers):
-            if self.kv_source(layer) == layer:
+            if self.has_attention(layer) and self.kv_source(layer) == layer:
                 window = self.layer_window(layer) or context_length
                 layers_by_key.setdefault(
                     (window if window < context_length else 0, self.layer_heads(layer)), []
                 ).append(layer)
         if all(window for window, _ in layers_by_key):
-            # Every layer has a sliding window. But the first (primary) cache group must have KV pages for every
+            # No layer has full attention. But the first (primary) cache group must have KV pages for every
             # position of a sequence, so add a full-attention group with no layers.
             layers_by_key[0, self.layer_heads(0)] = []
 
@@ -228,6 +232,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return ("silu", "swish")
 
     @property
+    def supported_layer_types(self) -> tuple[str, ...]:
+        """The values that `layer_types` may hold."""
+        return _LAYER_TYPES
+
+    @property
     def token_types(self) -> int:
         """The number of token type (segment) embeddings. Only BERT has more than one."""
         return 1
@@ -264,8 +273,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
                 raise LaunchError(f"layer {layer} cannot share the KV of layer {source}")
 
     def _check_layer_types(self) -> None:
-        if unknown := sorted(set(self.layer_types).difference(_LAYER_TYPES)):
-            raise LaunchError(f"layer_types {unknown[0]!r} is not supported (supported: {', '.join(_LAYER_TYPES)})")
+        supported = self.supported_layer_types
+        if unknown := sorted(set(self.layer_types).difference(supported)):
+            raise LaunchError(f"layer_types {unknown[0]!r} is not supported (supported: {', '.join(supported)})")
         if _SLIDING in self.layer_types and self.active_sliding_window is None:
             raise LaunchError(f"layer_types has {_SLIDING}, but no sliding_window is in use")
         if _SLIDING in self.layer_types and len(self.layer_types) < self.num_hidden_layers:

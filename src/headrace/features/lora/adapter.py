@@ -12,6 +12,7 @@ from headrace.backends.ops import HostArray, LoraWeights
 from headrace.features.lora.config import AdapterError
 from headrace.features.lora.files import open_adapter
 from headrace.models.architecture import Architecture
+from headrace.models.weights.mapping import Rows, row_index
 from headrace.models.weights.parameters import MatrixParameter, Parameter
 
 _WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's name
@@ -20,7 +21,7 @@ _WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
 # The prefixes that module names have in a model with a head. They are ignored when names are matched, so that an
 # adapter also fits the same model without a head, or nested differently.
-_ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "bert.")
+_ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "backbone.", "bert.")
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
 # Modules that cannot have an adapter. This pattern is used only to give a more exact error message.
@@ -90,7 +91,8 @@ class Adapter:
         scale = self._config.scale(self._root + module)
         if not abs(scale) <= _FLOAT32_MAX:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
-        return LoraWeights(self._values(lora_a_name), self._values(lora_b_name)[rows], scale)
+        lora_a, lora_b = self._values(lora_a_name), self._values(lora_b_name)
+        return LoraWeights(lora_a, lora_b[row_index(rows, len(lora_b))], scale)
 
     def _base_shapes(self, params: Mapping[str, Parameter]) -> dict[str, tuple[int, int]]:
         """Returns (out_features, in_features) for each module, as Transformers names and fuses it."""
@@ -145,7 +147,7 @@ def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def _hf_module(module: str, architecture: Architecture) -> tuple[str, slice]:
+def _hf_module(module: str, architecture: Architecture) -> tuple[str, Rows]:
     """Returns the name of the Transformers module that contains `module`, and the rows that `module` has in it."""
     parent, _, last = module.rpartition(".")
     fused = (

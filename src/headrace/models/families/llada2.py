@@ -12,7 +12,7 @@ from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, 
 from headrace.models.layers.moe import SparseMoe, check_groups
 from headrace.models.rope import Factor
 from headrace.models.weights.loader import Weights
-from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, fused_qkv
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, fused_qkv, rename
 
 _TO_CANONICAL: Final = {
     "word_embeddings": "embed_tokens", "attention": "self_attn", "dense": "o_proj", "query_layernorm": "q_norm",
@@ -68,10 +68,10 @@ class Llada2(Architecture, frozen=True, kw_only=True):
         return {"query_key_value": fused_qkv(self.heads)}
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
-        return super().map_weights(_rename(name, _TO_CANONICAL), shape)
+        return super().map_weights(rename(name, _TO_CANONICAL), shape)
 
     def published_name(self, module: str) -> str:
-        return _rename(module, _TO_PUBLISHED)
+        return rename(module, _TO_PUBLISHED)
 
     def check(self) -> None:
         super().check()
@@ -90,7 +90,3 @@ class Llada2(Architecture, frozen=True, kw_only=True):
             top_k, "sigmoid", top_k > 1, self.routed_scaling_factor, bias, self.n_group, self.topk_group
         )
         return SparseMoe(layer, num_experts, intermediate, routing, shared_size=intermediate * self.num_shared_experts)
-
-
-def _rename(name: str, parts: dict[str, str]) -> str:
-    return ".".join(parts.get(part, part) for part in name.split("."))

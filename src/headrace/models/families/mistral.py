@@ -9,7 +9,7 @@ from headrace.models.architecture import Architecture, Epsilon, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
 from headrace.models.weights.loader import Weights
-from headrace.models.weights.mapping import MappedTensor, Shape
+from headrace.models.weights.mapping import MappedTensor, Shape, rename
 
 _TO_CANONICAL: Final = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
@@ -35,7 +35,7 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
     num_experts_per_tok: Positive = 2
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
-        return super().map_weights(".".join(_TO_CANONICAL.get(part, part) for part in name.split(".")), shape)
+        return super().map_weights(rename(name, _TO_CANONICAL), shape)
 
     def check(self) -> None:
         super().check()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from headrace.backends.backend import CacheGroup, Forward
+from headrace.backends.backend import CacheGroup, Forward, KvShape
 from headrace.backends.ops import Context, GatedActivation, Matrix, Norm, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
@@ -37,7 +37,12 @@ class LayerSpec(Struct, frozen=True):
     index: int
     prefix: str  # the prefix of the layer's tensor names, such as "model.layers.3"
     rotary: Rotary
-    cache_group: CacheGroup  # the cache group that holds the KV that this layer attends to
+    kv: KvShape
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        """The cache group that holds the KV that this layer attends to, or its recurrent state."""
+        return self.kv.group_of(self.config.kv_source(self.index))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps
@@ -47,7 +52,7 @@ class LayerSpec(Struct, frozen=True):
 # A sublayer is an attention or MLP block, from [tokens, hidden] to [tokens, hidden]. It applies its own input norm, and
 # adds the residual itself.
 Sublayer = Callable[[Context, Tensor], Tensor]
-SublayerFactory = Callable[[LayerSpec], Sublayer]
+SublayerFactory = Callable[[LayerSpec], Sublayer | None]  # returns None for a layer that has no such sublayer
 
 
 class _OutputProjection:
@@ -144,9 +149,9 @@ def build_decoder(
     kv = config.kv
     sublayers: list[Sublayer] = []
     for index in range(config.num_hidden_layers):
-        rotary, group = rotaries[config.rotary_key(index)], kv.group_of(config.kv_source(index))
-        layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary, group)
-        sublayers += [attention(layer), mlp(layer)]
+        rotary = rotaries[config.rotary_key(index)]
+        layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary, kv)
+        sublayers += filter(None, (attention(layer), mlp(layer)))
     norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
 
     def hidden_states(context: Context) -> Tensor:

@@ -3,22 +3,35 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import Final
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.backends.ops import HeadShape, HostMatrix
 from headrace.backends.quantized import Quantized
 
 Shape = tuple[int, ...]
+
+
+class InterleavedRows(Struct, frozen=True):
+    """The rows from `start` to `stop` of every `period` rows, for a tensor that is fused one head at a time."""
+
+    start: int
+    stop: int
+    period: int
+
+
+Rows = slice | InterleavedRows
 # Maps each module that a checkpoint stores fused, such as "qkv_proj", to the modules inside it, such as "q_proj", and
 # the rows of the fused weight that belong to each of them.
-FusedModules = Mapping[str, Mapping[str, slice]]
+FusedModules = Mapping[str, Mapping[str, Rows]]
 
 # Each transformers release nests a multimodal checkpoint's decoder under a different prefix.
 _TEXT_PREFIX: Final = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
-_STACKED_EXPERTS: Final = re.compile(r"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|down_proj)(?P<bias>_bias)?")
+_STACKED_EXPERTS: Final = re.compile(r"(?P<experts>.*\.experts)\.(?P<module>(gate_)?up_proj|down_proj)(?P<bias>_bias)?")
 
 
 def _identity(values: HostMatrix) -> HostMatrix:
@@ -49,6 +62,34 @@ def canonical_name(name: str) -> str:
     if root is None:
         return name
     return ("" if name.startswith("lm_head", root.end()) else "model.") + name[root.end() :]
+
+
+def rename(name: str, parts: Mapping[str, str]) -> str:
+    """Replaces each dot-separated part of a tensor's name that is a key of `parts`."""
+    return ".".join(parts.get(part, part) for part in name.split("."))
+
+
+def concatenated(sizes: Mapping[str, int]) -> dict[str, Rows]:
+    """Returns the rows of modules that follow each other in a fused tensor, given the number of rows of each.
+
+    The last module takes all remaining rows, so that a tensor with too many fails that module's shape check.
+    """
+    bounds = [*accumulate(sizes.values(), initial=0)][:-1]
+    return dict(zip(sizes, starmap(slice, pairwise([*bounds, None])), strict=True))
+
+
+def interleaved_by_head(sizes: Mapping[str, int]) -> dict[str, Rows]:
+    """Like `concatenated`, for a tensor that repeats the modules for each head. `sizes` are those of one head."""
+    spans = zip(sizes, pairwise(accumulate(sizes.values(), initial=0)), strict=True)
+    return {module: InterleavedRows(*span, sum(sizes.values())) for module, span in spans}
+
+
+def row_index(rows: Rows, total: int) -> slice | NDArray[np.intp]:
+    """Returns the NumPy index that selects `rows` from a tensor with `total` rows."""
+    if isinstance(rows, slice):
+        return rows
+    places = np.arange(total) % rows.period
+    return np.flatnonzero((rows.start <= places) & (places < rows.stop))
 
 
 def fused_gate_up(intermediate: int) -> FusedModules:
@@ -101,13 +142,21 @@ def _split(name: str, shape: Shape, fused: FusedModules) -> list[MappedTensor]:
     if last not in fused or not shape:
         return [MappedTensor(name, shape)]
     return [
-        MappedTensor(f"{parent}.{part}.{suffix}", (len(range(shape[0])[rows]), *shape[1:]), partial(_take_rows, rows))
+        MappedTensor(f"{parent}.{part}.{suffix}", (_count_rows(rows, shape[0]), *shape[1:]), partial(_take_rows, rows))
         for part, rows in fused[last].items()
     ]
 
 
-def _take_rows(rows: slice, values: HostMatrix) -> HostMatrix:
-    return values.rows(rows) if isinstance(values, Quantized) else np.ascontiguousarray(values[rows])
+def _count_rows(rows: Rows, total: int) -> int:
+    if isinstance(rows, slice):
+        return len(range(total)[rows])
+    periods, remainder = divmod(total, rows.period)
+    return periods * (rows.stop - rows.start) + len(range(remainder)[rows.start : rows.stop])
+
+
+def _take_rows(rows: Rows, values: HostMatrix) -> HostMatrix:
+    index = row_index(rows, values.shape[0])
+    return values.rows(index) if isinstance(values, Quantized) else np.ascontiguousarray(values[index])
 
 
 def _transform_transposed(mapped: MappedTensor, values: HostMatrix) -> HostMatrix:
