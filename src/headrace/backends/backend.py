@@ -7,7 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, HeadShape, Indexer, LiveOps, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, HeadShape, Indexer, LiveOps, StateShape, Tensor
+from headrace.backends.recurrent import RecurrentInputs
 from headrace.core.cache_group import BufferedDecodes, BufferMisses, CacheKind
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvLayout, KvStore
@@ -32,6 +33,23 @@ class CacheGroup(Struct, frozen=True):
     window: int = 0
     # At most one latent group has an indexer, for sparse attention. It cannot be combined with a diffusion block.
     indexer: Indexer | None = None
+    state: StateShape | None = None  # set in a recurrent group, of which a model has at most one
+
+    @classmethod
+    def recurrent(cls, layers: Sequence[int], state: StateShape) -> "CacheGroup":
+        """Returns a recurrent group. Its "KV heads", by which its `KvStore` splits a slot, are the state's groups."""
+        heads = HeadShape(state.heads, state.groups, state.value_size)
+        return cls(CacheKind.RECURRENT, tuple(layers), heads, state=state)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        """The size of a recurrent group's state slot."""
+        return len(self.layers) * self.state.state_floats * 4 if self.state else 0
+
+    @property
+    def bytes_per_draft_token(self) -> int:
+        """The size of one token in a recurrent group's draft record, of which each batch slot has one."""
+        return len(self.layers) * self.state.draft_floats * 4 if self.state else 0
 
     @property
     def sliding_window(self) -> int:
@@ -42,6 +60,8 @@ class CacheGroup(Struct, frozen=True):
         return len(self.layers) * self.indexer.size * 2 if self.indexer else 0
 
     def bytes_per_token(self, int8: bool) -> int:
+        if self.state:
+            return 0
         vectors = 1 if self.heads.latent else 2  # a key and a value, unless the key holds the value
         vector_bytes = self.heads.size + 4 if int8 else self.heads.size * 2  # an int8 vector has a float32 scale
         return len(self.layers) * self.heads.kv * vectors * vector_bytes + self.index_bytes_per_token
@@ -130,7 +150,7 @@ class AnswerWindows(Struct):
     starts: NDArray[np.int32]  # for each sequence, the position at which its answer starts
 
 
-GroupInput = AnswerWindows | BufferedDecodes
+GroupInput = AnswerWindows | BufferedDecodes | RecurrentInputs
 
 
 class Batch(Struct):
@@ -182,6 +202,8 @@ class CompiledModel(Protocol):
     @property
     def pools(self) -> Sequence[KvStore]:
         """The KV pool of each cache group. The pages of a cache group without layers have no bytes.
+
+        The pages of a recurrent group are its state slots.
 
         Under HiSparse, the pages of the device pool and of the host pool hold only latent keys, without index keys.
         """

@@ -6,6 +6,7 @@ backend may therefore run each call at once, or record the pass and replay it. A
 of a file: the backend copies them, keeping their precision.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal, NewType, Protocol
 
@@ -40,6 +41,8 @@ CLAMPED_SLOPE: Final = 1.702
 # `CLAMPED_SLOPE`. "relu2" is `max(x, 0) ** 2`.
 UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh", "sigmoid", "silu", "relu2", "identity"]
 TokenProperty = Literal["position", "type"]
+RecurrentKind = Literal["short_conv", "gated_delta_net", "mamba2"]  # the names of the recurrent operations
+L2_NORM_EPS: Final = 1e-6  # added to the squared length of a gated delta net's query or key
 
 
 class HeadShape(Struct, frozen=True):
@@ -51,6 +54,47 @@ class HeadShape(Struct, frozen=True):
     @property
     def value_size(self) -> int:
         return self.latent or self.size
+
+
+class StateShape(Struct, frozen=True):
+    """The shape of a recurrent layer, whose float32 state is a convolution window and a matrix for each head.
+
+    Consecutive heads form equal *groups*, which share a query and a key. They are the key heads of a gated delta net,
+    and Mamba2's groups. Nothing is shared between groups, so a tensor-parallel rank can run any range of them. A short
+    convolution has no matrices, and its heads are just equal blocks of channels, one in each group.
+    """
+
+    kind: RecurrentKind
+    groups: int
+    heads: int  # a multiple of `groups`
+    key_size: int  # the rows of a head's matrix, which is Mamba2's state size; 0 for a short convolution
+    value_size: int  # the columns of a head's matrix, which is the head's number of outputs
+    conv_kernel: int  # the number of tokens that the convolution reads, including the current one
+
+    @property
+    def key_width(self) -> int:
+        return self.groups * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def window_floats(self) -> int:
+        return (self.conv_kernel - 1) * self.conv_channels
+
+    @property
+    def state_floats(self) -> int:
+        return self.window_floats + self.key_size * self.value_width
+
+    @property
+    def draft_floats(self) -> int:
+        """What replaying a token needs: the convolution's inputs, and two numbers for each head's matrix."""
+        return self.conv_channels + (2 * self.heads if self.key_size else 0)
 
 
 class Indexer(Struct, frozen=True):
@@ -84,6 +128,29 @@ class LayerNorm(Struct, frozen=True):
 
     norm: Norm
     bias: Vector
+
+
+class CausalConv(Struct, frozen=True):
+    """A depthwise convolution over the last `conv_kernel` tokens. Inputs before a sequence's start are zero."""
+
+    weight: Vector  # [conv_channels, conv_kernel], flattened; the last tap is the current token's
+    bias: Vector | None = None
+
+
+class DeltaNetWeights(Struct, frozen=True):
+    conv: CausalConv  # over [q | k | v]
+    a_log: Vector  # [heads]
+    dt_bias: Vector  # [heads]
+    norm: Norm  # [value_size], which all heads share
+
+
+class Mamba2Weights(Struct, frozen=True):
+    conv: CausalConv  # over [x | B | C]
+    a_log: Vector  # [heads]
+    dt_bias: Vector  # [heads]
+    skip: Vector  # [heads]: D
+    norm: Norm  # [value_width]
+    dt_limits: tuple[float, float] = (0.0, math.inf)
 
 
 class LoraWeights(Struct, frozen=True):
@@ -255,6 +322,37 @@ class Ops(Protocol):
 
         With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. `sinks` holds an attention sink for each query
         head. A sink is one more score, neither scaled nor capped, whose value is zero.
+        """
+
+    def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
+        """LFM2's gated short convolution, `C * conv(B * x)`. `bcx` is `[B | C | x]`.
+
+        Like the other recurrent operations, it takes its `StateShape` from the layer's cache group, reads and writes
+        the state slots that the batch's `RecurrentInputs` name, and returns `value_width` outputs for each token.
+        """
+
+    def gated_delta_net(
+        self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
+    ) -> Tensor:
+        """The gated delta net of Qwen3-Next, between its projections. The inputs are `[q | k | v | z]` and `[b | a]`.
+
+        q, k and v go through the convolution and SiLU. Each key is scaled to length 1, and each query to length
+        `key_size ** -0.5`. A token then updates each head's matrix `S`, and gives that head's output:
+
+            S *= exp(-exp(a_log) * softplus(a + dt_bias))
+            S += outer(k, (v - k @ S) * sigmoid(b))
+            output = norm(q @ S) * silu(z)
+        """
+
+    def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
+        """A Mamba2 mixer, between its projections. The input is `[z | x | B | C | dt]`.
+
+        x, B and C go through the convolution and SiLU. A token then updates each head's matrix `S` as below. The output
+        is `y` under an RMSNorm that treats each group of heads separately.
+
+            dt = clip(softplus(dt + dt_bias), *dt_limits)
+            S = S * exp(-exp(a_log) * dt) + outer(B, x * dt)
+            y = (C @ S + skip * x) * silu(z)
         """
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:

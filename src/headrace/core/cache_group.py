@@ -19,17 +19,20 @@ class CacheKind(Enum):
     SLIDING_WINDOW = "sliding window"
     ANSWER_WINDOW = "answer window"  # a generated token attends to the whole prompt and the last generated tokens
     HOST_OFFLOADED = "host-offloaded"  # HiSparse: device pages for layers whose latent group is in host memory
+    RECURRENT = "recurrent state"  # a state of fixed size for each sequence, in place of KV for each token
 
 
 class PoolSpec(Struct, frozen=True):
     """The KV pool of one cache group."""
 
-    tokens: int  # the capacity, a whole number of pages
+    tokens: int  # the capacity, a whole number of pages; 0 for a recurrent group, which has no pages
     kind: CacheKind = CacheKind.FULL
     # The length in tokens of a sliding window or an answer window, counting the token that attends. For a
     # host-offloaded group, this is instead the size of the device buffer: the KV slots that a request keeps on the
     # device while it decodes.
     window: int = 0
+    state_slots: int = 0  # a recurrent group's capacity; a slot holds one state of all its layers
+    max_draft_tokens: int = 0  # how many draft tokens a recurrent group can record for each batch slot
 
     @property
     def sliding_window(self) -> int:

@@ -62,6 +62,8 @@ def _group_manager(index: int, limits: Limits) -> GroupManager[Any]:
             return AnswerWindowManager(index, spec)
         case CacheKind.HOST_OFFLOADED:
             return HostOffloadManager(index, spec)
+        case CacheKind.RECURRENT:
+            raise NotImplementedError("the KV cache manager cannot allocate recurrent state")
 
 
 class KvCacheManager:

@@ -20,11 +20,14 @@ from headrace.backends.cpu.trace import (
 from headrace.backends.cpu.weights import CpuWeights
 from headrace.backends.ops import (
     AllReduceFn,
+    CausalConv,
     Context,
+    DeltaNetWeights,
     GatedActivation,
     HeadShape,
     IndexerInputs,
     LayerNorm,
+    Mamba2Weights,
     Matrix,
     MoeWeights,
     Norm,
@@ -197,6 +200,17 @@ class CpuOps(CpuWeights):
         return record_row_wise(
             lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, out), queries
         )
+
+    def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
+        raise NotImplementedError("the cpu backend has no recurrent layers")
+
+    def gated_delta_net(
+        self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
+    ) -> Tensor:
+        raise NotImplementedError("the cpu backend has no recurrent layers")
+
+    def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
+        raise NotImplementedError("the cpu backend has no recurrent layers")
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Trace, context).record(logits_rows_node(node_of(x)))

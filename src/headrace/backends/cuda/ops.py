@@ -19,10 +19,13 @@ from headrace.backends.cuda.weight_ops import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
     AllReduceFn,
+    CausalConv,
     Context,
+    DeltaNetWeights,
     GatedActivation,
     HeadShape,
     LayerNorm,
+    Mamba2Weights,
     Matrix,
     MoeWeights,
     Norm,
@@ -178,6 +181,17 @@ class CudaOps(WeightOps):
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
     ) -> Tensor:
         return self._attend(cast(StepContext, context), queries, layer, heads, scale, None, None, bidirectional=True)
+
+    def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
+        raise NotImplementedError("the cuda backend has no recurrent layers")
+
+    def gated_delta_net(
+        self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
+    ) -> Tensor:
+        raise NotImplementedError("the cuda backend has no recurrent layers")
+
+    def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
+        raise NotImplementedError("the cuda backend has no recurrent layers")
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         tables = cast(StepContext, context).tables

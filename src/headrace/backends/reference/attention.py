@@ -1,6 +1,6 @@
 """RoPE, the KV slots that each token attends to, and attention over them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from headrace.backends.backend import AnswerWindows, Batch, KvShape
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference.kv import Floats, Kv
+from headrace.backends.reference.recurrent import LayerState, StatePool
 from headrace.backends.reference.sparse import SparseKv
 from headrace.core.step import PAGE_TOKENS
 
@@ -20,6 +21,7 @@ class Step(Struct):
     shape: KvShape
     pools: Mapping[int, Kv]  # by cache group
     sparse: SparseKv | None = None  # replaces the pools of the groups that sparse attention uses
+    states: StatePool | None = None  # the pool of the recurrent group
 
     def positions(self) -> list[int]:
         sequences = zip(self.batch.start_positions, np.diff(self.batch.query_start_loc), strict=True)
@@ -28,6 +30,10 @@ class Step(Struct):
     def pool(self, layer: int) -> tuple[Kv, int]:
         group, index = self.shape.place(layer)
         return self.pools[group], index
+
+    def scan(self, layer: int, rows: Floats, advance: Callable[[LayerState, Floats], Floats]) -> Floats:
+        assert self.states
+        return self.states.scan(self.batch, layer, rows, advance)
 
     def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
         """Yields, for each token, the KV slots that it attends to.

@@ -20,9 +20,11 @@ from headrace.backends.ops import Context, EmbeddingOps
 from headrace.backends.reference.attention import Step
 from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, floats
+from headrace.backends.reference.recurrent import StatePool
 from headrace.backends.reference.sampling import sample
 from headrace.backends.reference.sparse import SparseKv
 from headrace.backends.token_major_kv import SparsePools
+from headrace.core.cache_group import CacheKind
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 
@@ -34,6 +36,10 @@ class _ReferenceModel:
         sparse_pools = SparsePools.of(kv, limits)
         self._sparse = SparseKv(kv, sparse_pools) if sparse_pools else None
         stores: dict[int, KvStore] = dict(self._sparse.stores) if self._sparse else {}
+        self._states: StatePool | None = None
+        if (recurrent := kv.find(CacheKind.RECURRENT)) is not None:
+            self._states = StatePool(recurrent, kv.groups[recurrent], limits.pools[recurrent])
+            stores[recurrent] = self._states.store
         self._pools = {
             index: (Int8Kv if kv.int8 else Kv)(group, spec.tokens)
             for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True))
@@ -44,7 +50,7 @@ class _ReferenceModel:
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
     def launch(self, batch: Batch) -> PendingSamplerOutput:
-        step = Step(batch, self._shape, self._pools, self._sparse)
+        step = Step(batch, self._shape, self._pools, self._sparse, self._states)
         logits = floats(self._passes[0](Context(step)))
         positions = step.positions()
         sampler_output = SamplerOutput([], {}, self._sparse.take_group_outputs() if self._sparse else {})
@@ -57,7 +63,8 @@ class _ReferenceModel:
 
     @np.errstate(all="ignore")
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
-        return floats(self._passes[stage](Context(Step(batch, self._shape, self._pools, self._sparse))))
+        step = Step(batch, self._shape, self._pools, self._sparse, self._states)
+        return floats(self._passes[stage](Context(step)))
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
         return self.run(0, batch)

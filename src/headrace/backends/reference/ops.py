@@ -12,7 +12,9 @@ from headrace.backends.backend import Batch
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import (
     AllReduceFn,
+    CausalConv,
     Context,
+    DeltaNetWeights,
     Expert,
     GatedActivation,
     HeadShape,
@@ -21,6 +23,7 @@ from headrace.backends.ops import (
     IndexerInputs,
     LayerNorm,
     LoraWeights,
+    Mamba2Weights,
     Matrix,
     MoeRouting,
     MoeWeights,
@@ -38,6 +41,7 @@ from headrace.backends.reference.attention import AttentionSoftmax, RotaryEmbedd
 from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import StackedMatrix, quantize, unwrap_matrix
 from headrace.backends.reference.moe import ReferenceMoe
+from headrace.backends.reference.recurrent import LayerState, silu, softplus
 from headrace.core.info import Pooling
 
 
@@ -66,6 +70,10 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
         return x
     root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.eps)
     return x / root * floats(norm.weight)
+
+
+def _convolved(state: LayerState, x: Floats, conv: CausalConv) -> Floats:
+    return state.convolve(x, floats(conv.weight), None if conv.bias is None else floats(conv.bias))
 
 
 def _map_rows(x: Tensor, function: Callable[..., Floats], width: int, *others: Tensor) -> Floats:
@@ -259,6 +267,37 @@ class ReferenceOps:
             queries,
             attend(cast(Step, context), floats(queries), layer, heads, AttentionSoftmax(scale), bidirectional=True),
         )
+
+    def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
+        def advance(state: LayerState, row: Floats) -> Floats:
+            b, c, x = np.split(row, 3)
+            return c * _convolved(state, b * x, conv).ravel()
+
+        return _with_values(bcx, cast(Step, context).scan(layer, floats(bcx), advance))
+
+    def gated_delta_net(
+        self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
+    ) -> Tensor:
+        def advance(state: LayerState, row: Floats) -> Floats:
+            shape = state.shape
+            qkv, z, b, a = np.split(row, np.cumsum([shape.conv_channels, shape.value_width, shape.heads]))
+            decay = np.exp(-np.exp(floats(weights.a_log)) * softplus(a + floats(weights.dt_bias)))
+            heads = state.delta_rule(silu(_convolved(state, qkv, weights.conv)), decay, ACTIVATIONS["sigmoid"](b))
+            return _normed(heads, weights.norm).ravel() * silu(z)
+
+        return _with_values(qkvz, cast(Step, context).scan(layer, np.hstack([floats(qkvz), floats(ba)]), advance))
+
+    def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
+        def advance(state: LayerState, row: Floats) -> Floats:
+            shape = state.shape
+            z, xbc, dt = np.split(row, np.cumsum([shape.value_width, shape.conv_channels]))
+            dt = np.clip(softplus(dt + floats(weights.dt_bias)), *weights.dt_limits)
+            decay = np.exp(-np.exp(floats(weights.a_log)) * dt)
+            heads = state.selective_scan(silu(_convolved(state, xbc, weights.conv)), decay, dt, floats(weights.skip))
+            group_weights = Vector(floats(weights.norm.weight).reshape(shape.groups, -1))
+            return _normed((heads.ravel() * silu(z)).reshape(shape.groups, -1), Norm(group_weights, weights.norm.eps))
+
+        return _with_values(zxbcdt, cast(Step, context).scan(layer, floats(zxbcdt), advance))
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         kept = [logits_request.index for logits_request in cast(Step, context).batch.logits_requests]

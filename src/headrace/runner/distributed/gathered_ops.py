@@ -107,6 +107,9 @@ class GatheredOps:
     rope_queries = Unsupported(_RUN_BY_RANKS)
     latent_store = Unsupported(_RUN_BY_RANKS)
     attention = Unsupported(_RUN_BY_RANKS)
+    short_conv = Unsupported(_RUN_BY_RANKS)
+    gated_delta_net = Unsupported(_RUN_BY_RANKS)
+    mamba2 = Unsupported(_RUN_BY_RANKS)
     select_logits_rows = Unsupported(_RUN_BY_RANKS)
     all_reduce = Unsupported(_RUN_BY_RANKS)
 

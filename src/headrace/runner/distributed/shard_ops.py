@@ -76,6 +76,11 @@ class ShardOps:
     bidirectional_attention = RankLocal()
     sparse_attention = RankLocal()
 
+    # These treat each group of heads on its own, gated norm included, and run on the rank's groups.
+    short_conv = RankLocal()
+    gated_delta_net = RankLocal()
+    mamba2 = RankLocal()
+
     input_embeddings = Unsupported(_ENCODER_ONLY)
     add_embedding = Unsupported(_ENCODER_ONLY)
     all_reduce = Unsupported("a model leaves all-reduces to ShardOps")
