@@ -40,6 +40,7 @@ CLAMPED_SLOPE: Final = 1.702
 # "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(1.702 * x)`, for which backends reuse
 # `CLAMPED_SLOPE`. "relu2" is `max(x, 0) ** 2`.
 UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh", "sigmoid", "silu", "relu2", "identity"]
+ExpertActivation = GatedActivation | Literal["relu2"]  # experts with "relu2" have no gate
 TokenProperty = Literal["position", "type"]
 RecurrentKind = Literal["short_conv", "gated_delta_net", "mamba2"]  # the names of the recurrent operations
 L2_NORM_EPS: Final = 1e-6  # added to the squared length of a gated delta net's query or key
@@ -166,9 +167,12 @@ class LoraWeights(Struct, frozen=True):
 
 
 class Expert(Struct, frozen=True):
-    """One expert's MLP, `linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. LoRA does not apply."""
+    """One expert's MLP, `linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. LoRA does not apply.
 
-    up: Matrix  # the fused gate and up projections, from `gated_matrix`
+    An expert without a gate has `activate(linear(x, up, up_bias), activation)` in place of the `gated_linear`.
+    """
+
+    up: Matrix  # the fused gate and up projections from `gated_matrix`, or a plain up projection
     down: Matrix
     up_bias: Vector | None = None
     down_bias: Vector | None = None
@@ -212,7 +216,7 @@ class Ops(Protocol):
 
     def vector(self, values: HostArray) -> Vector: ...
 
-    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         """Makes the weights of a `fused_moe`. The experts' matrices can still be updated and offloaded afterwards.
 
         All experts have the same shapes and format, and either all or none have biases.

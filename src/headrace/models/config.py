@@ -153,7 +153,7 @@ def _is_generative(name: str, is_embedding: bool) -> bool:
 
 def _warn_of_unknown_overrides(added: set[str], family: type[Architecture]) -> None:
     """Warns about overrides that neither the file nor the family knows, which are most likely misspelt."""
-    known = (name for kind in (family, _Identity, _SpecialTokens) for name in kind.__struct_fields__)
+    known = (name for kind in (family, _Identity, _SpecialTokens) for name in kind.__struct_encode_fields__)
     for name in sorted(added.difference(known, _ALIASES)):
         logger.warning("--json-model-override-args: %r has no effect on a %s model", name, family.model_type)
 

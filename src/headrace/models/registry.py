@@ -9,12 +9,14 @@ from headrace.models.families.bert import Bert, BertClassifier
 from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.families.gemma import Gemma2, Gemma3, Gemma3Multimodal
 from headrace.models.families.gpt_oss import GptOss
+from headrace.models.families.lfm2 import Lfm2, Lfm2Moe
 from headrace.models.families.llada2 import Llada2
 from headrace.models.families.llama import Llama
 from headrace.models.families.mistral import Mistral, Mixtral
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from headrace.models.families.qwen2_5_vl import Qwen25Vl
+from headrace.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from headrace.models.families.sdar import Sdar, SdarMoe
 from headrace.models.families.smolvlm import Idefics3, SmolVlm
 from headrace.models.families.unlimited_ocr import UnlimitedOcr
@@ -24,6 +26,11 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForConditionalGeneration": Qwen35,
+    "Qwen3_5ForCausalLM": Qwen35,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+    "Qwen3_5MoeForCausalLM": Qwen35Moe,
     "MistralForCausalLM": Mistral,
     "MinistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
@@ -34,6 +41,8 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,
+    "Lfm2ForCausalLM": Lfm2,
+    "Lfm2MoeForCausalLM": Lfm2Moe,
     "SDARForCausalLM": Sdar,
     "SDARMoeForCausalLM": SdarMoe,
     "LLaDA2MoeModelLM": Llada2,

@@ -13,7 +13,7 @@ from headrace import _native as native
 from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import (
     Expert,
-    GatedActivation,
+    ExpertActivation,
     HostArray,
     HostMatrix,
     LoraWeights,
@@ -53,7 +53,7 @@ class CpuWeights:
     def vector(self, values: HostArray) -> Vector:
         return Vector(native.Vector(np.array(values, np.float32)))
 
-    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         scoring, bias = native.MoeScoring[routing.scoring], cast(native.Vector | None, routing.bias)
         native_routing = native.MoeRouting(
             routing.top_k, scoring, routing.renormalize, routing.scale, bias, routing.num_groups, routing.top_k_groups

@@ -8,13 +8,13 @@ import torch
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels import activations, fused_moe
 from headrace.backends.cuda.weights import DeviceMatrix, values_of
-from headrace.backends.ops import Expert, GatedActivation, MoeRouting
+from headrace.backends.ops import Expert, ExpertActivation, MoeRouting
 
 _UP, _DOWN = 0, 1  # the indexes of the two projections
 
 
 class DeviceMoe:
-    def __init__(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> None:
+    def __init__(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> None:
         self._routing = routing
         self._activation = activation
         self._projections = (
@@ -45,5 +45,6 @@ class DeviceMoe:
             )
             return fused_moe.multiply_experts(spec, inputs.to(matrix.dtype or inputs.dtype), assignment, expert_weights)
 
-        hidden = activations.gate(multiply(_UP, x), self._activation)
+        up, activation = multiply(_UP, x), self._activation
+        hidden = activations.activate(up, activation) if activation == "relu2" else activations.gate(up, activation)
         fused_moe.combine(residual, multiply(_DOWN, hidden), assignment)

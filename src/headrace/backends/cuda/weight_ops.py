@@ -16,7 +16,7 @@ from headrace.backends.cuda.moe import DeviceMoe
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
     Expert,
-    GatedActivation,
+    ExpertActivation,
     HostArray,
     HostMatrix,
     LoraWeights,
@@ -70,7 +70,7 @@ class WeightOps:
         with self._on_device():
             return Vector(DeviceVector(values, self._device.torch_device))
 
-    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         with self._on_device():
             self._moe_layers.add(moe := DeviceMoe(experts, routing, activation))
         return MoeWeights(moe)

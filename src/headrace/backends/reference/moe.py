@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Expert, GatedActivation, Matrix, MoeRouting, Vector
+from headrace.backends.ops import Expert, ExpertActivation, Matrix, MoeRouting, Vector
 from headrace.backends.reference.activations import ACTIVATIONS, gated
 from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import unwrap_matrix
@@ -18,13 +18,14 @@ class ReferenceMoe(Struct):
 
     experts: Sequence[Expert]
     routing: MoeRouting
-    activation: GatedActivation
+    activation: ExpertActivation
 
     def __call__(self, row: Floats, logits: Floats) -> Floats:
         chosen, weights = route(logits, self.routing)
         outputs = []
         for expert in (self.experts[index] for index in chosen):
-            inner = gated(_linear(row, expert.up, expert.up_bias), self.activation)
+            up = _linear(row, expert.up, expert.up_bias)
+            inner = ACTIVATIONS["relu2"](up) if self.activation == "relu2" else gated(up, self.activation)
             outputs.append(_linear(inner, expert.down, expert.down_bias))
         return weights @ np.stack(outputs)
 

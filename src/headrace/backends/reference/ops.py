@@ -16,6 +16,7 @@ from headrace.backends.ops import (
     Context,
     DeltaNetWeights,
     Expert,
+    ExpertActivation,
     GatedActivation,
     HeadShape,
     HostArray,
@@ -112,7 +113,7 @@ class ReferenceOps:
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
 
-    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         return MoeWeights(ReferenceMoe(experts, routing, activation))
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:

@@ -20,7 +20,7 @@ _FORMAT_DEPENDENT: Final = frozenset({
     "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
     "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
-    "mlp_layer_types",
+    "mlp_layer_types", "full_attention_interval", "full_attn_idxs", "output_gate_type",
 })  # fmt: skip
 
 

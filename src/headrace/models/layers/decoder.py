@@ -18,6 +18,7 @@ class DecoderOptions(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False  # whether each query and key head gets an RMSNorm before RoPE
+    output_gate: bool = False  # whether attention's output is multiplied by the sigmoid of a projection of its input
     post_norms: bool = False  # whether each sublayer's output gets an RMSNorm before the residual is added
     norm_offset: float = 0.0  # a constant that is added to every norm's weight
     activation: GatedActivation = "silu"
@@ -55,7 +56,7 @@ Sublayer = Callable[[Context, Tensor], Tensor]
 SublayerFactory = Callable[[LayerSpec], Sublayer | None]  # returns None for a layer that has no such sublayer
 
 
-class _OutputProjection:
+class OutputProjection:
     """A sublayer's last projection, with its optional post-norm and the residual addition."""
 
     def __init__(self, layer: LayerSpec, linear: LinearLayer, norm: str) -> None:
@@ -88,17 +89,23 @@ class SelfAttention:
         self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.qk_norm else None
         self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm and self._stores_kv else None
         self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
+        gate = {f"{prefix}.output_gate": q_size}
+        self._output_gate = weights.linear(gate, hidden, options.qkv_bias) if options.output_gate else None
         output = weights.linear({f"{prefix}.o_proj": hidden}, q_size, options.output_bias)
-        self._o_proj = _OutputProjection(layer, output, "post_attention_layernorm")
+        self._o_proj = OutputProjection(layer, output, "post_attention_layernorm")
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops, layer, heads = self._ops, self._kv_layer, self._heads
-        qkv = self._qkv_proj(ops.rms_norm(x, self._norm))  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        normed = ops.rms_norm(x, self._norm)
+        qkv = self._qkv_proj(normed)  # [tokens, (heads + 2 * kv_heads) * head_dim]
         if self._stores_kv:
             queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
         else:
             queries = ops.rope_queries(context, qkv, layer, heads, self._rotary, self._q_norm)
-        return self._o_proj(ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks), x)
+        attended = ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks)
+        if self._output_gate:
+            attended = ops.apply_gate(attended, self._output_gate(normed), "sigmoid")
+        return self._o_proj(attended, x)
 
 
 class GatedMlp:
@@ -112,7 +119,7 @@ class GatedMlp:
             f"{prefix}.gate_proj", f"{prefix}.up_proj", intermediate, hidden, bias
         )
         down = weights.linear({f"{prefix}.down_proj": hidden}, intermediate, bias)
-        self._down_proj = _OutputProjection(layer, down, "post_feedforward_layernorm")
+        self._down_proj = OutputProjection(layer, down, "post_feedforward_layernorm")
 
     def __call__(self, normed: Tensor, residual: Tensor) -> Tensor:
         return self._down_proj(self._gate_up_proj.gated(normed, self._activation), residual)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Literal, cast
+from typing import Final, Literal, cast
 
 import numpy as np
 from msgspec import Struct
@@ -31,10 +31,13 @@ from headrace.models.weights.tensors import TensorSource
 logger = logging.getLogger(__name__)
 
 
-# A role says what a matrix is for, and so how it is stored. A "layer" is an ordinary projection, and only this role
-# takes LoRA adapters. An "embedding" is the token embeddings or the LM head, which --quantization stores in int8. An
-# "expert" belongs to an MoE expert. An "unquantized" matrix, such as an MoE router, is always stored as floats.
-Role = Literal["layer", "embedding", "expert", "unquantized"]
+# A role says what a matrix is for, and so how it is stored. A "layer" is an ordinary projection. An "embedding" is the
+# token embeddings or the LM head, which --quantization stores in int8. An "expert" belongs to an MoE expert. An
+# "unquantized" matrix, such as an MoE router, is always stored as floats. So is a "gate", which is a projection with a
+# few outputs that each scale many values. Only a "layer" or a "gate" takes LoRA adapters.
+Role = Literal["layer", "embedding", "expert", "unquantized", "gate"]
+_FLOAT_ROLES: Final = ("unquantized", "gate")
+_LORA_ROLES: Final = ("layer", "gate")
 
 
 class LinearLayer(Struct, frozen=True):
@@ -176,14 +179,14 @@ class Weights:
         shapes = {f"{module}.weight": (width, inputs) for module, width in outputs.items()}
         parts = self._read_parts(shapes, role, gated)
         storages = [
-            storage_of(part) if role == "unquantized" else self._precision.storage(part, role == "embedding")
+            storage_of(part) if role in _FLOAT_ROLES else self._precision.storage(part, role == "embedding")
             for part in parts
         ]
         parts = [each.convert(self.ops, name, part) for each, name, part in zip(storages, shapes, parts, strict=True)]
         matrix = self.ops.gated_matrix(*parts) if gated else self.ops.matrix(parts)
         for index, (storage, (name, shape)) in enumerate(zip(storages, shapes.items(), strict=True)):
             self._register(
-                name, MatrixParameter(matrix, index, len(parts), shape, storage, supports_lora=role == "layer")
+                name, MatrixParameter(matrix, index, len(parts), shape, storage, supports_lora=role in _LORA_ROLES)
             )
         biases = self.vector({f"{module}.bias": width for module, width in outputs.items()}) if bias else None
         order = self.ops.vector(input_permutation(storages[0].order).astype(np.float32)) if storages[0].order else None
@@ -200,7 +203,7 @@ class Weights:
         if loses_order and not self._warned_of_order:
             self._warned_of_order = True
             logger.warning("The activation order of %s cannot be kept, so such tensors are dequantized", min(shapes))
-        if loses_order or role == "unquantized":
+        if loses_order or role in _FLOAT_ROLES:
             parts = [dequantize(part) for part in parts]
         parts = list(map(self._round, shapes, parts))
         mixes_dtypes = len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1

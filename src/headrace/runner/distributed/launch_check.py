@@ -84,10 +84,11 @@ def disagreement(ours: LaunchTerms, theirs: LaunchTerms, rank: int) -> str | Non
 
 
 def _digest(checkpoint: Checkpoint) -> str:
-    """Hashes a sample of the last layer's attention weights, which nearly any training changes."""
+    """Hashes a sample of the last attention layer's weights, apart from its MLP, which nearly any training changes."""
     tensors, digest = checkpoint.open_tensors(), hashlib.sha256()
-    layer = f"layers.{checkpoint.config.architecture.num_hidden_layers - 1}.self_attn."
+    architecture = checkpoint.config.architecture
+    layer = f"layers.{max(filter(architecture.has_attention, range(architecture.num_hidden_layers)), default=0)}."
     for name, shape in sorted(tensors.shapes().items()):
-        if layer in name:
+        if layer in name and ".mlp." not in name:
             digest.update(dequantize(tensors.read(name, shape))[:64].tobytes())
     return digest.hexdigest()[:12]

@@ -7,16 +7,21 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.backends.ops import HeadShape, HostMatrix, LoraWeights
+from headrace.backends.backend import CacheGroup
+from headrace.backends.ops import HeadShape, HostMatrix, LoraWeights, StateShape
 from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dequantize
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.families.deepseek import DeepseekV3
 from headrace.models.families.llada2 import Llada2
-from headrace.models.families.qwen import Qwen3Moe
+from headrace.models.hybrid import Hybrid
+from headrace.models.layers.recurrent import RECURRENT_MODULES
+from headrace.runner.distributed.recurrent_layout import split_axis
 
 _VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
 _LAYER: Final = re.compile(r"\blayers\.(\d+)\.")
+_RECURRENT_TENSOR: Final = re.compile(rf"\blayers\.\d+\.(?:{'|'.join(RECURRENT_MODULES.values())})\.(.+)")
+_SHARED_EXPERT: Final = re.compile(r"\.shared_experts?\.")
 _DUMMY_VOCAB_SIZE: Final = 64  # the vocabulary size of the all-zero embedding table on ranks other than 0
 
 
@@ -59,6 +64,7 @@ class Shard(Struct, frozen=True):
     num_ranks: int
     inner: range  # this rank's intermediate units in a dense MLP
     expert: range  # this rank's intermediate units in each expert
+    shared_expert: range  # the same for a shared expert whose size has a config field of its own
 
     def query_heads(self, heads: HeadShape) -> range:
         """Returns this rank's query heads in a layer that has `heads` in all."""
@@ -67,16 +73,27 @@ class Shard(Struct, frozen=True):
     def kv_heads(self, heads: HeadShape) -> range:
         return _split_heads(heads, self.num_ranks)[self.rank][1]
 
+    def state_groups(self, state: StateShape) -> range:
+        """Returns this rank's groups of heads in a recurrent layer.
+
+        Mamba2 normalizes each group as a whole, so a group is never split. If there are fewer groups than ranks, every
+        rank runs the whole layer.
+        """
+        return _split_evenly(state.groups, self.num_ranks)[self.rank] if self._splits(state) else range(state.groups)
+
+    def cached_heads(self, group: CacheGroup) -> range:
+        """Returns the heads of a cache group's `KvStore` that this rank holds."""
+        return self.state_groups(group.state) if group.state else self.kv_heads(group.heads)
+
     @property
     def architecture(self) -> Architecture:
         """The smaller model that this rank builds."""
         full_model, heads = self.full_model, self._local_heads(self.full_model.heads)
-        groups = tuple(replace(group, heads=self._local_heads(group.heads)) for group in full_model.cache_groups())
-        if isinstance(full_model, Qwen3Moe | DeepseekV3 | Llada2):
-            full_model = replace(full_model, moe_intermediate_size=len(self.expert))
+        expert_units = {"moe_intermediate_size": self.expert, "shared_expert_intermediate_size": self.shared_expert}
+        expert_sizes = {field: len(units) for field, units in expert_units.items() if getattr(full_model, field, None)}
         return replace(
-            full_model,
-            rank_groups=groups,
+            replace(full_model, **expert_sizes),
+            rank_groups=tuple(map(self._local_group, full_model.cache_groups())),
             num_attention_heads=heads.query,
             num_key_value_heads=heads.kv,
             head_dim=heads.size,
@@ -91,6 +108,8 @@ class Shard(Struct, frozen=True):
     def slice_of(self, name: str) -> TensorSlice | None:
         """Returns this rank's slice of the named tensor, or None if the tensor is not sharded."""
         full_model, layer = self.full_model, _LAYER.search(name)
+        if isinstance(full_model, Hybrid) and (recurrent := _RECURRENT_TENSOR.search(name)):
+            return self._recurrent_slice(full_model.state_shape, recurrent[1])
         # A checkpoint may have extra layers that the model does not use.
         is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers
         heads = full_model.layer_heads(int(layer[1])) if layer and is_in_model else full_model.heads
@@ -98,6 +117,8 @@ class Shard(Struct, frozen=True):
         inner = self.inner, full_model.intermediate_size
         if ".experts." in name:
             inner = self.expert, _expert_intermediate_size(full_model)
+        if _SHARED_EXPERT.search(name):
+            inner = self.shared_expert, _shared_expert_size(full_model)
         if isinstance(full_model, DeepseekV3):
             query_head_size, value_head_size = (
                 full_model.qk_nope_head_dim + full_model.qk_rope_head_dim,
@@ -109,7 +130,7 @@ class Shard(Struct, frozen=True):
                 _expert_intermediate_size(full_model) * full_model.n_shared_experts,
             )
         match name.split(".")[-2:]:
-            case ["q_proj" | "q_b_proj", _]:
+            case ["q_proj" | "q_b_proj" | "output_gate", _]:
                 return self._by_head(heads, 0, query_head_size)
             case ["k_proj" | "v_proj", _]:
                 return TensorSlice(0, _scaled(self.kv_heads(heads), heads.size), heads.kv * heads.size)
@@ -130,6 +151,22 @@ class Shard(Struct, frozen=True):
         tensor_slice = self.slice_of(name)
         return tensor_slice is not None and tensor_slice.axis == 1
 
+    def _splits(self, state: StateShape) -> bool:
+        return state.groups >= self.num_ranks
+
+    def _recurrent_slice(self, state: StateShape, tensor: str) -> TensorSlice | None:
+        if not self._splits(state) or (split := split_axis(state, tensor)) is None:
+            return None
+        axis, length = split
+        return TensorSlice(axis, _scaled(self.state_groups(state), length // state.groups), length)
+
+    def _local_group(self, group: CacheGroup) -> CacheGroup:
+        if (state := group.state) is None:
+            return replace(group, heads=self._local_heads(group.heads))
+        groups = len(self.state_groups(state))
+        local = replace(state, groups=groups, heads=state.heads // state.groups * groups)
+        return CacheGroup.recurrent(group.layers, local)
+
     def _local_heads(self, heads: HeadShape) -> HeadShape:
         return replace(heads, query=len(self.query_heads(heads)), kv=len(self.kv_heads(heads)))
 
@@ -139,21 +176,25 @@ class Shard(Struct, frozen=True):
 
 def split_model(full_model: Architecture, ranks: int) -> list[Shard]:
     """Returns each rank's shard. Raises `LaunchError` if the model cannot be split that many ways."""
-    fewest_heads = min(full_model.heads.query, *(group.heads.query for group in full_model.cache_groups()))
-    inner, expert = full_model.intermediate_size, _expert_intermediate_size(full_model)
-    for count, parts in (fewest_heads, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
+    attention_groups = (group for group in full_model.cache_groups() if not group.state)
+    fewest_heads = min(full_model.heads.query, *(group.heads.query for group in attention_groups))
+    inner, experts = (
+        full_model.intermediate_size,
+        (_expert_intermediate_size(full_model), _shared_expert_size(full_model)),
+    )
+    for count, parts in (fewest_heads, "attention heads"), (inner, "MLP units"), (min(experts), "units in an expert"):
         if ranks > count:
             raise LaunchError(f"--tp-size {ranks} is more than the model's {count} {parts}")
-    per_rank = zip(_split_units(inner, ranks), _split_units(expert, ranks), strict=True)
+    per_rank = zip(*(_split_units(units, ranks) for units in (inner, *experts)), strict=True)
     return [Shard(full_model, rank, ranks, *units) for rank, units in enumerate(per_rank)]
 
 
 def _expert_intermediate_size(full_model: Architecture) -> int:
-    return (
-        full_model.moe_intermediate_size
-        if isinstance(full_model, Qwen3Moe | DeepseekV3 | Llada2)
-        else full_model.intermediate_size
-    )
+    return getattr(full_model, "moe_intermediate_size", None) or full_model.intermediate_size
+
+
+def _shared_expert_size(full_model: Architecture) -> int:
+    return getattr(full_model, "shared_expert_intermediate_size", None) or _expert_intermediate_size(full_model)
 
 
 def _split_units(units: int, ranks: int) -> list[range]:

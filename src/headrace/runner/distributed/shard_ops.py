@@ -13,6 +13,7 @@ from headrace.backends.ops import (
     AllReduceFn,
     Context,
     Expert,
+    ExpertActivation,
     GatedActivation,
     Matrix,
     MoeRouting,
@@ -120,7 +121,7 @@ class ShardOps:
             raise NotImplementedError("a gated weight cannot be row-parallel: its activation would see partial sums")
         return self.local_ops.gated_linear(x, weight, activation, bias)
 
-    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         """Keeps the biases of row-parallel down projections on rank 0 only, so that the all-reduce adds them once."""
         is_row_parallel = self._is_row_parallel(experts[0].down)
         if is_row_parallel and self._shard.rank:

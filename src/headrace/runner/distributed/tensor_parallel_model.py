@@ -42,21 +42,22 @@ class _GatheredKvStore:
     """
 
     def __init__(self, workers: WorkerGroup, group: int, local: KvLayout) -> None:
-        self._heads = workers.shards[0].full_model.cache_groups()[group].heads
-        self.layout: Final = replace(local, heads=self._heads.kv)
+        cache_group = workers.shards[0].full_model.cache_groups()[group]
+        self.layout: Final = replace(local, heads=cache_group.heads.kv)
+        self._heads = [shard.cached_heads(cache_group) for shard in workers.shards]  # by rank
         self._workers = workers
         self._group = group
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         gathered = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
         for shard, part in self._workers.call("pages", lambda _: rpc.ReadPages(self._group, list(pages), tokens)):
-            gathered[:, shard.kv_heads(self._heads)] = part
+            gathered[:, self._heads[shard.rank]] = part
         return gathered
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         self._workers.call(
             "pages",
-            lambda shard: rpc.WritePages(self._group, list(pages), data.take(shard.kv_heads(self._heads), axis=1)),
+            lambda shard: rpc.WritePages(self._group, list(pages), data.take(self._heads[shard.rank], axis=1)),
         )
 
 
