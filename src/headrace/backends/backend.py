@@ -134,7 +134,8 @@ class InputEmbeddings(Struct):
     """Embeddings that replace some tokens' rows of the embedding table. Those tokens' ids must still be valid."""
 
     indexes: NDArray[np.int32]  # the tokens' indexes in `Batch.tokens`, in ascending order
-    values: NDArray[np.float32]  # [indexes, width], contiguous
+    # [indexes, (1 + DeepStack levels) * width], contiguous. A row holds the embedding, and then each level's features.
+    values: NDArray[np.float32]
 
 
 class AnswerWindows(Struct):

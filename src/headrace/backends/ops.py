@@ -239,6 +239,9 @@ class Ops(Protocol):
         A model with tied embeddings passes the same matrix to `linear`.
         """
 
+    def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
+        """Returns each token's DeepStack features of this level, or zeros for a token without an input embedding."""
+
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Returns the RMSNorm of `x`, plus `residual`. May overwrite `residual`."""
 

@@ -41,6 +41,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     partial_rotary: ClassVar[bool] = False  # whether the family supports a `partial_rotary_factor` below 1
     overflows_float16: ClassVar[bool] = False  # activations can overflow float16, so a GPU defaults to bfloat16
     interleaved_experts: ClassVar[bool] = False  # whether an expert's gate and up rows alternate; see `map_tensor`
+    vision_prefixes: ClassVar[tuple[str, ...]] = ()  # how the names of a vision encoder's parameters begin
 
     # The next two fields come from the launch, and are not read from `config.json`. With `pooling`, the forward pass
     # returns one vector for each input instead of logits.
@@ -63,6 +64,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     layer_types: tuple[str, ...] = ()
     sliding_window: Positive | None = None
     quantization_config: dict[str, Any] = {}
+    language_model_only: bool = False  # whether to leave out the vision encoder, if the family has one
 
     rope_scaling: dict[str, Any] = {}
     rope_theta: float | None = None
@@ -90,6 +92,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         """Maps a checkpoint tensor to the parameters that `build` loads. An empty list skips the tensor."""
         return map_tensor(canonical_name(name), shape, self.fused_modules, self.interleaved_experts)
+
+    def parameters_in(self, name: str, shape: Shape) -> list[MappedTensor]:
+        """Returns the result of `map_weights`, without the parameters of a vision encoder that is left out."""
+        skipped = self.vision_prefixes if self.language_model_only else ()
+        return [mapped for mapped in self.map_weights(name, shape) if not mapped.name.startswith(skipped)]
 
     def published_name(self, module: str) -> str:
         """Returns the name that LoRA adapters use for a module that `map_weights` renames."""
@@ -190,6 +197,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """For M-RoPE, the position axis (0 time, 1 height, 2 width) of each rotary pair: [rotary_dim / 2]."""
         return None
 
+    @property
+    def deepstack_levels(self) -> int:
+        """The number of leading layers after which an image token's DeepStack features are added, as in Qwen3-VL."""
+        return 0
+
     def rotary_key(self, layer: int) -> tuple[Rope, int]:
         """Returns the layer's RoPE, and the size of the part of a head that it applies to."""
         heads = self.layer_heads(layer)
@@ -289,7 +301,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves no dimensions to rotate")
             if isinstance(rope, LongRope) and rope.original_max_position_embeddings != self.short_rope_length:
                 raise LaunchError("longrope in sliding-window layers needs the same length in full-attention layers")
-        if self.short_rope_length and (self.diffusion or self.mrope_axes is not None):
+        has_mrope = self.mrope_axes is not None  # which also validates M-RoPE's fields
+        if self.short_rope_length and (self.diffusion or has_mrope):
             raise LaunchError(f"longrope is not supported for {self.model_type}")
-        if self.rope_scaling.get("mrope_section") is not None and self.mrope_axes is None:
+        if self.rope_scaling.get("mrope_section") is not None and not has_mrope:
             raise LaunchError(f"mrope_section is not supported for {self.model_type}")

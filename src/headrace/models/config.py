@@ -13,6 +13,7 @@ from headrace.models.architecture import Architecture
 from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
 from headrace.models.source import ModelSource
+from headrace.models.vision.encoder import ImageProcessorFields
 from headrace.models.weights.tensors import missing_file_error
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class ModelConfig(Struct, frozen=True):
     special_tokens: tuple[_SpecialTokens, _SpecialTokens]  # those in config.json, then those in generation_config.json
     sampling_defaults: dict[str, float]
     embedding: EmbeddingInfo | None
+    image_processor: ImageProcessorFields | None = None  # set if an mmproj file stands in for the processor's JSON
 
     def info(self, dtype: str, weight_bytes: int) -> ModelInfo:
         vocab_size = self.architecture.vocab_size

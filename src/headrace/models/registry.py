@@ -15,8 +15,9 @@ from headrace.models.families.llama import Llama
 from headrace.models.families.mistral import Mistral, Mixtral
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from headrace.models.families.qwen2_5_vl import Qwen25Vl
+from headrace.models.families.qwen2_5_vl import Qwen2Vl, Qwen25Vl
 from headrace.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from headrace.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from headrace.models.families.sdar import Sdar, SdarMoe
 from headrace.models.families.smolvlm import Idefics3, SmolVlm
 from headrace.models.families.unlimited_ocr import UnlimitedOcr
@@ -48,7 +49,10 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LLaDA2MoeModelLM": Llada2,
     "Idefics3ForConditionalGeneration": Idefics3,
     "SmolVLMForConditionalGeneration": SmolVlm,
+    "Qwen2VLForConditionalGeneration": Qwen2Vl,
     "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,
+    "Qwen3VLForConditionalGeneration": Qwen3Vl,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
     "UnlimitedOcrForConditionalGeneration": UnlimitedOcr,
     "UnlimitedOCRForCausalLM": UnlimitedOcr,
     "LlamaModel": Llama,

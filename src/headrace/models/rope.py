@@ -1,7 +1,7 @@
 """Rotary position embeddings (RoPE): each `rope_type`, with its parameters and its inverse frequencies."""
 
 import math
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -177,6 +177,23 @@ _ROPE_TYPES: Final[dict[str, type[Rope]]] = {
     "mrope": Rope,
     "rope_freqs": _GgufRope,
 }
+
+
+class _InterleavedMrope(Struct, frozen=True):
+    mrope_section: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=3, max_length=3)] | None = None
+    mrope_interleaved: Literal[True] = True
+
+
+def interleaved_mrope_axes(
+    scaling: dict[str, Any], num_pairs: int, default_sections: tuple[int, int, int]
+) -> NDArray[np.int32]:
+    """Returns the position axis (0 time, 1 height, 2 width) of each rotary pair, for interleaved M-RoPE.
+
+    The pairs take the three axes in turn, so that each axis gets both high and low frequencies. Once height or width
+    has as many pairs as its entry in `mrope_section`, its turns go to time.
+    """
+    sections = convert(scaling, _InterleavedMrope, "rope_scaling").mrope_section or default_sections
+    return np.array([pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(num_pairs)], np.int32)
 
 
 def read_rope(scaling: dict[str, Any], max_positions: int) -> Rope:

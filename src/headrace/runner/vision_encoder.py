@@ -12,7 +12,13 @@ from headrace.models.architecture import Architecture
 from headrace.models.config import ModelConfig
 from headrace.models.source import locate
 from headrace.models.vision.chunking import StageGroup
-from headrace.models.vision.encoder import PREPROCESSOR_FILES, MultiModalModel, read_image_info
+from headrace.models.vision.encoder import (
+    PREPROCESSOR_FILES,
+    MultiModalModel,
+    make_image_info,
+    read_image_processor,
+    reads_images,
+)
 from headrace.models.weights.loader import Weights
 from headrace.runner.encoder_cache import EncoderCache
 from headrace.runner.multimodal import MultiModalInputBuilder
@@ -24,17 +30,19 @@ _ACTIVATION_COPIES: Final = 16  # an encoder pass's activations per token, in mu
 
 def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
     """Returns the model's image preprocessing settings, or None for a text-only model."""
-    architecture = config.architecture
-    if not isinstance(architecture, MultiModalModel):
+    architecture, vocab_size = config.architecture, config.architecture.vocab_size
+    if not reads_images(architecture):
         if args.mm_process_config:
             logger.warning("--mm-process-config has no effect, because %s reads no images here", config.name)
         return None
-    source = locate(args.model_path, args.revision, lambda _: ["config.json"])
-    newer, usual = PREPROCESSOR_FILES
-    source.fetch_optional([usual], rare=[newer])
-    info = read_image_info(architecture, source.folder, args.mm_process_config)
-    if info.placeholder >= architecture.vocab_size:
-        raise LaunchError(f"image_token_id {info.placeholder} is outside the vocabulary of {architecture.vocab_size}")
+    if (saved := config.image_processor) is None:
+        source = locate(args.model_path, args.revision, lambda _: ["config.json"])
+        newer, usual = PREPROCESSOR_FILES
+        source.fetch_optional([usual], rare=[newer])
+        saved = read_image_processor(architecture, source.folder)
+    info = make_image_info(architecture, saved, args.mm_process_config)
+    if info.placeholder >= vocab_size:
+        raise LaunchError(f"image_token_id {info.placeholder} is outside the vocabulary of {vocab_size}")
     return info
 
 

@@ -123,7 +123,14 @@ class ReferenceOps:
         batch = cast(Step, context).batch
         values = unwrap_matrix(table).values[batch.tokens] * np.float32(scale)
         if batch.input_embeddings is not None:
-            values[batch.input_embeddings.indexes] = batch.input_embeddings.values
+            values[batch.input_embeddings.indexes] = batch.input_embeddings.values[:, : values.shape[1]]
+        return _input_tensor(batch, values)
+
+    def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
+        batch, start = cast(Step, context).batch, (1 + level) * width
+        values = np.zeros((len(batch.tokens), width), np.float32)
+        if batch.input_embeddings is not None:
+            values[batch.input_embeddings.indexes] = batch.input_embeddings.values[:, start : start + width]
         return _input_tensor(batch, values)
 
     def input_embeddings(self, context: Context, width: int) -> Tensor:

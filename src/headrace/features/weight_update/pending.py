@@ -32,7 +32,7 @@ class PendingUpdate:
         self.weight_version: str | None = None
         self.abort_all = False
         self._params = weights.parameters
-        self._map_weights = model.config.architecture.map_weights
+        self._parameters_in = model.config.architecture.parameters_in
         # Calls a loading function and caches the latest result, so that a fused tensor is read once for all its parts.
         self._load_cached = lru_cache(maxsize=1)(operator.call)
         # Each parameter's loading functions, by tensor name. A tied parameter may be sent under two names.
@@ -55,7 +55,7 @@ class PendingUpdate:
         applied. A tensor replaces any earlier one of the same name.
         """
         for tensor in tensors:
-            mapped_tensors = self._map_weights(tensor.name, tensor.shape)
+            mapped_tensors = self._parameters_in(tensor.name, tensor.shape)
             targets = [
                 (mapped, param) for mapped in mapped_tensors if (param := _target(self._params, mapped, tensor.name))
             ]

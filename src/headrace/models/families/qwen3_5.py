@@ -1,9 +1,8 @@
 """Qwen3.5, its successors and Qwen3-Next: gated delta nets, with gated attention in every fourth layer."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 from numpy.typing import NDArray
 
@@ -11,21 +10,14 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting, StateShape
 from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
-from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import NumPositions
 from headrace.models.hybrid import ConvKernel, Hybrid, StateSize
 from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import GatedSharedMoe, check_top_k
 from headrace.models.layers.recurrent import GatedDeltaNet, conv_widths
+from headrace.models.rope import interleaved_mrope_axes
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, concatenated, interleaved_by_head
-
-_Pairs = Annotated[int, Meta(ge=0, le=4096)]
-
-
-class _MropeConfig(Struct, frozen=True):
-    mrope_section: tuple[_Pairs, _Pairs, _Pairs] = (11, 11, 10)
-    mrope_interleaved: Literal[True] = True
 
 
 class Qwen35(Hybrid, frozen=True, kw_only=True):
@@ -70,10 +62,7 @@ class Qwen35(Hybrid, frozen=True, kw_only=True):
 
     @property
     def mrope_axes(self) -> NDArray[np.int32] | None:
-        """The rotary pairs cycle through time, height and width. Time takes the turns of an axis that has enough."""
-        sections = np.array(convert(self.rope_scaling, _MropeConfig, "rope_scaling").mrope_section)
-        turns, axes = np.divmod(np.arange(self.rotary_args(0)[0].shape[-1]), 3)
-        return np.where(turns < sections[axes], axes, 0).astype(np.int32)
+        return interleaved_mrope_axes(self.rope_scaling, self.rotary_args(0)[0].shape[-1], (11, 11, 10))
 
     @property
     def fused_modules(self) -> FusedModules:
@@ -90,7 +79,6 @@ class Qwen35(Hybrid, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        convert(self.rope_scaling, _MropeConfig, "rope_scaling")
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise LaunchError("linear_num_key_heads must divide linear_num_value_heads")
 

@@ -64,6 +64,7 @@ class _ImageProcessorConfig(ImageProcessorConfig, frozen=True, kw_only=True):
 class Idefics3(Llama, frozen=True, kw_only=True):
     model_type = "idefics3"
     image_processor_class = _ImageProcessorConfig
+    vision_prefixes = (_PREFIX, "model.connector")
 
     vision_config: _VisionConfig = _VisionConfig()
     image_token_id: Annotated[int, Meta(ge=0)] = 128257

@@ -91,6 +91,7 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
 
     model_type = "unlimited_ocr"
     image_processor_class = _ImageProcessorConfig
+    vision_prefixes = (sam.PREFIX, clip.PREFIX, "model.projector", "model.image_newline", "model.view_seperator")
 
     max_position_embeddings: NumPositions = 32768
     sliding_window: NumPositions = 128

@@ -159,6 +159,8 @@ def build_decoder(
         rotary = rotaries[config.rotary_key(index)]
         layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary, kv)
         sublayers += filter(None, (attention(layer), mlp(layer)))
+        if index < config.deepstack_levels:
+            sublayers.append(_add_deepstack_features(layer))
     norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
 
     def hidden_states(context: Context) -> Tensor:
@@ -177,6 +179,11 @@ def build_decoder(
         return uncapped if softcap is None else ops.soft_cap(uncapped, softcap)
 
     return logits
+
+
+def _add_deepstack_features(layer: LayerSpec) -> Sublayer:
+    ops, hidden = layer.weights.ops, layer.config.hidden_size
+    return lambda context, x: ops.scale_add(ops.deepstack_features(context, layer.index, hidden), residual=x)
 
 
 def _load_embeddings(config: Architecture, weights: Weights, root: str) -> tuple[Matrix, Matrix]:

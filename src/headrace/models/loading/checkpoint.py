@@ -27,6 +27,7 @@ from headrace.models.loading.traits import traits_of
 from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
 from headrace.models.source import ModelSource, locate, tokenizer_folder
+from headrace.models.vision.encoder import PREPROCESSOR_FILES
 from headrace.models.weights.tensors import Safetensors, Tensors, weight_files
 
 
@@ -89,6 +90,9 @@ def _open_folder(args: ModelArgs) -> Checkpoint:
         args.model_path, args.revision, lambda folder: ["config.json", *([] if dummy else _weight_files(folder))]
     )
     config = read_config(source, _overrides(args), args.is_embedding, args.context_length)
+    # Random weights need only a config, so they get a vision encoder only if the image settings are there too.
+    if args.language_model_only or (dummy and not any((source.folder / file).is_file() for file in PREPROCESSOR_FILES)):
+        config = replace(config, architecture=replace(config.architecture, language_model_only=True))
     return Checkpoint("safetensors", config, partial(_open_safetensors, source, config.architecture))
 
 

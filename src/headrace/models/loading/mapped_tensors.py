@@ -24,7 +24,7 @@ def map_checkpoint(files: Safetensors, architecture: Architecture) -> Tensors:
     quantized, shapes = find_quantized_weights(files, architecture.quantization_config)
     mapping: dict[str, tuple[str, MappedTensor]] = {}
     for source, shape in shapes.items():
-        for mapped in architecture.map_weights(source, shape):
+        for mapped in architecture.parameters_in(source, shape):
             if mapped.name in mapping:
                 raise LaunchError(f"{files.folder} holds the same weights as {mapping[mapped.name][0]} and as {source}")
             mapping[mapped.name] = source, mapped

@@ -2,7 +2,7 @@
 
 from headrace.config.compatibility import Trait
 from headrace.models.config import ModelConfig
-from headrace.models.vision.encoder import MultiModalModel
+from headrace.models.vision.encoder import reads_images
 
 
 def traits_of(config: ModelConfig) -> set[Trait]:
@@ -10,7 +10,7 @@ def traits_of(config: ModelConfig) -> set[Trait]:
     has = {
         Trait.EMBEDDING: config.embedding is not None,
         Trait.ENCODER: not architecture.causal,
-        Trait.IMAGES: isinstance(architecture, MultiModalModel),
+        Trait.IMAGES: reads_images(architecture),
         Trait.DIFFUSION: architecture.diffusion is not None,
         Trait.SLIDING_WINDOW: architecture.kv.has_sliding_window,
         Trait.ANSWER_WINDOW: bool(architecture.answer_window),

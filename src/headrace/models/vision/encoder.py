@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Final, Literal, Protocol, runtime_checkable
+from typing import Annotated, Any, ClassVar, Final, Literal, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -19,10 +19,10 @@ from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, ImageLayout, MultiModalItem
 from headrace.formats.checkpoint_json import read_object, unknown_keys
+from headrace.models.architecture import Architecture
 from headrace.models.vision.chunking import AttentionStages, EncoderStage, Encoding, FloatArray, StageGroup
 from headrace.models.weights.loader import LinearLayer, Weights
 from headrace.models.weights.mapping import MappedTensor, Shape
-from headrace.models.weights.tensors import missing_file_error
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class VisionModel(Protocol):
     def stage_groups(self) -> Sequence[StageGroup]: ...
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
-        """Encodes an item chunk by chunk. The generator returns its embeddings, [mm_item.length, hidden]."""
+        """Encodes an item chunk by chunk. The generator returns a row of `InputEmbeddings` for each token."""
 
 
 @runtime_checkable
@@ -51,6 +51,10 @@ class MultiModalModel(Protocol):
 
     def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         """Loads the vision encoder, sized for items of up to `max_tokens` tokens."""
+
+
+def reads_images(architecture: Architecture) -> TypeGuard[MultiModalModel]:
+    return isinstance(architecture, MultiModalModel) and not architecture.language_model_only
 
 
 class ImageProcessorConfig(Struct, frozen=True, kw_only=True):
@@ -84,26 +88,38 @@ class ImageProcessorConfig(Struct, frozen=True, kw_only=True):
         )
 
 
-def read_image_info(family: MultiModalModel, folder: Path, process_config: dict[str, Any]) -> ImageInfo:
-    """Reads the image processor's settings.
+class ImageProcessorFields(Struct, frozen=True):
+    """The settings of a checkpoint's image processor, before they are validated."""
 
-    As in transformers, `processor_config.json` takes precedence over `preprocessor_config.json`.
-    """
-    overrides = process_config.get("image") or {}
-    if not isinstance(overrides, dict) or process_config.keys() - {"image", "video", "audio"}:
-        raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
-    for key in unknown_keys(overrides, family.image_processor_class):
-        known = ", ".join(family.image_processor_class.__struct_fields__)
-        logger.warning("--mm-process-config: %r has no effect on this model, which reads %s", key, known)
+    fields: dict[str, Any]
+    origin: Path  # the file that error messages cite
+
+
+def read_image_processor(family: MultiModalModel, folder: Path) -> ImageProcessorFields:
+    """As in transformers, `processor_config.json` takes precedence over `preprocessor_config.json`."""
     path, older = (folder / name for name in PREPROCESSOR_FILES)
     fields = read_object(path).get("image_processor") if path.is_file() else None
     if not isinstance(fields, dict):
         flat = family.image_processor_class.may_be_flat and path.is_file() and not older.is_file()
         path = path if flat else older
         if not path.is_file():
-            raise missing_file_error(folder, path.name)
+            raise LaunchError(
+                f"{folder} has no {path.name}, which images need; to serve only text, add --language-model-only"
+            )
         fields = read_object(path)
-    return family.image_info(fields | overrides, f"{path} with --mm-process-config" if overrides else str(path))
+    return ImageProcessorFields(fields, path)
+
+
+def make_image_info(family: MultiModalModel, saved: ImageProcessorFields, process_config: dict[str, Any]) -> ImageInfo:
+    """Applies --mm-process-config to the checkpoint's settings, and validates the result."""
+    overrides = process_config.get("image") or {}
+    if not isinstance(overrides, dict) or process_config.keys() - {"image", "video", "audio"}:
+        raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
+    for key in unknown_keys(overrides, family.image_processor_class):
+        known = ", ".join(family.image_processor_class.__struct_fields__)
+        logger.warning("--mm-process-config: %r has no effect on this model, which reads %s", key, known)
+    origin = f"{saved.origin} with --mm-process-config" if overrides else str(saved.origin)
+    return family.image_info(saved.fields | overrides, origin)
 
 
 def extract_patches(

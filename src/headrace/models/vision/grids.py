@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from headrace.models.vision.chunking import FloatArray
 from headrace.utils.integers import ceil_div
@@ -30,6 +31,17 @@ def resize_bicubic(features: FloatArray, side: int) -> FloatArray:
     for _ in range(2):
         grid = np.einsum("no,oac->anc", weights, grid)
     return grid.reshape(side**2, -1)
+
+
+def sample_bilinear(features: FloatArray, coordinates: NDArray[np.float64]) -> FloatArray:
+    """Interpolates at `coordinates`, [2 (row, column), points], which run from 0 at one corner to 1 at the other."""
+    side = math.isqrt(len(features))
+    fractions, whole = np.modf(coordinates * (side - 1))
+    (top, left), (bottom, right) = whole.astype(np.intp), np.minimum(whole + 1, side - 1).astype(np.intp)
+    down, across = fractions.astype(np.float32)[..., None]
+    grid = features.reshape(side, side, -1)
+    upper, lower = (grid[row, left] * (1 - across) + grid[row, right] * across for row in (top, bottom))
+    return np.asarray(upper * (1 - down) + lower * down, np.float32)
 
 
 def im2col(features: FloatArray, stride: int) -> FloatArray:

@@ -120,7 +120,7 @@ def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) 
         MappedTensor(
             mapped.name,
             mapped.shape,
-            partial(_transform_transposed, mapped) if interleaved else mapped.transform,
+            partial(transform_transposed, mapped) if interleaved else mapped.transform,
             expert,
         )
         for expert in range(num_experts)
@@ -159,6 +159,6 @@ def _take_rows(rows: Rows, values: HostMatrix) -> HostMatrix:
     return values.rows(index) if isinstance(values, Quantized) else np.ascontiguousarray(values[index])
 
 
-def _transform_transposed(mapped: MappedTensor, values: HostMatrix) -> HostMatrix:
+def transform_transposed(mapped: MappedTensor, values: HostMatrix) -> HostMatrix:
     assert not isinstance(values, Quantized)
     return mapped.transform(values.T)

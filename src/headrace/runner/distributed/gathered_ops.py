@@ -92,6 +92,7 @@ class GatheredOps:
     rotary = Unsupported(_BUILT_BY_RANKS)
 
     embed = Unsupported(_RUN_BY_RANKS)
+    deepstack_features = Unsupported(_RUN_BY_RANKS)
     rms_norm = Unsupported(_RUN_BY_RANKS)
     reorder = Unsupported(_RUN_BY_RANKS)
     slice_columns = Unsupported(_RUN_BY_RANKS)

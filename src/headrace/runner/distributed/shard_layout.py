@@ -19,7 +19,7 @@ from headrace.models.layers.recurrent import RECURRENT_MODULES
 from headrace.runner.distributed.recurrent_layout import split_axis
 
 _VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
-_LAYER: Final = re.compile(r"\blayers\.(\d+)\.")
+_LAYER: Final = re.compile(r"(?:model\.)?layers\.(\d+)\.")
 _RECURRENT_TENSOR: Final = re.compile(rf"\blayers\.\d+\.(?:{'|'.join(RECURRENT_MODULES.values())})\.(.+)")
 _SHARED_EXPERT: Final = re.compile(r"\.shared_experts?\.")
 _DUMMY_VOCAB_SIZE: Final = 64  # the vocabulary size of the all-zero embedding table on ranks other than 0
@@ -107,12 +107,14 @@ class Shard(Struct, frozen=True):
 
     def slice_of(self, name: str) -> TensorSlice | None:
         """Returns this rank's slice of the named tensor, or None if the tensor is not sharded."""
-        full_model, layer = self.full_model, _LAYER.search(name)
+        full_model, layer = self.full_model, _LAYER.match(name)
+        if layer is None:
+            return None  # Only the decoder's layers are sharded, and not those of a vision encoder.
         if isinstance(full_model, Hybrid) and (recurrent := _RECURRENT_TENSOR.search(name)):
             return self._recurrent_slice(full_model.state_shape, recurrent[1])
         # A checkpoint may have extra layers that the model does not use.
-        is_in_model = layer and int(layer[1]) < full_model.num_hidden_layers
-        heads = full_model.layer_heads(int(layer[1])) if layer and is_in_model else full_model.heads
+        is_in_model = int(layer[1]) < full_model.num_hidden_layers
+        heads = full_model.layer_heads(int(layer[1])) if is_in_model else full_model.heads
         query_head_size = value_head_size = heads.size
         inner = self.inner, full_model.intermediate_size
         if ".experts." in name:

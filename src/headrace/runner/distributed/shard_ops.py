@@ -103,6 +103,10 @@ class ShardOps:
         """
         return self.local_ops.all_reduce(self.local_ops.embed(context, table, scale), self._reduce_fn)
 
+    def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
+        """Gives every rank the features of rank 0. Only rank 0 encodes images, so the other ranks' are zeros."""
+        return self.local_ops.all_reduce(self.local_ops.deepstack_features(context, level, width), self._reduce_fn)
+
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """Applies a weight, and all-reduces the output if the weight is row-parallel.
 
