@@ -124,6 +124,24 @@ class Norm(Struct, frozen=True):
     eps: float
 
 
+class NormShard(Struct, frozen=True):
+    """One tensor-parallel rank's part in `Ops.qk_norm`.
+
+    The rank multiplies its sums of squares by these factors, so that their totals over the ranks are the mean squares.
+    """
+
+    reduce: AllReduceFn
+    query_factor: float
+    key_factor: float
+
+
+class PositionScale(Struct, frozen=True):
+    """The factor `1 + beta * log(1 + position // period)`, which keeps attention sharp in a long context."""
+
+    beta: float
+    period: int
+
+
 class LayerNorm(Struct, frozen=True):
     """Applies `norm` to `x - mean(x)`, and adds `bias`."""
 
@@ -244,6 +262,15 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Returns the RMSNorm of `x`, plus `residual`. May overwrite `residual`."""
+
+    def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
+        """Normalizes the queries of `[q | k | v]` as one vector over all heads, and likewise the keys.
+
+        Each part is as wide as its norm's weight. A model passes no `shard`: tensor parallelism adds it.
+        """
+
+    def scale_by_position(self, context: Context, x: Tensor, scale: PositionScale) -> Tensor:
+        """Multiplies each token's row by the factor for its position."""
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         """Column `j` of the result is column `order[j]` of `x`. `order` holds a permutation."""

@@ -39,6 +39,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     model_type: ClassVar[str]
     causal: ClassVar[bool] = True  # whether a token attends only to itself and earlier tokens
     partial_rotary: ClassVar[bool] = False  # whether the family supports a `partial_rotary_factor` below 1
+    qk_norm_spans_heads: ClassVar[bool] = False  # whether one RMSNorm covers all query heads, and one all key heads
     overflows_float16: ClassVar[bool] = False  # activations can overflow float16, so a GPU defaults to bfloat16
     interleaved_experts: ClassVar[bool] = False  # whether an expert's gate and up rows alternate; see `map_tensor`
     vision_prefixes: ClassVar[tuple[str, ...]] = ()  # how the names of a vision encoder's parameters begin

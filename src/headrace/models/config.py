@@ -174,12 +174,12 @@ def _flatten_text_config(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resolve_aliases(fields: dict[str, Any]) -> dict[str, Any]:
-    """Splits `rope_parameters` into `rope_scaling` and `rope_theta`, so that an override in either form wins."""
+    """Splits `rope_parameters` into `rope_scaling` and top-level fields, so that an override in either form wins."""
     fields = dict(fields)
     for key in ("rope_parameters", "rope_scaling"):
         rope = fields.get(key)
-        if isinstance(rope, dict) and rope.get("rope_theta") is not None:
-            fields["rope_theta"] = rope["rope_theta"]
+        if isinstance(rope, dict):
+            fields |= without_nulls({name: rope.get(name) for name in ("rope_theta", "partial_rotary_factor")})
     if "compression_config" in fields:
         fields["quantization_config"] = fields.get("quantization_config") or fields["compression_config"]
     if "rope_parameters" in fields:

@@ -8,17 +8,22 @@ from headrace.models.architecture import Architecture
 from headrace.models.families.bert import Bert, BertClassifier
 from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.families.gemma import Gemma2, Gemma3, Gemma3Multimodal
+from headrace.models.families.glm import Glm, Glm4, Glm4Moe
 from headrace.models.families.gpt_oss import GptOss
+from headrace.models.families.granite import Granite, GraniteMoe
 from headrace.models.families.lfm2 import Lfm2, Lfm2Moe
 from headrace.models.families.llada2 import Llada2
 from headrace.models.families.llama import Llama
+from headrace.models.families.ministral3 import Ministral3, Mistral3
 from headrace.models.families.mistral import Mistral, Mixtral
+from headrace.models.families.olmo import Olmo2
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from headrace.models.families.qwen2_5_vl import Qwen2Vl, Qwen25Vl
 from headrace.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from headrace.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from headrace.models.families.sdar import Sdar, SdarMoe
+from headrace.models.families.smollm3 import SmolLm3
 from headrace.models.families.smolvlm import Idefics3, SmolVlm
 from headrace.models.families.unlimited_ocr import UnlimitedOcr
 
@@ -34,11 +39,20 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
     "MistralForCausalLM": Mistral,
     "MinistralForCausalLM": Mistral,
+    "Ministral3ForCausalLM": Ministral3,
+    "Mistral3ForConditionalGeneration": Mistral3,
     "MixtralForCausalLM": Mixtral,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3Multimodal,
     "Phi3ForCausalLM": Phi3,
+    "SmolLM3ForCausalLM": SmolLm3,
+    "Olmo2ForCausalLM": Olmo2,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
+    "GlmForCausalLM": Glm,
+    "Glm4ForCausalLM": Glm4,
+    "Glm4MoeForCausalLM": Glm4Moe,
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,

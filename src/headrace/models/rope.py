@@ -46,6 +46,16 @@ class Rope(Struct, frozen=True, kw_only=True):
         return inv_freq
 
 
+class _NoRope(Rope, frozen=True, kw_only=True):
+    """No position embedding (NoPE): a single pair, whose frequency is zero."""
+
+    def inv_freq(self, head_dim: int) -> NDArray[np.float32]:
+        return np.zeros(1, np.float32)
+
+
+NO_ROPE: Final[Rope] = _NoRope(max_position_embeddings=1)  # what `layer_rope` returns for a layer without RoPE
+
+
 class LinearRope(Rope, frozen=True, kw_only=True):
     factor: Factor
     includes_factor: bool = False  # whether `max_position_embeddings` already includes `factor`

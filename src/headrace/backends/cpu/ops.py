@@ -31,6 +31,8 @@ from headrace.backends.ops import (
     Matrix,
     MoeWeights,
     Norm,
+    NormShard,
+    PositionScale,
     Rotary,
     Tensor,
     TokenProperty,
@@ -65,6 +67,12 @@ class CpuOps(CpuWeights):
         return record_with_residual(
             residual, lambda x, residual_buffer, out: native.RmsNorm(x, _norm(norm), residual_buffer, out), x
         )
+
+    def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
+        raise NotImplementedError("the cpu backend has no kernel for this operation")
+
+    def scale_by_position(self, context: Context, x: Tensor, scale: PositionScale) -> Tensor:
+        raise NotImplementedError("the cpu backend has no kernel for this operation")
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return record_row_wise(lambda x, out: native.Reorder(x, cast(native.Vector, order), out), x)

@@ -11,7 +11,7 @@ import torch
 
 from headrace.backends.cuda.batch_layout import RowMetadata
 from headrace.backends.cuda.device import CudaDevice
-from headrace.backends.cuda.kernels import activations, attention, rope, rowwise
+from headrace.backends.cuda.kernels import activations, attention, query_key, rope, rowwise
 from headrace.backends.cuda.kernels.matmul import matmul
 from headrace.backends.cuda.moe import DeviceMoe
 from headrace.backends.cuda.state import StepContext
@@ -29,6 +29,8 @@ from headrace.backends.ops import (
     Matrix,
     MoeWeights,
     Norm,
+    NormShard,
+    PositionScale,
     Rotary,
     Tensor,
     UngatedActivation,
@@ -97,6 +99,14 @@ class CudaOps(WeightOps):
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         return self._norm(x, norm.norm, norm.bias, None)
+
+    def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
+        queries, keys = ((values_of(norm.weight), float(norm.eps)) for norm in (query_norm, key_norm))
+        return _with_values(qkv, query_key.qk_norm(self.materialize(qkv), queries, keys, shard))
+
+    def scale_by_position(self, context: Context, x: Tensor, scale: PositionScale) -> Tensor:
+        tokens = cast(StepContext, context).tables.tokens
+        return _with_values(x, query_key.scale_by_position(self.materialize(x), tokens, scale))
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return _with_values(x, self.materialize(x).index_select(1, cast(DeviceVector, order).as_dtype(torch.int64)))

@@ -29,6 +29,8 @@ from headrace.backends.ops import (
     MoeRouting,
     MoeWeights,
     Norm,
+    NormShard,
+    PositionScale,
     Rotary,
     Tensor,
     TokenProperty,
@@ -140,6 +142,21 @@ class ReferenceOps:
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return _with_values(x, _normed(floats(x), norm) + (0 if residual is None else floats(residual)))
+
+    def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
+        weights = floats(query_norm.weight), floats(key_norm.weight)
+        queries, keys, values = np.split(floats(qkv), np.cumsum([len(weight) for weight in weights]), axis=1)
+        means = np.stack([np.sum(part * part, axis=1) for part in (queries, keys)], axis=1)  # [tokens, 2]
+        means *= (shard.query_factor, shard.key_factor) if shard else [1 / len(weight) for weight in weights]
+        if shard:
+            shard.reduce(means)
+        queries = queries / np.sqrt(means[:, :1] + query_norm.eps) * weights[0]
+        keys = keys / np.sqrt(means[:, 1:] + key_norm.eps) * weights[1]
+        return _with_values(qkv, np.hstack([queries, keys, values]))
+
+    def scale_by_position(self, context: Context, x: Tensor, scale: PositionScale) -> Tensor:
+        periods = np.array(cast(Step, context).positions())[:, None] // scale.period
+        return _with_values(x, floats(x) * (1 + scale.beta * np.log1p(periods)).astype(np.float32))
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return _with_values(x, floats(x).take(floats(order).astype(np.intp), axis=1))

@@ -25,19 +25,9 @@ _LAYER_PREFIX: Final = re.compile(r"model\.layers\.([0-9]{1,9})\.")
 _SPARSE_LAYER_TYPES: Final = ("indexed_attention", "deepseek_sparse_attention")  # older transformers use the second
 
 
-class DeepseekV3(Architecture, frozen=True, kw_only=True):
-    """DeepSeek-V3 and R1. Every layer has MLA, and all but the first `first_k_dense_replace` have an MoE."""
+class DeepseekMoe(Architecture, frozen=True, kw_only=True):
+    """The base class of families with DeepSeek-V3's MoE in all but the first `first_k_dense_replace` layers."""
 
-    model_type = "deepseek_v3"
-    overflows_float16 = True
-
-    max_position_embeddings: NumPositions = 4096
-    q_lora_rank: Positive | None = 1536
-    kv_lora_rank: Positive = 512
-    qk_nope_head_dim: Positive = 128
-    qk_rope_head_dim: Annotated[int, Meta(ge=2, multiple_of=2)] = 64
-    v_head_dim: Positive = 128
-    rope_interleave: bool | None = True
     first_k_dense_replace: Count = 3
     moe_intermediate_size: Positive = 2048
     n_routed_experts: Positive = 256
@@ -49,11 +39,47 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
     routed_scaling_factor: Factor = 2.5
     num_nextn_predict_layers: Count = 1
 
-    attention_bias: Literal[False] = False
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
     sliding_window: None = None
+
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
+        """Skips the multi-token prediction (MTP) layers after the last decoder layer."""
+        layer = _LAYER_PREFIX.match(name)
+        if layer and 0 <= int(layer[1]) - self.num_hidden_layers < self.num_nextn_predict_layers:
+            return []
+        return super().map_weights(name, shape)
+
+    def check(self) -> None:
+        super().check()
+        check_groups(self.num_experts_per_tok, self.n_routed_experts, self.n_group, self.topk_group, "n_routed_experts")
+
+    def _mlp(self, layer: LayerSpec) -> Sublayer:
+        if layer.index < self.first_k_dense_replace:
+            return DenseMlp(layer)
+        num_experts, intermediate, top_k = self.n_routed_experts, self.moe_intermediate_size, self.num_experts_per_tok
+        bias = layer.weights.vector({f"{layer.prefix}.mlp.gate.e_score_correction_bias": num_experts})
+        renormalize, scale = bool(self.norm_topk_prob), self.routed_scaling_factor
+        routing = MoeRouting(top_k, "sigmoid", renormalize, scale, bias, self.n_group, self.topk_group)
+        return SparseMoe(layer, num_experts, intermediate, routing, shared_size=intermediate * self.n_shared_experts)
+
+
+class DeepseekV3(DeepseekMoe, frozen=True, kw_only=True):
+    """DeepSeek-V3 and R1, whose layers all have MLA."""
+
+    model_type = "deepseek_v3"
+    overflows_float16 = True
+
+    max_position_embeddings: NumPositions = 4096
+    q_lora_rank: Positive | None = 1536
+    kv_lora_rank: Positive = 512
+    qk_nope_head_dim: Positive = 128
+    qk_rope_head_dim: Annotated[int, Meta(ge=2, multiple_of=2)] = 64
+    v_head_dim: Positive = 128
+    rope_interleave: bool | None = True
+
+    attention_bias: Literal[False] = False
 
     @property
     def heads(self) -> HeadShape:
@@ -66,17 +92,9 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
         )
 
     def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
-        """Skips the multi-token prediction (MTP) layers after the last decoder layer, and absorbs `kv_b_proj`."""
-        layer = _LAYER_PREFIX.match(name)
-        if layer and 0 <= int(layer[1]) - self.num_hidden_layers < self.num_nextn_predict_layers:
-            return []
-        if name.endswith(".kv_b_proj.weight"):
-            return self.mla.absorb_kv_b_proj(name, shape)
-        return super().map_weights(name, shape)
-
-    def check(self) -> None:
-        super().check()
-        check_groups(self.num_experts_per_tok, self.n_routed_experts, self.n_group, self.topk_group, "n_routed_experts")
+        """Absorbs `kv_b_proj`, unless it belongs to a layer that is skipped."""
+        mapped = super().map_weights(name, shape)
+        return self.mla.absorb_kv_b_proj(name, shape) if mapped and name.endswith(".kv_b_proj.weight") else mapped
 
     def build(self, weights: Weights) -> Forward:
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.softmax_scale_factor
@@ -84,15 +102,6 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
 
     def _attention(self, layer: LayerSpec) -> Sublayer:
         return LatentAttention(self.mla, layer)
-
-    def _mlp(self, layer: LayerSpec) -> Sublayer:
-        if layer.index < self.first_k_dense_replace:
-            return DenseMlp(layer)
-        num_experts, intermediate, top_k = self.n_routed_experts, self.moe_intermediate_size, self.num_experts_per_tok
-        bias = layer.weights.vector({f"{layer.prefix}.mlp.gate.e_score_correction_bias": num_experts})
-        renormalize, scale = bool(self.norm_topk_prob), self.routed_scaling_factor
-        routing = MoeRouting(top_k, "sigmoid", renormalize, scale, bias, self.n_group, self.topk_group)
-        return SparseMoe(layer, num_experts, intermediate, routing, shared_size=intermediate * self.n_shared_experts)
 
 
 class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):

@@ -1,11 +1,13 @@
 """The pre-norm transformer decoder that all generative families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.backends.backend import CacheGroup, Forward, KvShape
-from headrace.backends.ops import Context, GatedActivation, Matrix, Norm, Rotary, Tensor
+from headrace.backends.ops import Context, GatedActivation, HeadShape, Matrix, Norm, PositionScale, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.weights.loader import LinearLayer, Weights
@@ -19,10 +21,16 @@ class DecoderOptions(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False  # whether each query and key head gets an RMSNorm before RoPE
     output_gate: bool = False  # whether attention's output is multiplied by the sigmoid of a projection of its input
+    interleaved_rope: bool = False  # whether RoPE pairs adjacent elements; it excludes query and key norms
+    query_scale: PositionScale | None = None  # a factor on each query that grows with its position
+    pre_norms: bool = True  # whether the input of `SelfAttention` and of `DenseMlp` gets an RMSNorm
     post_norms: bool = False  # whether each sublayer's output gets an RMSNorm before the residual is added
+    norm_names: Mapping[str, str] = {}  # the family's own names for a layer's norms, if they differ from Gemma's
     norm_offset: float = 0.0  # a constant that is added to every norm's weight
     activation: GatedActivation = "silu"
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # the factor on each sublayer's output, before the residual is added
+    logits_scale: float = 1.0
     attention_scale: float | None = None  # the factor on attention scores; None means 1 / sqrt(head_dim)
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
@@ -47,6 +55,7 @@ class LayerSpec(Struct, frozen=True):
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps
+        module = self.options.norm_names.get(module, module)
         return self.weights.norm(f"{self.prefix}.{module}", size, eps, self.options.norm_offset)
 
 
@@ -57,16 +66,18 @@ SublayerFactory = Callable[[LayerSpec], Sublayer | None]  # returns None for a l
 
 
 class OutputProjection:
-    """A sublayer's last projection, with its optional post-norm and the residual addition."""
+    """A sublayer's last projection, with its optional post-norm and scale, and the residual addition."""
 
     def __init__(self, layer: LayerSpec, linear: LinearLayer, norm: str) -> None:
-        self._linear = linear
+        self._linear, self._scale = linear, layer.options.residual_scale
         self._norm = layer.norm(norm) if layer.options.post_norms else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        if self._norm is None:
-            return self._linear(x, residual)
-        return self._linear.ops.rms_norm(self._linear(x), self._norm, residual)
+        ops, norm = self._linear.ops, self._norm
+        if self._scale == 1:
+            return self._linear(x, residual) if norm is None else ops.rms_norm(self._linear(x), norm, residual)
+        output = self._linear(x)
+        return ops.scale_add(output if norm is None else ops.rms_norm(output, norm), self._scale, residual)
 
 
 class SelfAttention:
@@ -83,11 +94,19 @@ class SelfAttention:
         self._kv_layer = layer.config.kv_source(layer.index)
         self._stores_kv = self._kv_layer == layer.index
         self._scale, self._softcap = options.attention_scale or heads.size**-0.5, options.attn_logit_softcapping
-        self._norm = layer.norm("input_layernorm")
+        self._norm = layer.norm("input_layernorm") if options.pre_norms else None
         kv_parts = {f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size} if self._stores_kv else {}
         self._qkv_proj = weights.linear({f"{prefix}.q_proj": q_size} | kv_parts, hidden, options.qkv_bias)
         self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.qk_norm else None
         self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm and self._stores_kv else None
+        self._qk_norms = None
+        if layer.config.qk_norm_spans_heads:
+            self._qk_norms = layer.norm("self_attn.q_norm", q_size), layer.norm("self_attn.k_norm", kv_size)
+        self._rope_order = None
+        if options.interleaved_rope:
+            pairs = layer.config.rotary_args(layer.index)[0].shape[-1]
+            self._rope_order = weights.ops.vector(_deinterleaving_order(heads, pairs))
+        self._query_scale = options.query_scale
         self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
         gate = {f"{prefix}.output_gate": q_size}
         self._output_gate = weights.linear(gate, hidden, options.qkv_bias) if options.output_gate else None
@@ -96,16 +115,34 @@ class SelfAttention:
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops, layer, heads = self._ops, self._kv_layer, self._heads
-        normed = ops.rms_norm(x, self._norm)
+        normed = ops.rms_norm(x, self._norm) if self._norm else x
         qkv = self._qkv_proj(normed)  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        if self._qk_norms:
+            qkv = ops.qk_norm(qkv, *self._qk_norms)
+        if self._rope_order is not None:
+            qkv = ops.reorder(qkv, self._rope_order)
         if self._stores_kv:
             queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
         else:
             queries = ops.rope_queries(context, qkv, layer, heads, self._rotary, self._q_norm)
+        if self._query_scale:
+            queries = ops.scale_by_position(context, queries, self._query_scale)
         attended = ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks)
         if self._output_gate:
             attended = ops.apply_gate(attended, self._output_gate(normed), "sigmoid")
         return self._o_proj(attended, x)
+
+
+def _deinterleaving_order(heads: HeadShape, pairs: int) -> NDArray[np.float32]:
+    """Returns the order of `[q | k | v]` that moves each head's adjacent rotary pairs to where `Ops.rotary` has them.
+
+    Queries and keys are permuted alike, so their products do not change. Permuting the activations and not the weights
+    leaves quantized checkpoints, LoRA adapters and weight updates in their published layout.
+    """
+    order = np.arange((heads.query + 2 * heads.kv) * heads.size, dtype=np.float32).reshape(-1, heads.size)
+    rotary = order[: heads.query + heads.kv, : 2 * pairs]
+    rotary[:] = np.hstack([rotary[:, 0::2], rotary[:, 1::2]])
+    return order.ravel()
 
 
 class GatedMlp:
@@ -130,11 +167,12 @@ class DenseMlp:
 
     def __init__(self, layer: LayerSpec) -> None:
         self._ops = layer.weights.ops
-        self._norm = layer.norm("pre_feedforward_layernorm" if layer.options.post_norms else "post_attention_layernorm")
+        norm = "pre_feedforward_layernorm" if layer.options.post_norms else "post_attention_layernorm"
+        self._norm = layer.norm(norm) if layer.options.pre_norms else None
         self._mlp = GatedMlp(layer, "mlp", layer.config.intermediate_size)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        return self._mlp(self._ops.rms_norm(x, self._norm), x)
+        return self._mlp(self._ops.rms_norm(x, self._norm) if self._norm else x, x)
 
 
 def build_decoder(
@@ -174,7 +212,9 @@ def build_decoder(
         return lambda context: pool(context, ops.rms_norm(hidden_states(context), norm), pooling)
 
     def logits(context: Context) -> Tensor:
-        uncapped = ops.linear(ops.rms_norm(ops.select_logits_rows(context, hidden_states(context)), norm), lm_head)
+        x = ops.rms_norm(ops.select_logits_rows(context, hidden_states(context)), norm)
+        # The LM head must be the last operation, so its input is scaled in place of the logits.
+        uncapped = ops.linear(x if options.logits_scale == 1 else ops.scale_add(x, options.logits_scale), lm_head)
         softcap = options.final_logit_softcapping
         return uncapped if softcap is None else ops.soft_cap(uncapped, softcap)
 

@@ -1,5 +1,7 @@
 """The mixture-of-experts (MoE) sublayer, which replaces a decoder layer's MLP."""
 
+from msgspec.structs import replace
+
 from headrace.backends.ops import Context, Expert, ExpertActivation, MoeRouting, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.layers.decoder import GatedMlp, LayerSpec
@@ -25,6 +27,7 @@ class RoutedExperts:
         experts = [_load_expert(layer, module, width or hidden, intermediate, activation) for module in modules]
         for projection in ("up_proj", "down_proj") if activation == "relu2" else ("gate_proj", "up_proj", "down_proj"):
             weights.require_same_storage([f"{module}.{projection}" for module in modules])
+        routing = replace(routing, scale=routing.scale * options.residual_scale)
         self._moe_weights = self._ops.moe_weights(experts, routing, activation)
 
     def __call__(self, router_input: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -94,6 +94,8 @@ class GatheredOps:
     embed = Unsupported(_RUN_BY_RANKS)
     deepstack_features = Unsupported(_RUN_BY_RANKS)
     rms_norm = Unsupported(_RUN_BY_RANKS)
+    qk_norm = Unsupported(_RUN_BY_RANKS)
+    scale_by_position = Unsupported(_RUN_BY_RANKS)
     reorder = Unsupported(_RUN_BY_RANKS)
     slice_columns = Unsupported(_RUN_BY_RANKS)
     scale_add = Unsupported(_RUN_BY_RANKS)

@@ -12,7 +12,7 @@ from headrace.backends.ops import HeadShape, HostMatrix, LoraWeights, StateShape
 from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dequantize
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.families.deepseek import DeepseekV3
+from headrace.models.families.deepseek import DeepseekMoe, DeepseekV3
 from headrace.models.families.llada2 import Llada2
 from headrace.models.hybrid import Hybrid
 from headrace.models.layers.recurrent import RECURRENT_MODULES
@@ -73,6 +73,10 @@ class Shard(Struct, frozen=True):
     def kv_heads(self, heads: HeadShape) -> range:
         return _split_heads(heads, self.num_ranks)[self.rank][1]
 
+    def kv_replicas(self, heads: HeadShape) -> int:
+        """Returns the number of ranks that hold this rank's KV heads."""
+        return [kv for _, kv in _split_heads(heads, self.num_ranks)].count(self.kv_heads(heads))
+
     def state_groups(self, state: StateShape) -> range:
         """Returns this rank's groups of heads in a recurrent layer.
 
@@ -126,7 +130,7 @@ class Shard(Struct, frozen=True):
                 full_model.qk_nope_head_dim + full_model.qk_rope_head_dim,
                 full_model.v_head_dim,
             )
-        if isinstance(full_model, DeepseekV3 | Llada2) and ".shared_experts." in name:
+        if isinstance(full_model, DeepseekMoe | Llada2) and ".shared_experts." in name:
             inner = (
                 _scaled(self.expert, full_model.n_shared_experts),
                 _expert_intermediate_size(full_model) * full_model.n_shared_experts,
@@ -135,7 +139,11 @@ class Shard(Struct, frozen=True):
             case ["q_proj" | "q_b_proj" | "output_gate", _]:
                 return self._by_head(heads, 0, query_head_size)
             case ["k_proj" | "v_proj", _]:
-                return TensorSlice(0, _scaled(self.kv_heads(heads), heads.size), heads.kv * heads.size)
+                return self._by_kv_head(heads)
+            case ["q_norm", _] if full_model.qk_norm_spans_heads:
+                return self._by_head(heads, 0, heads.size)
+            case ["k_norm", _] if full_model.qk_norm_spans_heads:
+                return self._by_kv_head(heads)
             case ["kv_b_proj", absorbed]:
                 return self._by_head(heads, 0, heads.size if absorbed == "keys" else value_head_size)
             case [_, "sinks"]:
@@ -171,6 +179,9 @@ class Shard(Struct, frozen=True):
 
     def _local_heads(self, heads: HeadShape) -> HeadShape:
         return replace(heads, query=len(self.query_heads(heads)), kv=len(self.kv_heads(heads)))
+
+    def _by_kv_head(self, heads: HeadShape) -> TensorSlice:
+        return TensorSlice(0, _scaled(self.kv_heads(heads), heads.size), heads.kv * heads.size)
 
     def _by_head(self, heads: HeadShape, axis: int, size: int) -> TensorSlice:
         return TensorSlice(axis, _scaled(self.query_heads(heads), size), heads.query * size)

@@ -18,6 +18,8 @@ from headrace.backends.ops import (
     Matrix,
     MoeRouting,
     MoeWeights,
+    Norm,
+    NormShard,
     Ops,
     Tensor,
     Vector,
@@ -64,6 +66,7 @@ class ShardOps:
     apply_gate = RankLocal()
     scale_add = RankLocal()
     slice_columns = RankLocal()
+    scale_by_position = RankLocal()
     soft_cap = RankLocal()
     reorder = RankLocal()
     select_logits_rows = RankLocal()
@@ -106,6 +109,14 @@ class ShardOps:
     def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
         """Gives every rank the features of rank 0. Only rank 0 encodes images, so the other ranks' are zeros."""
         return self.local_ops.all_reduce(self.local_ops.deepstack_features(context, level, width), self._reduce_fn)
+
+    def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
+        """Normalizes the rank's own heads, after an all-reduce of two sums of squares for each token."""
+        heads = self._shard.full_model.heads
+        # A KV head that several ranks hold must count only once in the total.
+        keys_width = heads.kv * heads.size * self._shard.kv_replicas(heads)
+        shard = NormShard(self._reduce_fn, 1 / (heads.query * heads.size), 1 / keys_width)
+        return self.local_ops.qk_norm(qkv, query_norm, key_norm, shard)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """Applies a weight, and all-reduces the output if the weight is row-parallel.
