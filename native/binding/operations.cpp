@@ -63,6 +63,7 @@ void bind_operations(nb::module_& module) {
       .value("clamped", GatedActivation::kClamped);
   nb::class_<NormWeights>(module, "Norm").def(nb::init<>()).def(nb::init<VectorRef, float>());
   nb::class_<Embed>(module, "Embed").def(nb::init<MatrixRef, float, BufferRef>(), optional, required, required);
+  nb::class_<DeepStackFeatures>(module, "DeepStackFeatures").def(nb::init<Index, BufferRef>());
   nb::class_<RmsNorm>(module, "RmsNorm")
       .def(nb::init<BufferRef, NormWeights, BufferRef, BufferRef>(), required, required, optional, required);
   nb::class_<Reorder>(module, "Reorder").def(nb::init<BufferRef, VectorRef, BufferRef>());

@@ -24,6 +24,7 @@ void ForwardPass::run(const Step& step) const {
   for (const Operation& operation : body_) {
     if (const AddEmbedding* add = std::get_if<AddEmbedding>(&operation)) add->check(step);
     if (const Embed* embed = std::get_if<Embed>(&operation)) embed->check(step);
+    if (const DeepStackFeatures* features = std::get_if<DeepStackFeatures>(&operation)) features->check(step);
   }
   for (Index group = 0; group < std::ssize(workspace_->pools); ++group) {
     workspace_->pools[group].prefault(step.queries(RowKind::kTokens, group), workspace_->device->pool);

@@ -19,11 +19,13 @@ void Embed::check(const Workspace& workspace) const {
 }
 
 void Embed::check(const Step& step) const {
-  const auto num_embedded = std::ranges::count(step.input_embeddings(), output->width(), std::ranges::ssize);
-  const auto num_empty = std::ranges::count(step.input_embeddings(), 0, std::ranges::ssize);
-  require(num_embedded + num_empty == std::ssize(step.input_embeddings()),
-          "the input embeddings' width does not match the model");
-  require(table || num_embedded == step.rows(RowKind::kTokens),
+  // Where there is a table, DeepStack features may follow a row's embedding.
+  for (const auto embedding : step.input_embeddings()) {
+    require(std::ssize(embedding) % output->width() == 0 && (table || std::ssize(embedding) <= output->width()),
+            "the input embeddings' width does not match the model");
+  }
+  require(table || std::ranges::count(step.input_embeddings(), output->width(), std::ranges::ssize) ==
+                       step.rows(RowKind::kTokens),
           "this forward pass needs an input embedding for each token");
 }
 
@@ -31,10 +33,31 @@ void Embed::run(const Workspace& workspace, const Step& step) const {
   for_each_row(workspace, step.rows(RowKind::kTokens), 2, [&](Index row, int) {
     float* values = output->row(row);
     if (!step.input_embeddings().empty() && !step.input_embeddings()[row].empty())
-      return void(std::ranges::copy(step.input_embeddings()[row], values));
+      return void(std::ranges::copy(step.input_embeddings()[row].first(output->width()), values));
     table->read_row(step.token_id(row), values);
     if (scale == 1) return;
     for (float& value : std::span(values, output->width())) value *= scale;
+  });
+}
+
+void DeepStackFeatures::check(const Workspace& workspace) const {
+  require(level >= 0, "a DeepStack level cannot be negative");
+  require_shape(workspace, *output, RowKind::kTokens, output->width());
+}
+
+void DeepStackFeatures::check(const Step& step) const {
+  for (const auto embedding : step.input_embeddings()) {
+    require(embedding.empty() || std::ssize(embedding) / output->width() - 1 > level,
+            "the input embeddings lack the model's DeepStack features");
+  }
+}
+
+void DeepStackFeatures::run(const Workspace& workspace, const Step& step) const {
+  const Index width = output->width();
+  const auto embeddings = step.input_embeddings();
+  for_each_row(workspace, step.rows(RowKind::kTokens), kCheapRowsPerTask, [&](Index row, int) {
+    if (embeddings.empty() || embeddings[row].empty()) return void(std::fill_n(output->row(row), width, 0.0f));
+    std::ranges::copy(embeddings[row].subspan((1 + level) * width, width), output->row(row));
   });
 }
 

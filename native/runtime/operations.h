@@ -22,6 +22,17 @@ struct Embed {
   void run(const Workspace&, const Step&) const;
 };
 
+// Outputs each token's DeepStack features of one level, or zeros for a token without an input embedding. A row of input
+// embeddings holds the embedding and then the features of each level, all as wide as the output.
+struct DeepStackFeatures {
+  Index level;
+  BufferRef output;
+
+  void check(const Workspace&) const;
+  void check(const Step&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
 enum class TokenProperty { kPosition, kType };
 
 // Adds to each token the row of `table` that its position or its token type selects.
@@ -105,7 +116,8 @@ struct AllReduce {
 
 // `ForwardPass` calls each operation through `std::visit`. A new one must be listed here, and bound in binding/.
 using Operation =
-    std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, FusedMoe, RopeCosSin,
-                 RopeStore, Attention, SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention>;
+    std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear,
+                 FusedMoe, RopeCosSin, RopeStore, Attention, SelectLogitsRows, MeanRows, AllReduce,
+                 SparseRopeStore, SparseAttention>;
 
 }  // namespace headrace

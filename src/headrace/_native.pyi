@@ -159,6 +159,9 @@ class Norm:
 class Embed:
     def __init__(self, table: Matrix | None, scale: float, output: Buffer, /) -> None: ...
 
+class DeepStackFeatures:
+    def __init__(self, level: int, output: Buffer, /) -> None: ...
+
 class AddEmbedding:
     def __init__(self, input: Buffer, table: Matrix, by: TokenProperty, output: Buffer, /) -> None: ...
 
@@ -265,7 +268,7 @@ class AllReduce:
 class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
-_EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
+_EmbeddingOperation: TypeAlias = AddEmbedding | DeepStackFeatures | LayerNorm | Activate | MeanRows
 _RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | HeadLinear | FusedMoe | SelectLogitsRows | AllReduce
 _Operation: TypeAlias = (
     _RowOperation | RopeCosSin | RopeStore | Attention | SparseRopeStore | SparseAttention | _EmbeddingOperation

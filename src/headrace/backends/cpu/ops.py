@@ -58,6 +58,10 @@ class CpuOps(CpuWeights):
         node = Node(lambda out: native.Embed(matrix, scale, out), (), matrix.inputs, native.RowKind.tokens)
         return cast(Trace, context).record(node)
 
+    def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
+        node = Node(lambda out: native.DeepStackFeatures(level, out), (), width, native.RowKind.tokens)
+        return cast(Trace, context).record(node)
+
     def input_embeddings(self, context: Context, width: int) -> Tensor:
         return cast(Trace, context).record(
             Node(lambda out: native.Embed(None, 1, out), (), width, native.RowKind.tokens)

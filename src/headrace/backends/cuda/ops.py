@@ -80,9 +80,16 @@ class CudaOps(WeightOps):
         step, matrix = cast(StepContext, context), cast(DeviceMatrix, table)
         (slab,), (scheme,) = matrix.slabs, matrix.schemes
         embedded = rowwise.embed(slab, scheme, matrix.inputs, step.tables.tokens, step.state.last_tokens, scale)
-        if step.input_embeddings:
-            embedded.index_copy_(0, *step.input_embeddings)
+        if embeddings := step.input_embeddings:
+            embedded.index_copy_(0, embeddings.indexes, embeddings.values[:, : matrix.inputs])
         return Tensor(_Activations(embedded, step.tables.token_rows))
+
+    def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
+        step, start = cast(StepContext, context), (1 + level) * width
+        features = step.tables.tokens.new_zeros((len(step.tables.tokens), width), dtype=torch.float32)
+        if embeddings := step.input_embeddings:
+            features.index_copy_(0, embeddings.indexes, embeddings.values[:, start : start + width])
+        return Tensor(_Activations(features, step.tables.token_rows))
 
     def input_embeddings(self, context: Context, width: int) -> Tensor:
         """Returns the batch's input embeddings, or zeros in a warm-up, whose batches have none."""
