@@ -44,19 +44,21 @@ struct ExpertChunk {
   Index rows() const { return bounds.back(); }
 };
 
-// Multiplies the chunk's rows by their experts' gate and up weights, or by the down weights if there is no activation.
+enum class Projection { kUp, kDown };
+
+// Multiplies the chunk's rows by one projection of their experts, which is gated if there is an activation.
 void multiply(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
-              GatedActivation activation, Rows output) {
+              Projection projection, GatedActivation activation, Rows output) {
   const Kernels& kernels = workspace.device->kernels;
-  const bool gated = activation != GatedActivation::kNone;
-  const PackedWeight& first_part = *(gated ? chunk.experts[0]->up : chunk.experts[0]->down)->parts()[0];
+  const bool is_up = projection == Projection::kUp, gated = activation != GatedActivation::kNone;
+  const PackedWeight& first_part = *(is_up ? chunk.experts[0]->up : chunk.experts[0]->down)->parts()[0];
   const std::vector<Tiles> tiles =
       prepare_groups(workspace, kernels.matmul_config(first_part.format()), inputs, chunk.bounds, first_part.inputs());
   MatmulBatch matmuls(workspace, std::ssize(tiles));
   for (Index i = 0; i < std::ssize(tiles); ++i) {
     const Expert& expert = *chunk.experts[i];
-    const std::vector<PackedWeightRef>& parts = (gated ? expert.up : expert.down)->parts();
-    const VectorRef& bias = gated ? expert.up_bias : expert.down_bias;
+    const std::vector<PackedWeightRef>& parts = (is_up ? expert.up : expert.down)->parts();
+    const VectorRef& bias = is_up ? expert.up_bias : expert.down_bias;
     const Rows expert_output{output.data + chunk.bounds[i] * output.stride, output.stride};
     MatmulTask task = matmul_task(kernels, tiles[i], *parts[0], 0, expert_output, gated ? parts[1].get() : nullptr);
     task.activation = activation;
@@ -68,15 +70,23 @@ void multiply(const Workspace& workspace, const ExpertChunk& chunk, std::span<co
 
 // Runs the MLP of each expert in the chunk on its rows, and returns the outputs in the same order.
 Rows run_chunk(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
-               GatedActivation activation) {
+               ExpertActivation activation) {
   const Matrix& down = *chunk.experts[0]->down;
   const Index inner_stride = padded_stride(down.inputs()), outer_stride = padded_stride(down.outputs());
   const Rows inner{workspace.intermediates.reserve<float>(chunk.rows() * (inner_stride + outer_stride)), inner_stride};
   const Rows outer{inner.data + chunk.rows() * inner_stride, outer_stride};
-  multiply(workspace, chunk, inputs, activation, inner);
+  if (const auto* ungated = std::get_if<UngatedActivation>(&activation)) {
+    multiply(workspace, chunk, inputs, Projection::kUp, GatedActivation::kNone, inner);
+    for_each_row(workspace, chunk.rows(), kCheapRowsPerTask, [&](Index row, int) {
+      float* values = inner.data + row * inner_stride;
+      workspace.device->kernels.activate(values, down.inputs(), *ungated, values);
+    });
+  } else {
+    multiply(workspace, chunk, inputs, Projection::kUp, std::get<GatedActivation>(activation), inner);
+  }
   std::vector<const float*> inner_rows(chunk.rows());
   for (Index row = 0; row < chunk.rows(); ++row) inner_rows[row] = inner.data + row * inner_stride;
-  multiply(workspace, chunk, inner_rows, GatedActivation::kNone, outer);
+  multiply(workspace, chunk, inner_rows, Projection::kDown, GatedActivation::kNone, outer);
   return outer;
 }
 
@@ -85,10 +95,12 @@ Rows run_chunk(const Workspace& workspace, const ExpertChunk& chunk, std::span<c
 void FusedMoe::check(const Workspace& workspace) const {
   const Index count = std::ssize(weights->experts), width = input->width();
   weights->routing.check(count);
-  require(weights->activation != GatedActivation::kNone, "experts need an activation");
+  const auto* gated = std::get_if<GatedActivation>(&weights->activation);
+  require(!gated || *gated != GatedActivation::kNone, "experts need an activation");
   const Expert& first_expert = weights->experts[0];
   for (const auto& [up, down, up_bias, down_bias] : weights->experts) {
-    require_packed(workspace, *up, true);
+    require_packed(workspace, *up, gated != nullptr);
+    require(gated || up->parts().size() == 1, "an ungated expert's up projection must have one part");
     require_packed(workspace, *down, false);
     require(up->inputs() == width && down->inputs() == up->outputs() && down->parts().size() == 1 &&
                 down->outputs() == width,

@@ -1,19 +1,23 @@
 // The fused mixture-of-experts operation. Each selected expert's weights are read once, for all of its tokens.
 #pragma once
 
+#include <variant>
+
 #include "runtime/moe_routing.h"
 
 namespace headrace {
 
 struct Expert {
-  MatrixRef up, down;            // the fused gate and up projections, and the down projection
+  MatrixRef up, down;            // the up projection, fused with the gate if there is one, and the down projection
   VectorRef up_bias, down_bias;  // the biases, each of which may be null
 };
+
+using ExpertActivation = std::variant<GatedActivation, UngatedActivation>;
 
 struct MoeWeights {
   std::vector<Expert> experts;
   MoeRouting routing;
-  GatedActivation activation;
+  ExpertActivation activation;
 };
 
 struct FusedMoe {

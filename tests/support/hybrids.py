@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.quantized_checkpoints import FORMS
 
 # No size is a multiple of a SIMD width, and no count of heads or groups divides evenly among two ranks.
 _COMMON = {
@@ -66,10 +67,39 @@ HYBRIDS = {
     "granite_hybrid_moe": _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 19},
 }  # fmt: skip
 
+# With these sizes, every matrix's inputs fill whole quantization blocks, and AWQ's outputs fill whole words.
+_BLOCK_SIZES = {
+    "hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32,
+    "block_ff_dim": 144, "block_multiple_of": 32, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2,
+    "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "moe_latent_size": 32, "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64, "shared_intermediate_size": 64,
+}  # fmt: skip
+_UNQUANTIZED = ".gate.", ".shared_expert_gate.", ".in_proj_a.", ".in_proj_b.", ".in_proj_ba.", ".router."
+
 
 def write_hybrid(folder, family, seed=0, **changes):
     config = HYBRIDS[family] | changes
     return write_checkpoint(folder, config, hybrid_weights(config, seed))
+
+
+def write_quantized_hybrid(folder, form, family):
+    """Writes `folder/quantized`, and `folder/plain` with the same values in float32. Returns both."""
+    settings, quantize = FORMS[form]
+    config = HYBRIDS[family] | {name: size for name, size in _BLOCK_SIZES.items() if name in HYBRIDS[family]}
+    quantized_config, quantized, plain = config | {"quantization_config": settings}, {}, {}
+    for name, values in hybrid_weights(quantized_config).items():
+        if values.ndim == 2 and "layers" in name and not any(module in name for module in _UNQUANTIZED):
+            tensors, values = quantize(values.astype(np.float32))
+            module = name.removesuffix("weight")
+            quantized |= {module + suffix: np.ascontiguousarray(each) for suffix, each in tensors.items()}
+        else:
+            quantized[name] = values
+        plain[name] = np.ascontiguousarray(values, np.float32)
+    return (
+        write_checkpoint(folder / "quantized", quantized_config, quantized),
+        write_checkpoint(folder / "plain", config, plain),
+    )
 
 
 def hybrid_weights(config, seed=0):

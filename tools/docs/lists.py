@@ -42,6 +42,8 @@ FAMILY_TITLES: Final = {
     "GptOss": "gpt-oss",
     "DeepseekV3": "DeepSeek-V3 and R1",
     "DeepseekV32": "DeepSeek-V3.2",
+    "GraniteHybrid": "Granite 4",
+    "NemotronH": "Nemotron-H, Nemotron 3",
     "Lfm2": "LFM2, LFM2.5",
     "Lfm2Moe": "LFM2, LFM2.5",
     "Sdar": "SDAR",

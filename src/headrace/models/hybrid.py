@@ -15,8 +15,10 @@ from headrace.models.layers.decoder import LayerSpec, SelfAttention, Sublayer
 from headrace.models.layers.recurrent import conv_widths, in_proj_widths
 from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, concatenated
 
+MAX_STATE_SIZE: Final = 1024  # the most rows or columns of a head's matrix
+
 ConvKernel = Annotated[int, Meta(ge=1, le=8)]
-StateSize = Annotated[int, Meta(ge=1, le=1024)]
+StateSize = Annotated[int, Meta(ge=1, le=MAX_STATE_SIZE)]
 TimeStep = Annotated[float, Meta(ge=0)]
 
 _CONV_WEIGHT: Final = re.compile(r".*\.conv1d_\w+\.weight")

@@ -11,11 +11,13 @@ from headrace.models.families.gemma import Gemma2, Gemma3, Gemma3Multimodal
 from headrace.models.families.glm import Glm, Glm4, Glm4Moe
 from headrace.models.families.gpt_oss import GptOss
 from headrace.models.families.granite import Granite, GraniteMoe
+from headrace.models.families.granite_hybrid import GraniteHybrid
 from headrace.models.families.lfm2 import Lfm2, Lfm2Moe
 from headrace.models.families.llada2 import Llada2
 from headrace.models.families.llama import Llama
 from headrace.models.families.ministral3 import Ministral3, Mistral3
 from headrace.models.families.mistral import Mistral, Mixtral
+from headrace.models.families.nemotron_h import NemotronH
 from headrace.models.families.olmo import Olmo2
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -56,6 +58,8 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,
+    "GraniteMoeHybridForCausalLM": GraniteHybrid,
+    "NemotronHForCausalLM": NemotronH,
     "Lfm2ForCausalLM": Lfm2,
     "Lfm2MoeForCausalLM": Lfm2Moe,
     "SDARForCausalLM": Sdar,

@@ -1,6 +1,6 @@
 """Qwen3.5, its successors and Qwen3-Next: gated delta nets, with gated attention in every fourth layer."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from msgspec.structs import force_setattr
@@ -46,13 +46,6 @@ class Qwen35(Hybrid, frozen=True, kw_only=True):
         if not self.layer_types:
             recurrent = ((layer + 1) % self.full_attention_interval for layer in range(self.num_hidden_layers))
             force_setattr(self, "layer_types", tuple("linear_attention" if r else "full_attention" for r in recurrent))
-
-    @classmethod
-    def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Lifts `partial_rotary_factor` out of the RoPE parameters, so that the field's default does not hide it."""
-        rope = fields.get("rope_scaling")
-        factor = rope.get("partial_rotary_factor") if isinstance(rope, dict) else None
-        return fields if factor is None else fields | {"partial_rotary_factor": factor}
 
     @property
     def state_shape(self) -> StateShape:
