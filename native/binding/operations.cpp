@@ -49,7 +49,7 @@ void bind_moe(nb::module_& module) {
            optional, required, required);
   nb::class_<Expert>(module, "Expert")
       .def(nb::init<MatrixRef, MatrixRef, VectorRef, VectorRef>(), required, required, optional, optional);
-  nb::class_<MoeWeights>(module, "MoeWeights").def(nb::init<std::vector<Expert>, MoeRouting, GatedActivation>());
+  nb::class_<MoeWeights>(module, "MoeWeights").def(nb::init<std::vector<Expert>, MoeRouting, ExpertActivation>());
   nb::class_<FusedMoe>(module, "FusedMoe")
       .def(nb::init<BufferRef, BufferRef, std::shared_ptr<const MoeWeights>, BufferRef, BufferRef>(), required,
            required, required, optional, required);

@@ -209,7 +209,9 @@ class Expert:
     def __init__(self, up: Matrix, down: Matrix, up_bias: Vector | None, down_bias: Vector | None, /) -> None: ...
 
 class MoeWeights:
-    def __init__(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation, /) -> None: ...
+    def __init__(
+        self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation | UngatedActivation, /
+    ) -> None: ...
 
 class FusedMoe:
     def __init__(
