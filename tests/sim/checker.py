@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from itertools import groupby
 
+from headrace.backends.recurrent import NO_STATE
 from headrace.core.cache_group import CacheKind
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
@@ -11,6 +12,7 @@ from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.sim.documents import Accounts
 from tests.sim.model import ReferenceAnswer
+from tests.sim.recurrent import written_slots
 
 
 class Reply:
@@ -155,6 +157,7 @@ class Checker:
             check = {
                 CacheKind.SLIDING_WINDOW: self._check_window_pages,
                 CacheKind.HOST_OFFLOADED: self._check_device_pages,
+                CacheKind.RECURRENT: self._check_state_slots,
             }.get(spec.kind, self._check_tree_pages)
             check(group, holders)
         if (window := self._runner.answer_window) and not self._scheduler.in_flight_steps:
@@ -195,6 +198,19 @@ class Checker:
         held = [page for allocation in holders.values() for page in allocation.page_tables[group]]
         assert sorted(free + held) == list(range(stats.capacity // PAGE_TOKENS)), "device pages do not add up"
         assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
+
+    def _check_state_slots(self, group, holders):
+        kv_cache, stats = self._scheduler.kv_cache, self.snapshot.pools[group]
+        states = [allocation.groups[group] for allocation in (*holders.values(), *kv_cache.pins())]
+        private = [slot for each in states for slot in (*each.table, *(write.slot for write in each.pending.values()))]
+        locked = {each.locked.slot for each in states if each.locked}
+        for step in self._runner.in_flight:
+            assert set(private).issuperset(written_slots(step.state_inputs)), "a launched step writes a shared state"
+            read = set(step.state_inputs.source_slots.tolist()) - {NO_STATE}
+            assert locked.union(private).issuperset(read), "a state was unlocked under a launched step"
+        free, cached = list(kv_cache.groups[group].pool), [each.slot for each in kv_cache.groups[group].checkpoints]
+        assert sorted(free + cached + private) == list(range(stats.capacity)), "state slots do not add up"
+        assert (stats.free, stats.used) == (len(free), len(private) + len(locked))
 
     def _check_window_pages(self, group, holders):
         kv_cache, window, stats = self._scheduler.kv_cache, self._limits.pools[group].window, self.snapshot.pools[group]
@@ -240,7 +256,7 @@ class Checker:
             assert reply.logprobs == expected.logprobs[:count]
             scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
             assert reply.prompt_logprobs == expected.prompt_logprobs[:scored]
-        assert reply.last.cached_tokens < len(spec.prompt)
+        assert reply.last.cached_tokens + reply.finish_info.recomputed_tokens < len(spec.prompt)
         if drafts := reply.finish_info.drafts:
             prefills = 1 + reply.last.num_retractions
             assert drafts.accepted <= drafts.proposed and drafts.accepted < count

@@ -13,7 +13,6 @@ from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide
 from tests.sim.worker import Worker
-from tests.sim.workload import with_groups
 from tests.sim.world import World
 
 INVALID = Aborted("The request is invalid.", 400)
@@ -99,7 +98,7 @@ class Fleet(World):
             configs = [structs.replace(config, max_queued_requests=None, waiting_timeout=None) for config in configs]
             limits = Limits(64, (PoolSpec(480),), 12, 16) if self.is_crowded else Limits(64, (PoolSpec(80),), 8, 16)
             configs[-1] = structs.replace(configs[-1], limits=limits, preemption_threshold=0)
-        configs = [with_groups(rng, config, self.windows, self.answer_window) for config in configs]
+        configs = list(map(self._with_groups, configs))
         return [Worker(self, config, side) for config, side in zip(configs, self._sides, strict=True)]
 
     def _route(self, specs):

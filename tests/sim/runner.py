@@ -8,6 +8,7 @@ from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, DraftToken, StepResult, pages_for
 from tests.sim.model import BAD_LOGITS, POISON, kv_value, page_weight, salt_of, sample_token, score
+from tests.sim.recurrent import FakeStates, written_slots
 
 GARBAGE = 999_999_937
 _DEFAULT_SPEC = GenerateReq(-1, "", [], Sampler(), StopRule(1))  # used when no checker sets `spec_of`
@@ -53,6 +54,8 @@ class FakeStep:
             for scheduled_req in plan.scheduled_reqs
         ]
         self.page_tables = [list(map(list, scheduled_req.page_tables)) for scheduled_req in plan.scheduled_reqs]
+        self.state_inputs = runner.states and runner.states.inputs(plan.scheduled_reqs)
+        self.failed_launches = []  # the steps after this one
 
     def result(self):
         runner = self._runner
@@ -61,11 +64,14 @@ class FakeStep:
         runner.in_flight.popleft()
         if runner.should_fail():
             runner.scribble(self.scheduled_reqs)
+            runner.scribble_states(self)
             raise StepFaultError("planted")
-        result = StepResult([])
+        result, runner.state_inputs = StepResult([]), self.state_inputs
         for index, (scheduled_req, pages) in enumerate(self.scheduled_reqs):
             runner.page_tables = self.page_tables[index]
             runner.run(scheduled_req, pages, index, result, self.version, self.specs[index])
+        for step in self.failed_launches:
+            runner.scribble_states(step)
         return result
 
 
@@ -77,8 +83,11 @@ class FakeRunner:
         self._windows = {
             group: pool.window
             for group, pool in enumerate(limits.pools)
-            if group and pool.kind is not CacheKind.HOST_OFFLOADED
+            if group and pool.kind not in (CacheKind.HOST_OFFLOADED, CacheKind.RECURRENT)
         }
+        recurrent = limits.recurrent_group
+        self.states = recurrent and FakeStates(recurrent, limits.pools[recurrent])
+        self.state_inputs = None  # of the step that is running
         self.page_tables = None  # of the scheduled request that is running
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
@@ -97,6 +106,8 @@ class FakeRunner:
             group: [[GARBAGE] * PAGE_TOKENS for _ in range(pages_for(limits.pools[group].tokens))]
             for group in self._windows
         }
+        if self.states:
+            self._group_kv[recurrent] = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.pools[recurrent].state_slots)]
         self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
         self._writers = [[0] * PAGE_TOKENS for _ in range(pages)]  # the weights that computed each slot
         self._contexts = defaultdict(Context)  # by allocation serial
@@ -114,9 +125,18 @@ class FakeRunner:
         step = FakeStep(self, plan)
         if self.should_fail():
             self.scribble(step.scheduled_reqs)
+            # A device runs its work in order, so the steps in flight still read the states as they were.
+            if self.in_flight:
+                self.in_flight[-1].failed_launches.append(step)
+            else:
+                self.scribble_states(step)
             raise StepFaultError("planted")
         self.in_flight.append(step)
         return step
+
+    def scribble_states(self, step):
+        for slot in written_slots(step.state_inputs) if self.states else ():
+            self._group_kv[self.states.group][slot][0] = GARBAGE
 
     def scribble(self, scheduled_reqs):
         for scheduled_req, pages in scheduled_reqs:
@@ -152,6 +172,8 @@ class FakeRunner:
         del context.weights[scheduled_req.start :]
         context.weights += [self.weights] * (end + len(scheduled_req.draft_tokens) - len(context.weights))
         digests = self._write(scheduled_req, pages, pending, version, salt_of(spec))
+        if self.states and not self._state_agrees(scheduled_req, pages, index):
+            digests = [digest + 1 for digest in digests]
         if context.prompt_versions is None and end >= len(spec.prompt):
             context.prompt_versions = [label for page in pages for label in self._versions[page]][: len(spec.prompt)]
 
@@ -221,6 +243,14 @@ class FakeRunner:
         due = [value for index in indexes for value in self._kv[pages[index]]]
         span = slice(first % PAGE_TOKENS, end - indexes.start * PAGE_TOKENS)
         return seen[span] == due[span]
+
+    def _state_agrees(self, scheduled_req, pages, index):
+        """Advances the recurrent state. Returns whether it stood for exactly the KV before the step's tokens."""
+        positions = range(scheduled_req.start, scheduled_req.start + len(_inputs(scheduled_req)))
+        terms = [page_weight(at) * self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] for at in positions]
+        rows = self._group_kv[self.states.group]
+        state = self.states.advance(rows, self.state_inputs, index, scheduled_req.batch_slot, terms)
+        return state == self._read(pages, scheduled_req.start)
 
     def _read(self, pages, length):
         return sum(

@@ -17,10 +17,13 @@ from headrace.features.speculative.draft import Draft
 from headrace.kv_cache.full_attention import FullAttentionManager
 from headrace.kv_cache.host_offload import HostOffloadManager
 from headrace.kv_cache.manager import KvCacheManager
+from headrace.kv_cache.recurrent_state import RecurrentStateManager
 from headrace.kv_cache.sliding_window import SlidingWindowManager
+from headrace.runner.recurrent_inputs import recurrent_inputs
 from headrace.scheduler import admission
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.scheduler import Scheduler
+from tests.sim.recurrent import has_recurrent_state
 from tests.sim.simulate import REQUESTS_PER_SEED, run_seed, simulate
 
 # Printed by `python -m tests.sim.simulate --cover 500`. Print them again when the coverage test turns slow.
@@ -43,6 +46,11 @@ def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
     for seed in takewhile(lambda _: not spared, range(first_seed, 2000, 16)):
         run_seed(seed)
     assert spared
+
+
+def test_no_request_is_lost_with_recurrent_state():
+    for seed in filter(has_recurrent_state, range(160)):
+        run_seed(seed)
 
 
 def leak_a_page(monkeypatch):
@@ -167,6 +175,38 @@ def let_two_groups_decide_a_hit(monkeypatch):
     monkeypatch.setattr(SlidingWindowManager, "match_prefix", agree_if_later)
 
 
+def keep_the_checkpoints_of_older_weights(monkeypatch):
+    monkeypatch.setattr(RecurrentStateManager, "invalidate", lambda _: None)
+
+
+def cache_a_checkpoint_that_no_step_wrote(monkeypatch):
+    def without_checkpoints(*args):
+        inputs = recurrent_inputs(*args)
+        return replace(inputs, checkpoints=inputs.checkpoints[:0])
+
+    monkeypatch.setattr("tests.sim.recurrent.recurrent_inputs", without_checkpoints)
+
+
+def advance_a_state_twice(monkeypatch):
+    monkeypatch.setattr(RecurrentStateManager, "can_rewind", True)
+    plan_step = RecurrentStateManager.plan_step
+
+    def plan_as_if_rewound(manager, req, namespace, start):
+        states = manager.of(req.allocation)
+        states.position = states.position and min(states.position, start)
+        return plan_step(manager, req, namespace, start)
+
+    monkeypatch.setattr(RecurrentStateManager, "plan_step", plan_as_if_rewound)
+
+
+def replay_no_draft_token(monkeypatch):
+    def without_replay(*args):
+        inputs = recurrent_inputs(*args)
+        return inputs if len(inputs.checkpoints) else replace(inputs, num_replayed=0 * inputs.num_replayed)
+
+    monkeypatch.setattr("tests.sim.recurrent.recurrent_inputs", without_replay)
+
+
 def restore_across_an_update(monkeypatch):
     monkeypatch.setattr(
         "headrace.features.hicache.connector.scope_of", lambda _, adapter, salts: scope_of(b"", adapter, salts)
@@ -232,6 +272,10 @@ def run_on_after_an_aborted_link(monkeypatch):
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 46),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
         (let_two_groups_decide_a_hit, "wrong tokens|window page", 83),
+        (keep_the_checkpoints_of_older_weights, "wrong tokens", 55),
+        (cache_a_checkpoint_that_no_step_wrote, "wrong tokens", 55),
+        (advance_a_state_twice, "wrong tokens", 55),
+        (replay_no_draft_token, "wrong tokens", 55),
         (restore_across_an_update, "wrong tokens", 40),
         (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 12),
         (keep_a_buffer_for_ever, "device pages do not add up", 12),

@@ -7,6 +7,7 @@ from headrace.scheduler.fairness import TURN_SAMPLES
 from tests.sim.diffusion import BlockWorkload, DiffusionSide, in_blocks, random_algorithm
 from tests.sim.hicache import FlakyHostCache
 from tests.sim.hisparse import with_device_pool
+from tests.sim.recurrent import has_recurrent_state, random_state_slots, with_state_pool
 from tests.sim.worker import Worker
 from tests.sim.workload import Workload, random_config, with_groups, with_many_batch_slots
 
@@ -31,7 +32,9 @@ class World:
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
         self.windows = [rng.choice([1, 5, 16, 17, 18, 40]), *more_groups(seed)] if rng.random() < 0.4 else []
-        self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.windows else 0
+        self._seed, self.is_recurrent = seed, has_recurrent_state(seed)
+        has_answer_window = seed % 7 == 3 and not (self.windows or self.is_recurrent)
+        self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if has_answer_window else 0
         self.host_cache = None  # shared by all workers, as a file backend is
         if rng.random() < 0.4:
             self.host_cache = FlakyHostCache(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
@@ -84,9 +87,13 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        if not (self.windows or self.answer_window or self.host_cache) and self.rng.random() < 0.6:
+        if not (self.windows or self.answer_window or self.host_cache or self.is_recurrent) and self.rng.random() < 0.6:
             return [Worker(self, with_device_pool(self.rng, self._random_config()))]
-        return [Worker(self, with_groups(self.rng, self._random_config(), self.windows, self.answer_window))]
+        return [Worker(self, self._with_groups(self._random_config()))]
+
+    def _with_groups(self, config):
+        config = with_groups(self.rng, config, self.windows, self.answer_window)
+        return with_state_pool(config, random_state_slots(self._seed, config)) if self.is_recurrent else config
 
     def _random_config(self):
         config = random_config(self.rng)

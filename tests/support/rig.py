@@ -23,6 +23,7 @@ from tests.sim.drafting import FakeDraftModel, speculator
 from tests.sim.hicache import FakeHiCache
 from tests.sim.hisparse import FakeOffloads, HiSparseRunner
 from tests.sim.model import POISON, stop_matcher_for
+from tests.sim.recurrent import with_state_pool
 from tests.sim.trainer import Trainer
 
 
@@ -65,8 +66,11 @@ class Rig:
         pools = [PoolSpec(pool, CacheKind.ANSWER_WINDOW, answer_window) if answer_window else PoolSpec(pool)]
         pools += [PoolSpec(window_pool, CacheKind.SLIDING_WINDOW, window)] if window else []
         pools += [PoolSpec(device, CacheKind.HOST_OFFLOADED, 16)] if device else []
+        state_slots = config.pop("state_slots", 0)
         limits = Limits(1024 if answer_window else pool, tuple(pools), batch_slots, chunk, block=config.pop("block", 0))
         settings = SchedulerConfig(limits, **config)
+        settings = with_state_pool(settings, state_slots) if state_slots else settings
+        limits = settings.limits
         make_runner, make_checker = fakes_for(limits)
         self.runner = (HiSparseRunner if device else make_runner)(limits, in_flight, settings.weight_version)
         self.hicache = FakeHiCache(self.runner, host_cache)

@@ -76,7 +76,12 @@ class Limits(Struct, frozen=True):
     @property
     def max_sequence_tokens(self) -> int:
         """The capacity of the smallest pool that must hold a whole prompt."""
-        return min(pool.tokens for pool in self.pools if not pool.sliding_window)
+        return min(pool.tokens for pool in self.pools if not (pool.sliding_window or pool.state_slots))
+
+    @property
+    def recurrent_group(self) -> int | None:
+        """The index of the cache group that holds recurrent state, if the model has one."""
+        return next((index for index, pool in enumerate(self.pools) if pool.kind is CacheKind.RECURRENT), None)
 
     @property
     def has_answer_window(self) -> bool:
@@ -100,14 +105,15 @@ class Limits(Struct, frozen=True):
         """Returns the maximum length of a prompt and its output together, for a prompt of `prompt` tokens.
 
         Most pools must hold the whole sequence, and so limit its length. A sliding-window pool never does, because it
-        reuses pages. Neither does an answer-window pool that has room for this prompt and one window.
+        reuses pages. Neither does a pool of recurrent states, or an answer-window pool that has room for this prompt
+        and one window.
         """
         longest = self.context_length
         for pool in self.pools:
             recycles_pages = pool.kind is CacheKind.ANSWER_WINDOW and (
                 pages_for(prompt) + pages_spanned(pool.window) <= pages_for(pool.tokens)
             )
-            if not (recycles_pages or pool.sliding_window):
+            if not (recycles_pages or pool.sliding_window or pool.state_slots):
                 longest = min(longest, pool.tokens)
         return longest
 

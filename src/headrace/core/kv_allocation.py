@@ -54,6 +54,7 @@ class KvAllocation(Struct, eq=False):
     # How many times the prefix cache had been invalidated when the request was admitted. After a further invalidation,
     # this allocation's KV may be outdated and is never shared.
     epoch: int
+    matched_pages: int = 0  # the `PrefixHit.matched_pages` of its admission
     copies: list[KvCopy] = []  # the copies in progress, which are revoked before any page is freed
     saved: int = 0  # the number of leading pages that have been offered to HiCache
 

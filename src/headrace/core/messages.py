@@ -299,6 +299,9 @@ class FinishInfo(Struct, frozen=True, gc=False):
     drafts: DraftCounts | None = None  # the speculative decoding counts, once the request has decoded
     transferred: TransferStats | None = None  # the KV transfer's size and duration, once a prefill worker has sent it
     timeline: list[TimelineEntry] = []
+    # The prompt tokens that matched the prefix cache, but were computed again for want of a recurrent state's
+    # checkpoint or of a sliding window.
+    recomputed_tokens: int = 0
 
 
 class RequestOutput(Struct, gc=False):

@@ -59,6 +59,7 @@ class Request:
         "first_token_at",
         "has_slow_masks",
         "logprobs",
+        "matched_tokens",
         "max_length",
         "max_shared_tokens",
         "namespace",
@@ -140,6 +141,7 @@ class Request:
         self.withheld: FinishInfo | None = None  # the finish info, while the final output is held back
 
         self.cached_tokens = 0  # the length of the prefix cache hit at the first admission
+        self.matched_tokens = 0  # the prefix whose KV was cached then, whether or not the hit could reach its end
         self.restored: RestoredPrefix | None = None
         self.num_retractions = 0
         self.drafts: DraftCounts | None = None

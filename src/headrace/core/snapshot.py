@@ -13,7 +13,10 @@ class ListStats(Struct, frozen=True, gc=False):
 
 
 class PoolStats(Struct, frozen=True, gc=False):
-    """A KV pool's occupancy in tokens, counted by whole pages. `free + evictable + used == capacity`."""
+    """A KV pool's occupancy in tokens, counted by whole pages. `free + evictable + used == capacity`.
+
+    A pool of recurrent states counts slots instead.
+    """
 
     capacity: int
     free: int

@@ -78,6 +78,18 @@ class DenoisingStep(Struct, gc=False):
     masked_positions: list[MaskedPosition]  # ordered by index
 
 
+class StateUpdate(Struct, frozen=True, gc=False):
+    """What a step does with a request's recurrent state, beyond advancing it in place.
+
+    The *live state* is in the slot that is the only entry of the recurrent group's page table. It starts from zeros at
+    position 0, and never includes the step's draft tokens.
+    """
+
+    source: int | None = None  # the slot to start from instead of the live state, such as a checkpoint's
+    num_replayed: int = 0  # how many of the previous step's draft tokens were accepted, and so are applied first
+    checkpoints: Sequence[tuple[int, int]] = ()  # ascending positions, each with a slot that receives the state there
+
+
 class ScheduledRequest(Struct, gc=False):
     """One request's part of a step: compute KV for `tokens` from position `start`, then optionally sample."""
 
@@ -101,6 +113,7 @@ class ScheduledRequest(Struct, gc=False):
     denoising: DenoisingStep | None = None
     answer_start: int = NO_ANSWER  # the prompt's length, for a model with an answer window
     long_rope: bool = False  # whether the whole sequence uses longrope's long factors
+    state_update: StateUpdate | None = None
 
 
 class DraftRequest(Struct, gc=False):

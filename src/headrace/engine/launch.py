@@ -25,10 +25,11 @@ from headrace.features.hicache.file_backend import FileBackend
 from headrace.features.hicache.launch import build_hicache, open_file_backend
 from headrace.features.hisparse.launch import build_hisparse, check_hisparse, hisparse_loader
 from headrace.features.lora.slots import AdapterSlots
-from headrace.features.speculative.launch import load_models, max_draft_tokens, with_speculation
+from headrace.features.speculative.launch import load_models, with_speculation
 from headrace.features.weight_update.handler import WeightUpdates
 from headrace.runner.device import resolve_device
 from headrace.runner.distributed.launch_check import check_leader
+from headrace.runner.limits import max_draft_tokens
 from headrace.runner.load import ModelLoader, load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.chunk_rules import EncoderScheduling
@@ -36,6 +37,7 @@ from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.scheduler import Scheduler
+from headrace.text.chat.markers import find_chat_markers
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids
 from headrace.text.stops import TextStopMatcher
@@ -72,7 +74,7 @@ def make_loop(
     """Builds the scheduler, its plugins and the control handlers around a loaded model, and returns their loop."""
     info = model.info
     tokenizer = choose_tokenizer(args, info)
-    config = _scheduler_config(args, info)
+    config = _scheduler_config(args, info, tokenizer)
     scheduler = Scheduler(config, time.monotonic)
     encoder_scheduling = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
@@ -109,7 +111,7 @@ def make_loop(
     )
 
 
-def _scheduler_config(args: ModelArgs, info: EngineInfo) -> SchedulerConfig:
+def _scheduler_config(args: ModelArgs, info: EngineInfo, tokenizer: Tokenizer) -> SchedulerConfig:
     preempts = args.enable_priority_scheduling and not args.disable_priority_preemption
     whole_prompts = info.model.embedding is not None and info.model.embedding.whole_prompts
     return SchedulerConfig(
@@ -124,6 +126,7 @@ def _scheduler_config(args: ModelArgs, info: EngineInfo) -> SchedulerConfig:
         max_queued_requests=args.max_queued_requests,
         waiting_timeout=args.waiting_timeout,
         running_timeout=args.running_timeout,
+        chat_markers=find_chat_markers(tokenizer, collect_eos_token_ids(info.model, tokenizer)),
     )
 
 

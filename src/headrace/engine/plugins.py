@@ -16,12 +16,14 @@ from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.recurrent_steps import RecurrentSteps
 from headrace.scheduler.scheduler import Scheduler
 
 # A comment says why the plugin below it must come after others. The position of any other plugin does not matter.
 ORDER: Final[tuple[type[Plugin], ...]] = (
     WholePrompts,
     AnswerStarts,
+    RecurrentSteps,
     KvVersions,
     SpeculativeDecoding,
     HiSparse,
@@ -35,6 +37,7 @@ ORDER: Final[tuple[type[Plugin], ...]] = (
     # `LongRopeSwitch` then derives another namespace from that replacement.
     LongRopeSwitch,
     # After `DecodeConnector`, because a request whose KV comes from a prefill worker must not be restored as well.
+    # After `RecurrentSteps`, which chooses the checkpoints that HiCache then saves.
     HiCache,
     # After the plugins that shorten a prefill chunk. `MaskJobs` delays only a prompt's last chunk, so it needs the
     # chunk's final size.
@@ -56,6 +59,8 @@ def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
         yield WholePrompts()
     if config.limits.has_answer_window:
         yield AnswerStarts(scheduler.lists)
+    if scheduler.kv_cache.recurrent:
+        yield RecurrentSteps(scheduler)
     if config.prefill_spans:
         yield KvVersions()
     if config.max_draft_tokens:

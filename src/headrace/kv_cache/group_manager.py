@@ -41,21 +41,19 @@ class GroupManager(ABC, Generic[Pages]):
     store nothing in the prefix cache. A group that allocates everything at admission must override `admission_pages`,
     `pages_for_decode`, `allocate_up_to` and `has_slots`, as `HostOffloadManager` does.
 
-    The scheduler and the runner make four assumptions about every group. Its size is a number of bytes per token. A
-    position can be computed a second time, as happens when a step gives a decoding request no token. Rejected draft
-    tokens can be dropped with `truncate`. A page can be shared with other requests as soon as the step that writes it
-    is planned.
+    In a recurrent group, the pool's pages are state slots.
     """
 
     # A group that implements no prefix cache must set this to False. That turns off prefix caching and session pins for
     # the whole model, because a prefix hit needs the KV of every group.
     caches_prefixes: ClassVar[bool] = True
     skips_pages: ClassVar[bool] = False  # whether the group needs `remove_skipped_pages` after each step
+    can_rewind: ClassVar[bool] = True  # whether a request's last position can be computed a second time
 
     def __init__(self, index: int, spec: PoolSpec) -> None:
         self.index: Final = index
         self.spec: Final = spec
-        self.pool: Final = PagePool(spec.tokens // PAGE_TOKENS)
+        self.pool: Final = PagePool(spec.state_slots or spec.tokens // PAGE_TOKENS)
 
     def of(self, allocation: KvAllocation) -> Pages:
         """Returns this group's part of a request's allocation."""

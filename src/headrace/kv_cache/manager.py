@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 from msgspec import Struct
 
 from headrace.core.cache_group import CacheKind
+from headrace.core.chat_markers import NO_MARKERS, ChatMarkers
 from headrace.core.info import Limits
 from headrace.core.kv_allocation import KvAllocation, Namespace
 from headrace.core.page_hashes import PageHashes
@@ -19,6 +20,7 @@ from headrace.kv_cache.diffusion_blocks import DiffusionBlockManager, DiffusionB
 from headrace.kv_cache.full_attention import FullAttentionManager
 from headrace.kv_cache.group_manager import GroupManager, allocation_of
 from headrace.kv_cache.host_offload import HostOffloadManager
+from headrace.kv_cache.recurrent_state import RecurrentStateManager
 from headrace.kv_cache.sliding_window import SlidingWindowManager
 
 
@@ -27,6 +29,9 @@ class PrefixHit(NamedTuple):
 
     num_pages: int
     page_tables: list[list[int]]  # one for each cache group
+    # The prefix that the primary group has. It is longer than the hit if another group lacks a checkpoint or a sliding
+    # window there.
+    matched_pages: int = 0
 
 
 class _Release(Struct):
@@ -49,7 +54,7 @@ def max_cached_tokens(req: Request) -> int:
     return min(len(req.tokens) - 1 if next_logprob is None else next_logprob, req.max_shared_tokens)
 
 
-def _group_manager(index: int, limits: Limits) -> GroupManager[Any]:
+def _group_manager(index: int, limits: Limits, markers: ChatMarkers) -> GroupManager[Any]:
     spec = limits.pools[index]
     match spec.kind:
         case CacheKind.FULL | CacheKind.LATENT:
@@ -63,7 +68,7 @@ def _group_manager(index: int, limits: Limits) -> GroupManager[Any]:
         case CacheKind.HOST_OFFLOADED:
             return HostOffloadManager(index, spec)
         case CacheKind.RECURRENT:
-            raise NotImplementedError("the KV cache manager cannot allocate recurrent state")
+            return RecurrentStateManager(index, spec, markers)
 
 
 class KvCacheManager:
@@ -78,12 +83,14 @@ class KvCacheManager:
     an earlier epoch may hold outdated KV, so its pages are never cached.
     """
 
-    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
-        self.groups: Final = [_group_manager(index, limits) for index in range(len(limits.pools))]
+    def __init__(self, limits: Limits, prefix_cache: bool, markers: ChatMarkers = NO_MARKERS) -> None:
+        self.groups: Final = [_group_manager(index, limits, markers) for index in range(len(limits.pools))]
         primary = self.groups[0]
         # The first group must have a radix tree, because KV events and weight versions refer to its pages.
         assert isinstance(primary, FullAttentionManager)
         self.tree: Final = primary.tree  # the source of KV events
+        self.recurrent: Final = next((group for group in self.groups if isinstance(group, RecurrentStateManager)), None)
+        self.can_rewind: Final = all(group.can_rewind for group in self.groups)
         self.free_batch_slots = list(reversed(range(limits.max_running_requests)))
         self.releases = 0  # a counter that rises whenever a request that did not fit might fit now
         self.epoch = 0  # the number of times that the prefix cache has been invalidated
@@ -120,14 +127,25 @@ class KvCacheManager:
         """
         if (namespace := self.namespace(req)) is None:
             return PrefixHit(0, [[] for _ in self.groups])
-        num_pages = max_cached_tokens(req) // PAGE_TOKENS
+        num_pages, matched_pages = max_cached_tokens(req) // PAGE_TOKENS, 0
         while True:
             tables = []
             for group in self.groups:
                 tables.append(group.match_prefix(req, namespace, num_pages))
                 num_pages = len(tables[-1])
+            matched_pages = max(matched_pages, len(tables[0]))
             if len(tables[0]) == num_pages:
-                return PrefixHit(num_pages, tables)
+                return PrefixHit(num_pages, tables, matched_pages)
+
+    def awaits_checkpoint(self, req: Request, hit: PrefixHit) -> bool:
+        """Returns whether `hit` will be longer once the planned steps have committed their checkpoints.
+
+        KV pages are shared as soon as they are planned, but a recurrent state only after it is computed. A request that
+        waits one step for it, such as a prompt's second sample, does not compute the prefix again.
+        """
+        if self.recurrent is None or (namespace := self.namespace(req)) is None:
+            return False
+        return self.recurrent.is_writing(req, namespace, range(hit.matched_pages, hit.num_pages, -1))
 
     def fits(self, req: Request, hit: PrefixHit, beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         """Returns whether `req` can be admitted with the prefix `hit`. Pinned pages count as free.
@@ -149,8 +167,9 @@ class KvCacheManager:
             for _ in range(missing_pages):
                 group.append_page(pages)
         serial, tables = next(self._allocation_serials), tuple(pages.table for pages in group_allocations)
+        batch_slot = self.free_batch_slots.pop()
         req.allocation = KvAllocation(
-            serial, self.free_batch_slots.pop(), group_allocations, tables, self.namespace(req), self.epoch
+            serial, batch_slot, group_allocations, tables, self.namespace(req), self.epoch, hit.matched_pages
         )
         req.computed = req.scheduled = hit.num_pages * PAGE_TOKENS
 
@@ -274,9 +293,10 @@ class KvCacheManager:
     def stats(self) -> tuple[PoolStats, ...]:
         pools: tuple[PoolStats, ...] = ()
         for group in self.groups:
-            spec, free, evictable = group.spec, len(group.pool) * PAGE_TOKENS, group.num_evictable * PAGE_TOKENS
-            used = spec.tokens - free - evictable
-            pools += (PoolStats(spec.tokens, free, evictable, used, len(self._pins), spec.kind),)
+            unit = 1 if group is self.recurrent else PAGE_TOKENS
+            capacity, free, evictable = group.pool.capacity * unit, len(group.pool) * unit, group.num_evictable * unit
+            used = capacity - free - evictable
+            pools += (PoolStats(capacity, free, evictable, used, len(self._pins), group.spec.kind),)
         return pools
 
     def _oldest_pin_beyond(self, group: GroupManager[Any], hit: list[int]) -> str:

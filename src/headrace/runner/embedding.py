@@ -8,6 +8,7 @@ from headrace.backends.backend import Batch, CompiledEmbedder
 from headrace.core.info import Limits
 from headrace.core.step import FinishedStep, LaunchedStep, StepPlan, StepResult
 from headrace.runner.model_runner import PageTables, long_rope_of, lora_slots_of
+from headrace.runner.recurrent_inputs import recurrent_inputs
 
 
 class EmbeddingRunner:
@@ -21,6 +22,7 @@ class EmbeddingRunner:
     def __init__(self, embedder: CompiledEmbedder, limits: Limits) -> None:
         self._embedder = embedder
         self._page_tables = PageTables(limits)
+        self._recurrent_group = limits.recurrent_group
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         result = StepResult([[] for _ in plan.scheduled_reqs])
@@ -41,6 +43,7 @@ class EmbeddingRunner:
             tokens += scheduled_req.tokens
             types += scheduled_req.token_types or [0] * len(scheduled_req.tokens)
             bounds.append(len(tokens))
+        group = self._recurrent_group
         return Batch(
             tokens=np.array(tokens, np.int32),
             query_start_loc=np.array(bounds, np.int32),
@@ -51,5 +54,6 @@ class EmbeddingRunner:
             new_pages=new_pages,
             token_types=np.array(types, np.int32),
             adapters=lora_slots_of(plan),
+            group_inputs={} if group is None else {group: recurrent_inputs(plan.scheduled_reqs, group)},
             long_rope=long_rope_of(plan, bounds),
         )

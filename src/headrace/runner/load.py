@@ -31,6 +31,7 @@ from headrace.runner.limits import (
     check_pools_fit,
     format_bytes,
     gpu_defaults,
+    max_draft_tokens,
     resolve_limits,
     unconstrained_limits,
     with_lora_limits,
@@ -76,10 +77,12 @@ class HostOffload(Struct, frozen=True):
 ModelLoader = Callable[[ModelArgs, Backend | None, Footprint], LoadedModel]
 
 
-def footprint(args: ModelArgs) -> Footprint:
+def footprint(args: ModelArgs, state_slots: int) -> Footprint:
+    """Returns a draft model's footprint. If it has recurrent layers, their `state_slots` count among the weights."""
     checkpoint = open_checkpoint(args)
     kv = _kv_shape(args, checkpoint.config.architecture)
-    return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)), kv.bytes_per_token)
+    states = state_slots * sum(group.bytes_per_slot for group in kv.groups)
+    return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)) + states, kv.bytes_per_token)
 
 
 def load_model(
@@ -88,11 +91,12 @@ def load_model(
     reserved: Footprint = NO_FOOTPRINT,
     shard_spec: ShardSpec = UNSHARDED,
     offload: HostOffload | None = None,
+    state_slots: int = 0,
 ) -> LoadedModel:
     """Loads the weights, sizes the KV cache and compiles the forward pass.
 
     `reserved` is memory to leave free for another model, such as a draft model. That model's KV pool will hold as many
-    tokens as this model's.
+    tokens as this model's. `state_slots` fixes the size of the pool of recurrent states, if the model has one.
     """
     on_cuda = isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda")
     check_compatibility(args, on_cuda=on_cuda)
@@ -119,7 +123,7 @@ def load_model(
         weight_bytes = max(weight_bytes - weights.nbytes, 0)
         reserved = replace(reserved, weights=reserved.weights + vision_encoder.working_bytes)
     kv = _kv_shape(args, architecture, offload)
-    costs = _group_costs(kv, reserved, offload)
+    costs = _group_costs(kv, reserved, offload, max_draft_tokens(args), state_slots)
     if isinstance(backend, Accelerator):
         limits, compile_runner = _load_on_gpu(
             args, architecture, weights, weight_bytes, reserved, kv, costs, backend, shard_spec, vision_encoder
@@ -232,7 +236,9 @@ def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload 
     return replace(kv, groups=(*kv.groups, device))
 
 
-def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) -> list[GroupCost]:
+def _group_costs(
+    kv: KvShape, reserved: Footprint, offload: HostOffload | None, draft_tokens: int = 0, state_slots: int = 0
+) -> list[GroupCost]:
     """Returns the memory cost of each cache group.
 
     `reserved` is the footprint of a draft model, whose KV pool has one page for each page of the primary cache group.
@@ -244,6 +250,10 @@ def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) 
             group.kind,
             group.window,
             offload.host_to_device_ratio if offload and group.indexer else 1,
+            group.bytes_per_slot,
+            group.bytes_per_draft_token,
+            draft_tokens,
+            state_slots,
         )
         for group in kv.groups
     )
@@ -252,7 +262,8 @@ def _group_costs(kv: KvShape, reserved: Footprint, offload: HostOffload | None) 
 
 def _kv_bytes(kv: KvShape, limits: Limits) -> int:
     return sum(
-        group.bytes_per_token(kv.int8) * pool.tokens for group, pool in zip(kv.groups, limits.pools, strict=True)
+        group.bytes_per_token(kv.int8) * pool.tokens + group.bytes_per_slot * pool.state_slots
+        for group, pool in zip(kv.groups, limits.pools, strict=True)
     )
 
 

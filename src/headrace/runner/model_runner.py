@@ -18,6 +18,7 @@ from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import DraftToken, FinishedStep, LaunchedStep, ScheduledRequest, StepPlan, StepResult, pages_for
 from headrace.runner.multimodal import MultiModalInputBuilder
+from headrace.runner.recurrent_inputs import recurrent_inputs
 
 _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
 
@@ -137,6 +138,7 @@ class ModelRunner:
         self.multimodal: Final = multimodal
         self._compiled = compiled
         self._page_tables = PageTables(limits)
+        self._recurrent_group = limits.recurrent_group
         self._answer_windows = [
             (group, pool.window) for group, pool in enumerate(limits.pools) if pool.kind is CacheKind.ANSWER_WINDOW
         ]
@@ -209,6 +211,8 @@ class ModelRunner:
         for group, window in self._answer_windows:
             starts = np.array([scheduled_req.answer_start for scheduled_req in scheduled_reqs], np.int32)
             batch.group_inputs[group] = AnswerWindows(window, starts)
+        if self._recurrent_group is not None:
+            batch.group_inputs[self._recurrent_group] = recurrent_inputs(scheduled_reqs, self._recurrent_group)
         if self.multimodal:
             self.multimodal.fill(batch, scheduled_reqs)
         return _PendingStep(

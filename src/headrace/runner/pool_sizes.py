@@ -25,6 +25,11 @@ class GroupCost(Struct, frozen=True):
     window: int = 0  # the group's window in tokens, as in `PoolSpec`
     # The pool's size relative to the other pools that hold whole sequences. It is above 1 for HiSparse's host pool.
     scale: float = 1
+    # The rest describes a recurrent group, whose pool is sized in `state_pool.py` before the KV pools are.
+    bytes_per_slot: int = 0
+    bytes_per_draft_token: int = 0
+    max_draft_tokens: int = 0  # for each running request
+    fixed_slots: int = 0  # the pool's size, if it does not depend on memory, as in a draft model
 
 
 class PoolSizes(Struct, frozen=True):
@@ -91,13 +96,16 @@ class PoolSizer:
             return PoolSizes(self._context_pages + _FULL_PAGES_PER_WINDOW_PAGE * max(window_pages), window_pages)
         return PoolSizes((budget - self._cost_of(window_pages)) // full_cost, window_pages)
 
-    def pools(self, sizes: PoolSizes) -> tuple[PoolSpec, ...]:
+    def pools(self, sizes: PoolSizes, state_slots: int) -> tuple[PoolSpec, ...]:
         window_pages = iter(sizes.window_pages)
 
-        def pages_of(group: GroupCost) -> int:
-            return next(window_pages) if group in self.windows else round(sizes.pages * group.scale)
+        def pool_of(group: GroupCost) -> PoolSpec:
+            if group.kind is CacheKind.RECURRENT:
+                return PoolSpec(0, group.kind, state_slots=state_slots, max_draft_tokens=group.max_draft_tokens)
+            pages = next(window_pages) if group in self.windows else round(sizes.pages * group.scale)
+            return PoolSpec(pages * PAGE_TOKENS, group.kind, group.window)
 
-        return tuple(PoolSpec(pages_of(group) * PAGE_TOKENS, group.kind, group.window) for group in self._groups)
+        return tuple(map(pool_of, self._groups))
 
     def _clamped(self, level: int) -> list[int]:
         bounds = zip(self._min_window_pages, self.unconstrained.window_pages, strict=True)

@@ -8,6 +8,7 @@ which either has a higher priority or is owed a batch slot under the rules of `f
 from bisect import bisect_left
 
 from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS
 from headrace.kv_cache.manager import KvCacheManager, PrefixHit
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import BatchShares, spare_requests
@@ -64,8 +65,10 @@ class Admission:
         return self._kv_cache.fits(head, self._kv_cache.match_prefix(head), self._lists.holders())
 
     def is_delayed(self, req: Request, hit: PrefixHit) -> bool:
-        """Returns whether a KV connector holds `req` back, for example because its prefix is being restored."""
-        return any(connector.delays_admission(req, hit.num_pages) for connector in self._plugins.kv_connectors)
+        """Returns whether `req` should wait for a longer hit, because its prefix is being restored or checkpointed."""
+        return self._kv_cache.awaits_checkpoint(req, hit) or any(
+            connector.delays_admission(req, hit.num_pages) for connector in self._plugins.kv_connectors
+        )
 
     def admit_next(self) -> Request | None:
         """Moves the next request to the chunked prefill list, and returns it. Returns None if none can be admitted.
@@ -155,7 +158,7 @@ class Admission:
             self.current_round = max(self.current_round, req.fairness_turn.round)
             req.unshare_tokens()
             req.admitted_at = self._clock()
-            req.cached_tokens = req.computed
+            req.cached_tokens, req.matched_tokens = req.computed, hit.matched_pages * PAGE_TOKENS
             self._stats.first_admitted(req)
         return req
 

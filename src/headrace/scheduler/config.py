@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.core.chat_markers import NO_MARKERS, ChatMarkers
 from headrace.core.info import Limits
 
 Policy = Literal["fcfs", "lpm", "lof"]
@@ -23,3 +24,4 @@ class SchedulerConfig(Struct, frozen=True):
     max_queued_requests: int | None = None
     waiting_timeout: float | None = None  # seconds from arrival to first admission
     running_timeout: float | None = None  # seconds from first admission to the last token
+    chat_markers: ChatMarkers = NO_MARKERS  # where a model with recurrent state checkpoints it

@@ -20,7 +20,7 @@ class KvVersions(RequestObserver, StepObserver):
     def __init__(self) -> None:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
 
-    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
+    def before_commit(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         for scheduled_req in plan.scheduled_reqs:
             pages = scheduled_req.page_tables[0]
             end = scheduled_req.start + len(scheduled_req.tokens) + len(scheduled_req.draft_tokens)

@@ -66,9 +66,8 @@ class Outbox:
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
         now = self.clock()
         timings = req.withheld.timings if req.withheld else self._timings(req, now)
-        return FinishInfo(
-            reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.timeline.until(now)
-        )
+        timeline, recomputed = req.timeline.until(now), max(req.matched_tokens - req.cached_tokens, 0)
+        return FinishInfo(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, timeline, recomputed)
 
     def _timings(self, req: Request, now: float) -> Timings:
         admitted = now if req.admitted_at is None else req.admitted_at

@@ -83,7 +83,7 @@ class StepObserver:
     def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Called once the plan has all its requests and draft slots. A plan that stays empty is not launched."""
 
-    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
+    def before_commit(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         """Called when a step has succeeded, while all its pages are still held. Must move no request."""
 
 

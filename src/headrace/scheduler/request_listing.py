@@ -57,10 +57,13 @@ def _queue_obstacle(scheduler: Scheduler) -> str:
     """Returns what the head of the queue waits for, given a free batch slot. The requests behind it wait too."""
     kv_cache, in_flight_steps = scheduler.kv_cache, scheduler.in_flight_steps
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
-        if scheduler.admission.is_delayed(head, kv_cache.match_prefix(head)):
+        hit = kv_cache.match_prefix(head)
+        if kv_cache.awaits_checkpoint(head, hit):
+            return "a prefix that another request is computing"
+        if scheduler.admission.is_delayed(head, hit):
             return "a prefix that is being restored"
         if not scheduler.admission.head_fits():
-            return "KV pages"
+            return "KV pages or a state slot" if kv_cache.recurrent else "KV pages"
     budget_is_spent = (
         in_flight_steps and in_flight_steps[-1].prefill_tokens >= scheduler.config.limits.chunked_prefill_size
     )

@@ -57,7 +57,7 @@ class Scheduler:
         self.steps_blocked = False  # whether a control task is holding steps back, in order to change the model
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._on_finish)
-        self.kv_cache = KvCacheManager(config.limits, config.prefix_cache)
+        self.kv_cache = KvCacheManager(config.limits, config.prefix_cache, config.chat_markers)
         self.clock = clock
         self.stats = SchedulerStats()
         self.lists = Lists(self.outbox, self.kv_cache, config.policy)
@@ -175,7 +175,7 @@ class Scheduler:
         """Applies the result of the oldest in-flight step."""
         in_flight, now = self.in_flight_steps.popleft(), self.clock()
         for observer in self.plugins.step_observers:
-            observer.before_commit(in_flight.plan, result)
+            observer.before_commit(in_flight.plan, in_flight.serials, result)
         self.plugins.decode_strategy.commit(in_flight.plan, in_flight.serials, result)
         generated = self._commit_requests(in_flight, result, now)
         self.kv_cache.remove_skipped_pages(chain.from_iterable(self.lists.stepped))
@@ -260,6 +260,8 @@ class Scheduler:
             plan.scheduled_reqs.append(scheduled_req)
             serials.append(req.serial)
             budget -= len(scheduled_req.tokens)
+            if self.kv_cache.recurrent and req.scheduled < len(req.tokens):
+                break  # The next chunk needs this one's final state, so the two cannot share a step.
         return full_budget - budget
 
     def _next_prefill(self) -> Request | None:
@@ -310,11 +312,18 @@ class Scheduler:
             if reason is not None:
                 self.finish(req, reason)
             elif not added:
-                # The step gave this request no token, so the next step computes its last position again.
-                req.computed = req.scheduled = known - 1
+                self._compute_last_position_again(req)
             elif known + added >= req.next_report:
                 report(req)
         return generated
+
+    def _compute_last_position_again(self, req: Request) -> None:
+        """Handles a step that gave a request no token."""
+        if self.kv_cache.can_rewind:
+            req.computed = req.scheduled = len(req.tokens) - 1
+        else:
+            # A recurrent state has absorbed that position already, so the request resumes from a checkpoint.
+            self.admission.retract(req)
 
     def _commit_chunk(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
         """Commits a prefill chunk. Returns whether it was the last one and the request goes on to decode."""

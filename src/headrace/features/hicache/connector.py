@@ -12,7 +12,16 @@ from headrace.core.kv_store import KvStores
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import RestoredPrefix, WeightSpan
 from headrace.core.request import Request
-from headrace.core.step import PAGE_TOKENS, LaunchedStep, ScheduledRequest, StepPlan, StepResult, StepRunner, pages_for
+from headrace.core.step import (
+    PAGE_TOKENS,
+    LaunchedStep,
+    ScheduledRequest,
+    StateUpdate,
+    StepPlan,
+    StepResult,
+    StepRunner,
+    pages_for,
+)
 from headrace.features.hicache.copies import PageRef, Restore, save
 from headrace.features.hicache.file_format import key_of, scope_of
 from headrace.features.hicache.host_cache import HostCache
@@ -22,6 +31,7 @@ from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.plugin import KvConnector, Lifecycle, Start, StepObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
+from headrace.utils.integers import ceil_div
 
 
 class CacheSource(Struct, frozen=True):
@@ -41,6 +51,9 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
     When a request is admitted, `take_admitted` looks for stored pages that continue its prefix hit. If there are any,
     the request waits in `RESTORING` while another thread copies them. `resume_prefill` then lets it compute the rest of
     its prompt.
+
+    A recurrent state is stored under the key of the page at whose end it was checkpointed. A prefix can be restored
+    only up to such a page, so the group behaves like a sliding window of one page.
     """
 
     def __init__(self, source: CacheSource, host_cache: HostCache, start: Start, scheduler: Scheduler) -> None:
@@ -53,13 +66,19 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         self._kv_cache = scheduler.kv_cache
         page_bytes = [pool.layout.page_bytes for pool in source.pools()]
         self._groups = [group for group, nbytes in enumerate(page_bytes) if nbytes]
+        pools, self._states = scheduler.config.limits.pools, scheduler.kv_cache.recurrent
+        self._kv_groups = [group for group in self._groups if not pools[group].state_slots]
+        kv_bytes = [page_bytes[group] for group in self._kv_groups] or [1]
         # The limit on the pages that are saved for one request. Any more would evict the request's own first pages.
-        self._max_pages = host_cache.room_for(list(filter(None, page_bytes)))
-        pools = scheduler.config.limits.pools
+        self._max_pages = host_cache.room_for(kv_bytes)
         # For each sliding-window cache group, the number of earlier pages that a page's first token attends to.
         self._window_pages = {
             group: pages_for(pools[group].window - 1) for group in self._groups if pools[group].sliding_window
         }
+        if self._states:
+            self._window_pages[self._states.index] = 1
+            # Apart from the checkpoints that are likely to be used, states take no more room than the KV between them.
+            self._pages_per_state = ceil_div(page_bytes[self._states.index], sum(kv_bytes))
         # For each step that is planned but not yet launched, the function that saves its pages.
         self._saves: deque[Callable[[], None]] = deque()
         self._wake: Callable[[], None] = lambda: None
@@ -90,7 +109,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         span = self._stored_span(key, req.computed // PAGE_TOKENS, max_cached_tokens(req) // PAGE_TOKENS)
         if not (span and self._kv_cache.allocate_for_external_kv(req, span.stop)):
             return False
-        refs = [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
+        refs = [ref for group in self._kv_groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
+        if self._states:
+            group = self._states.index
+            refs.append(PageRef(key(group, span[-1]), group, allocation.page_tables[group][0]))
         restore = Restore(span, refs)
         allocation.copies.append(restore)
         if versions := self._scheduler.plugins.find(KvVersions):
@@ -129,7 +151,10 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
             return
         refs: list[PageRef] = []
         for serial, scheduled_req in zip(serials, plan.scheduled_reqs, strict=True):
-            refs += self._to_save(self._lists.decoding.get(serial) or self._lists.require(serial), scheduled_req)
+            req = self._lists.decoding.get(serial) or self._lists.require(serial)
+            refs += self._to_save(req, scheduled_req)
+            if scheduled_req.state_update:
+                refs += self._states_to_save(req, scheduled_req.start, scheduled_req.state_update)
         self._saves.append(partial(self._save, refs, self._kv_cache.epoch))
 
     def _to_save(self, req: Request, scheduled_req: ScheduledRequest) -> list[PageRef]:
@@ -146,7 +171,23 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
             return []
         allocation.saved = span.stop
         key, from_page = self._keys(req), scheduled_req.start // PAGE_TOKENS
-        return [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, from_page)]
+        return [ref for group in self._kv_groups for ref in self._page_refs(allocation, key, group, span, from_page)]
+
+    def _states_to_save(self, req: Request, start: int, update: StateUpdate) -> list[PageRef]:
+        """Returns the checkpoints to save after this step, among those that it writes and the one it starts from."""
+        allocation = allocation_of(req)
+        if self._states is None or self._kv_cache.shared_in(allocation) is None:
+            return []
+        group, states = self._states.index, self._states.of(allocation)
+        source = [] if update.source is None else [(start, update.source)]
+        slots = {position // PAGE_TOKENS: slot for position, slot in (*source, *update.checkpoints)}
+        # A checkpoint has no key yet if its last token is still being sampled.
+        max_pages = min(len(req.tokens) // PAGE_TOKENS, self._max_pages)
+        return [
+            PageRef(self._keys(req)(group, num_pages - 1), group, slot)
+            for num_pages, slot in slots.items()
+            if num_pages <= max_pages and (states.is_likely(num_pages) or num_pages % self._pages_per_state == 0)
+        ]
 
     def _save(self, refs: list[PageRef], epoch: int) -> None:
         # The epoch changes when the prefix cache is invalidated. If that has happened since this step was planned, an
@@ -216,7 +257,7 @@ class _SavedStep(Struct):
     def result(self) -> StepResult:
         result = self.step.result()
         # The pages are safe to read without the scheduler's lock. They stay allocated until this step is committed, and
-        # they are full, so no later step writes to them.
+        # they are full pages or checkpoints, so no later step writes to them.
         self.save()
         return result
 

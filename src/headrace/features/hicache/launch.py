@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 FOLDER_VARIABLE: Final = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 _GPU_RATIO: Final = 2.0  # the host cache's default size on a GPU, as a multiple of the KV pools' size
 _BUFFER_BYTES: Final = 256 << 20  # the size of the write buffer when only files keep KV
+_STATES_PER_CHUNK: Final = 2  # the recurrent states that a prefill chunk typically saves
 
 
 def open_file_backend(args: ModelArgs) -> FileBackend | None:
@@ -45,8 +46,10 @@ def build_hicache(
 ) -> HiCache | None:
     if not args.enable_hierarchical_cache:
         return None
-    chunk_bytes = pages_for(model.info.limits.chunked_prefill_size) * sum(
-        pool.layout.page_bytes for pool in model.pools
+    limits = model.info.limits
+    chunk_bytes = sum(
+        pool.layout.page_bytes * (_STATES_PER_CHUNK if spec.state_slots else pages_for(limits.chunked_prefill_size))
+        for pool, spec in zip(model.pools, limits.pools, strict=True)
     )
     if capacity := _host_bytes(args, model):
         # Every page reaches the files through the host cache, which must then hold at least two prefill chunks.

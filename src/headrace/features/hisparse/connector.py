@@ -64,7 +64,7 @@ class HiSparse(KvConnector, StepObserver, Lifecycle):
         num_reqs = sum(self._decoding.get(serial) is not None for serial in serials)
         plan.group_inputs[self._device.index] = BufferedDecodes(num_reqs)
 
-    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
+    def before_commit(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         if misses := result.group_outputs.get(self._device.index):
             self._totals.hisparse_misses += misses.keys
 

@@ -21,11 +21,19 @@ class DraftModelState:
     The draft model's KV pool uses the target model's page numbers, so it needs no allocator. However, the draft model
     may never have computed a page that is a prefix hit for the target model. All requests therefore share `prefixes`,
     which maps each full page of the draft model's pool to a hash of the prefix that the page holds.
+
+    A draft model with recurrent state has no checkpoints, so it computes each request from the start. It cannot take
+    back a rejected token either. The state after the request's real tokens therefore stays in the first of
+    `state_slots`, and the draft tokens advance a copy in the second.
     """
 
-    def __init__(self, request: DraftRequest, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
+    def __init__(
+        self, request: DraftRequest, prefixes: dict[int, int], rates: AcceptanceRates, is_recurrent: bool
+    ) -> None:
         self.gave_up = False  # whether drafting has stopped for this request
         self.computed = 0  # the number of tokens whose KV the draft model has
+        self.state_slots: range | None = None  # assigned when a recurrent draft model first runs on the request
+        self._is_recurrent = is_recurrent
         self._prefixes = prefixes
         self._rates = rates
         self._previous_length = len(request.tokens)  # the request's length at the previous step
@@ -34,7 +42,7 @@ class DraftModelState:
         self._recorded_pages = 0
         # Count as computed the leading pages for which the draft model's pool already holds this request's prefix.
         for page in request.scheduled_req.page_tables[0][: request.scheduled_req.start // PAGE_TOKENS]:
-            if prefixes.get(page) != self._hash_with_next_page(request):
+            if is_recurrent or prefixes.get(page) != self._hash_with_next_page(request):
                 break
             self.computed += PAGE_TOKENS
             self._record_pages(request)
@@ -55,7 +63,13 @@ class DraftModelState:
             num_accepted += 1
         if not self._sampled:
             self._rates.record(_NOT_SAMPLED, None)
-        self.computed = min(self.computed, self._previous_length + num_accepted, len(request.tokens) - 1)
+        if self._is_recurrent:
+            # The accepted draft tokens are run again, in one pass with the token after them. If there is no new token
+            # to run, the state is already past the position to sample from.
+            kept = min(self.computed, self._previous_length)
+            self.computed = kept if kept < len(request.tokens) else 0
+        else:
+            self.computed = min(self.computed, self._previous_length + num_accepted, len(request.tokens) - 1)
         self._sampled, self._previous_length = [], len(request.tokens)
         self._record_pages(request)
 

@@ -14,33 +14,24 @@ from headrace.core.step import StepRunner
 from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Drafter, Speculator
-from headrace.features.speculative.standalone import ModelDrafter
+from headrace.features.speculative.standalone import STATES_PER_DRAFT, ModelDrafter
 from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
 from headrace.runner.device import resolve_device
+from headrace.runner.limits import max_draft_tokens
 from headrace.runner.load import NO_FOOTPRINT, ModelLoader, footprint, load_model
 from headrace.runner.model import LoadedModel
 from headrace.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_VERIFIED_TOKENS: Final = 16
-# The limit on the tokens that a step verifies for one request. More would bring no speedup, and the KV pages reserved
-# for them would evict cached prefixes.
-_MAX_VERIFIED_TOKENS: Final = 64
 # An initial estimate of the knee of the cost curve: the token count at which a step becomes compute-bound.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
 _GPU_GRAPH_BYTES: Final = 1 << 30  # the memory for the draft model's CUDA graphs and buffers
 # Only one token in this many is compared, because two vocabularies that differ do so throughout.
 _COMPARED_EVERY: Final = 16
-
-
-def max_draft_tokens(args: ModelArgs) -> int:
-    """Returns the limit on one request's draft tokens in a step, or 0 if speculative decoding is off.
-
-    As in SGLang, `--speculative-num-draft-tokens` also counts the step's input token, so the limit is one less.
-    """
-    verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MAX_VERIFIED_TOKENS)
-    return verified - 1 if args.speculative_algorithm else 0
+# A draft model with recurrent state needs state slots for each request that it drafts for, so it serves at most this
+# many at once. Drafting gains little in a larger batch.
+_MAX_RECURRENT_DRAFTS: Final = 16
 
 
 def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoader = load_model) -> list[LoadedModel]:
@@ -58,7 +49,8 @@ def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoad
         skip_tokenizer_init=True,
     )
     context = _check_draft(args, draft)
-    size = footprint(draft)
+    state_slots = STATES_PER_DRAFT * min(args.max_running_requests or _MAX_RECURRENT_DRAFTS, _MAX_RECURRENT_DRAFTS)
+    size = footprint(draft, state_slots)
     graphs = _GPU_GRAPH_BYTES if resolve_device(args) == "cuda" else 0
     model = load(args, backend, replace(size, weights=size.weights + graphs))
     limits = model.info.limits
@@ -71,7 +63,7 @@ def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoad
         max_running_requests=limits.max_running_requests,
         chunked_prefill_size=limits.chunked_prefill_size,
     )
-    return [model, load_model(draft, model.backend)]
+    return [model, load_model(draft, model.backend, state_slots=state_slots)]
 
 
 def with_speculation(args: ModelArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:

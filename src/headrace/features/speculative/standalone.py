@@ -6,7 +6,7 @@ from typing import Final
 
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions
-from headrace.core.step import ScheduledRequest, StepPlan, StepRunner
+from headrace.core.step import ScheduledRequest, StateUpdate, StepPlan, StepRunner
 from headrace.features.speculative.acceptance_rates import AcceptanceRates
 from headrace.features.speculative.budget import DraftBudget
 from headrace.features.speculative.costs import DraftCostRatio
@@ -24,6 +24,7 @@ _MIN_HORIZON: Final = 32
 # The expected saving must be this many times the cost of prefilling the request in the draft model.
 _REPAYMENT: Final = 2.0
 _WITH_LOGPROB: Final = LogprobOptions()
+STATES_PER_DRAFT: Final = 2  # the state slots that a recurrent draft model needs for one request
 
 
 class ModelDrafter:
@@ -39,6 +40,7 @@ class ModelDrafter:
     ) -> None:
         self._runner = runner
         self._limits = limits
+        self._recurrent_group = limits.recurrent_group
         self._vocabulary = vocabulary
         self._cost_ratio = cost_ratio
         self._clock = clock
@@ -50,7 +52,7 @@ class ModelDrafter:
         previous_states, self._states = self._states, {}
         for request in (draft.request for draft in drafts):
             state = previous_states.get(request.scheduled_req.allocation) or DraftModelState(
-                request, self._prefixes, AcceptanceRates(self._rates)
+                request, self._prefixes, AcceptanceRates(self._rates), self._recurrent_group is not None
             )
             state.follow(request)
             self._states[request.scheduled_req.allocation] = state
@@ -59,6 +61,7 @@ class ModelDrafter:
         active = [
             draft for draft in active if self._repays_catching_up(draft, saving, budget) and self._can_draft(draft)
         ]
+        active = self._with_state_slots(active)
         while active:
             try:
                 active = self._round(active, budget)
@@ -111,6 +114,18 @@ class ModelDrafter:
         )
         return not state.gave_up
 
+    def _with_state_slots(self, drafts: list[Draft]) -> list[Draft]:
+        """Gives a recurrent draft model's free state slots to the drafts that have none. Returns those that have."""
+        if self._recurrent_group is None:
+            return drafts
+        capacity = self._limits.pools[self._recurrent_group].state_slots
+        taken = {state.state_slots for state in self._states.values() if not state.gave_up}
+        pairs = (range(end - STATES_PER_DRAFT, end) for end in range(STATES_PER_DRAFT, capacity + 1, STATES_PER_DRAFT))
+        free = (pair for pair in pairs if pair not in taken)
+        for state in map(self._state, drafts):
+            state.state_slots = state.state_slots or next(free, None)
+        return [draft for draft in drafts if self._state(draft).state_slots]
+
     def _round(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
         """Runs one step of the draft model. Returns the drafts that it sampled for; the others are still prefilling."""
         scheduled_reqs, spare = [], self._limits.chunked_prefill_size
@@ -140,15 +155,21 @@ class ModelDrafter:
         uncomputed = draft.token_ids[-1:] or tokens[state.computed :]
         # Every cache group of the draft model uses the target model's full-attention page table. The draft model may
         # prefill much later than the target model, which has by then freed its early sliding-window pages.
-        tables = target.page_tables[:1] * len(self._limits.pools)
+        tables = [target.page_tables[0]] * len(self._limits.pools)
+        state_update = None
+        if self._recurrent_group is not None and state.state_slots:
+            real_slot, draft_slot = state.state_slots
+            tables[self._recurrent_group] = [draft_slot if draft.token_ids else real_slot]
+            state_update = StateUpdate(source=real_slot) if len(draft.token_ids) == 1 else None
         scheduled_req = ScheduledRequest(
             target.batch_slot,
             target.allocation,
             state.computed,
             uncomputed[:limit],
-            tables,
+            tuple(tables),
             None,
             long_rope=target.long_rope,
+            state_update=state_update,
         )
         if len(uncomputed) <= limit:
             scheduled_req.sampler, scheduled_req.logprobs, scheduled_req.edits = (

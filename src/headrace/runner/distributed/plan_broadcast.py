@@ -42,7 +42,7 @@ class PlanEncoder:
         # The other ranks already have the pages that were sent for this allocation. Those past the computed tokens are
         # sent again, because they may have been allocated for draft tokens, then freed and replaced.
         known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
-        self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
+        self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, len(scheduled_req.page_tables[0])
         prompt_logprobs, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising
         stripped = replace(
             scheduled_req,

@@ -147,6 +147,8 @@ def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Meta
         meta["finish_reason"] = _finish_reason(sample.finish_info.reason)
         meta["e2e_latency"] = sample.last_output_at - generation.arrived_at
         meta["timings"] = {"queue": timings.queue, "prefill": timings.prefill, "decode": timings.decode}
+        if recomputed := sample.finish_info.recomputed_tokens:
+            meta["recomputed_tokens"] = recomputed
         add_spec_stats(meta, sample.finish_info.drafts, sample.completion_tokens)
         if sample.page_groups is not None:
             meta["windows"] = msgspec.to_builtins(sample.page_groups)

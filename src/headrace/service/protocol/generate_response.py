@@ -84,6 +84,7 @@ class MetaInfo(WeightVersions, total=False):
     e2e_latency: float
     timings: RequestTimings
     windows: list[PageGroupOutput]
+    recomputed_tokens: int  # the prompt tokens that matched the cache but had to be computed again, if there were any
 
     # Once the sample has finished, with speculative decoding.
     spec_accept_length: float

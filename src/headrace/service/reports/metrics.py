@@ -132,13 +132,18 @@ def _scheduler_gauges(builder: _FamilyBuilder, snapshot: Snapshot) -> Iterator[M
     yield gauge("num_retracted_reqs", "Retracted requests that wait to resume.", snapshot.retracted_requests)
     yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
     yield gauge("utilization", "Share of the batch slots in use.", snapshot.pressure(Load.RUNNING))
-    yield gauge("token_usage", "Share of the fuller KV pool that requests hold.", snapshot.kv_usage)
+    yield gauge("token_usage", "Share of the fullest KV or state pool that requests hold.", snapshot.kv_usage)
     if sliding_window_usages := [each.usage for each in snapshot.pools_of(CacheKind.SLIDING_WINDOW)]:
         yield gauge("full_token_usage", "Share of the full attention KV pool in use.", pool.usage)
         yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", max(sliding_window_usages))
     if device_buffer_usages := [each.usage for each in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]:
         yield gauge("hisparse_host_token_usage", "Share of HiSparse's host pool in use.", pool.usage)
         yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", max(device_buffer_usages))
+    for states in snapshot.pools_of(CacheKind.RECURRENT):
+        yield gauge("mamba_usage", "Share of the recurrent state slots that requests hold.", states.usage)
+        yield gauge("mamba_used_tokens", "Recurrent state slots that requests hold.", states.used)
+        yield gauge("mamba_available_tokens", "Recurrent state slots that are free.", states.free)
+        yield gauge("mamba_evictable_tokens", "Recurrent state slots that hold only a checkpoint.", states.evictable)
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)
@@ -178,6 +183,9 @@ def _request_counters(builder: _FamilyBuilder, stats: RequestStats) -> Iterator[
     yield counter("prompt_tokens", "Prompt tokens of ended requests.", stats.prompt_tokens, "is_streaming")
     yield counter("generation_tokens", "Output tokens of ended requests.", stats.generation_tokens, "is_streaming")
     yield counter("cached_tokens", "Prompt tokens found cached.", stats.cached_tokens, "cache_source")
+    yield counter(
+        "recomputed_tokens", "Prompt tokens that matched the cache but were computed.", stats.recomputed_tokens
+    )
     yield counter("num_aborted_requests", "Requests that ended in an abort or a failure.", stats.aborted_requests)
     yield counter("num_so_requests", "Ended requests that had a grammar.", stats.grammar_requests)
     yield counter("spec_verify_calls", "Verify steps of ended requests.", stats.verify_steps)

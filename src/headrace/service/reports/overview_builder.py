@@ -80,6 +80,7 @@ class OverviewBuilder:
         # Under HiSparse, the pool of a `HOST_OFFLOADED` cache group is its buffer on the device. The main pool is then
         # in host memory.
         device_buffer_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.HOST_OFFLOADED)]
+        state_pools = [pool for snapshot in snapshots for pool in snapshot.pools_of(CacheKind.RECURRENT)]
         return Overview(
             model=self._model,
             version=__version__,
@@ -96,6 +97,7 @@ class OverviewBuilder:
             kv=_kv([snapshot.pool for snapshot in snapshots]),
             window_kv=_kv(sliding_window_pools) if sliding_window_pools else None,
             device_kv=_kv(device_buffer_pools) if device_buffer_pools else None,
+            states=_kv(state_pools) if state_pools else None,
             counters=self._counters(snapshots),
             first_token=_latency(stats.first_token_seconds),
             inter_token=_latency(stats.inter_token_seconds),

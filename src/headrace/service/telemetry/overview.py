@@ -44,6 +44,7 @@ class FinishedRequest(RequestSummary, kw_only=True):
     status: int | None  # the HTTP status of a failure; None otherwise, and if someone asked for the abort
     message: str | None  # why it was aborted; None if it was not, or if the cause could quote the request
     first_token_seconds: float | None  # the time from arrival to the first token, or None if it got none
+    recomputed_tokens: int  # the prompt tokens that matched the cache, but had to be computed again
 
 
 class ListSummary(Struct, kw_only=True):
@@ -55,7 +56,7 @@ class ListSummary(Struct, kw_only=True):
 
 
 class KvUsage(Struct, kw_only=True):
-    """In tokens, over all replicas. `used + cached + free == capacity`."""
+    """In tokens, or in states for a pool of recurrent states, over all replicas. `used + cached + free == capacity`."""
 
     capacity: int
     used: int  # the tokens that live requests and sessions hold
@@ -109,6 +110,7 @@ class Overview(Struct, kw_only=True):
     kv: KvUsage
     window_kv: KvUsage | None  # the sliding window KV pool, if the model has one
     device_kv: KvUsage | None  # the device's KV buffer under HiSparse, in which case `kv` is the host pool
+    states: KvUsage | None  # the pool of recurrent states, if the model has one
     counters: Counters
     first_token: LatencyHistogram
     # The gaps between tokens. A request that is not streamed adds most of its gaps only when it ends.

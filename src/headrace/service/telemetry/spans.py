@@ -75,6 +75,7 @@ class SpanWriter:
             "gen_ai.usage.output_tokens": summary.output_tokens,
             "error.type": None if summary.status is None else str(summary.status),
             "headrace.cached_tokens": summary.cached_tokens,
+            "headrace.recomputed_tokens": summary.recomputed_tokens or None,
             "headrace.retractions": summary.retractions,
             "headrace.first_token_seconds": summary.first_token_seconds,
             "headrace.priority": summary.priority,

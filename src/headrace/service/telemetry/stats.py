@@ -54,6 +54,7 @@ class RequestStats:
         self.prompt_tokens = Counter(zero_by_streaming)
         self.generation_tokens = Counter(zero_by_streaming)
         self.cached_tokens: Counter[Labels] = Counter({(*priority, "device"): 0})
+        self.recomputed_tokens = Counter({priority: 0})
         self.aborted_requests = Counter({priority: 0})
         self.grammar_requests = Counter({priority: 0})
         self.verify_steps = Counter({priority: 0})
@@ -89,6 +90,7 @@ class RequestStats:
         self.prompt_tokens[with_streaming] += len(sample.prompt_ids)
         self.generation_tokens[with_streaming] += sample.completion_tokens
         self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in sample.cached_by_tier.items()})
+        self.recomputed_tokens[priority] += finish_info.recomputed_tokens
         self.request_seconds.observe(sample.last_output_at - generation.arrived_at, with_streaming)
         with_replica = priority if sample.dp_rank is None else (*priority, str(sample.dp_rank))
         self.queue_seconds.observe(finish_info.timings.queue, with_replica)

@@ -72,6 +72,7 @@ def finished_summary(generation: Generation, sample: Sample, finish_info: Finish
         status=reason.status if isinstance(reason, Aborted) else None,
         message=_without_quotes(reason) if isinstance(reason, Aborted) else None,
         first_token_seconds=_rounded(sample.first_token_at - arrived_at) if sample.completion_tokens else None,
+        recomputed_tokens=finish_info.recomputed_tokens,
     )
 
 

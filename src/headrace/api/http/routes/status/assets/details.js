@@ -57,6 +57,7 @@ function show(overview) {
     "First token": known(request.first_token_seconds, duration),
     Prompt: count(request.prompt_tokens),
     Cached: count(request.cached_tokens),
+    "Matched but recomputed": known(request.recomputed_tokens || null, count),
     Computed: known(request.computed_tokens, count),
     Output: count(request.output_tokens),
     "Output limit": known(request.max_new_tokens, count),

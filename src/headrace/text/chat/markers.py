@@ -1,0 +1,15 @@
+"""Finds a vocabulary's `ChatMarkers`."""
+
+from collections.abc import Set
+
+from headrace.core.chat_markers import ChatMarkers
+from headrace.text.chat.parsers.reasoning import DETECTED_FORMATS, REASONING_FORMATS
+from headrace.text.tokenizer import Tokenizer
+
+
+def find_chat_markers(tokenizer: Tokenizer, eos_token_ids: Set[int]) -> ChatMarkers:
+    """Any special token may delimit messages, unless it marks reasoning. A wrong guess costs only a checkpoint."""
+    ids = {text: token for token, text in tokenizer.added_tokens.items()}
+    formats = (DETECTED_FORMATS | REASONING_FORMATS).values()
+    reasoning = {ids[each.start]: ids[each.end] for each in formats if each.start in ids and each.end in ids}
+    return ChatMarkers((tokenizer.special_ids - {*reasoning, *reasoning.values()}) | eos_token_ids, reasoning)
