@@ -13,9 +13,10 @@ from typing import Final
 
 from huggingface_hub import hf_hub_download
 
+from benchmarks.limits.bystander import Bystander
 from benchmarks.limits.cases import CONTEXT, LIMITS, Limit
 from benchmarks.limits.grpc_cases import GRPC_LIMITS
-from benchmarks.limits.probe import Bystander, Exchange, Request, connect, memory_mib, reset_peak, send
+from benchmarks.limits.probe import Exchange, Request, connect, memory_mib, reset_peak, send
 from benchmarks.limits.requests import samples
 from benchmarks.server import Server, headrace
 

@@ -1,20 +1,16 @@
-"""Sends a call, and measures its effect on the server's memory and on other clients."""
+"""Sends a call, and measures its effect on the server's memory."""
 
 import http.client
 import json
 import select
-import socket
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 from urllib.parse import urlsplit
 
 TIMEOUT_SECONDS: Final = 900
-_POLL_SECONDS: Final = 0.002
 
 
 @dataclass(frozen=True)
@@ -65,54 +61,3 @@ def memory_mib(pid: int, kind: str) -> float:
 
 def reset_peak(pid: int) -> None:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-
-
-class Bystander:
-    """Another client, which notes its longest wait. It streams tokens, or polls `/health` of an embedding model."""
-
-    def __init__(self, url: str, streams: bool) -> None:
-        self.longest_gap = 0.0
-        self._url = url
-        self._watch = self._stream if streams else self._poll
-        self._last_arrival: float | None = None
-        self._stopping = False
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._watch, daemon=True)
-        thread.start()
-        while self._last_arrival is None and thread.is_alive():
-            time.sleep(_POLL_SECONDS)
-        time.sleep(0.1)
-        self.longest_gap = 0.0
-        try:
-            yield
-            time.sleep(0.3)  # freeing what the call held may stall too
-        finally:
-            self._stopping = True
-            thread.join()
-
-    def _record_arrival(self) -> None:
-        now = time.perf_counter()
-        self.longest_gap = max(self.longest_gap, now - (self._last_arrival or now))
-        self._last_arrival = now
-        time.sleep(_POLL_SECONDS)
-
-    def _stream(self) -> None:
-        body = post("/v1/completions", prompt=[5], max_tokens=4000, ignore_eos=True, temperature=0, stream=True).body
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
-        address = urlsplit(self._url)
-        while not self._stopping:
-            with socket.create_connection((address.hostname, address.port), TIMEOUT_SECONDS) as connection:
-                connection.sendall(head % len(body) + body)
-                self._last_arrival = None  # the wait for a first token is queueing, and no stall
-                while not self._stopping and (data := connection.recv(1 << 20)):
-                    if b"data: " in data:
-                        self._record_arrival()
-
-    def _poll(self) -> None:
-        with closing(connect(self._url)) as connection:
-            while not self._stopping:
-                connection.request("GET", "/health")
-                connection.getresponse().read()
-                self._record_arrival()
