@@ -162,6 +162,7 @@ class EngineLoop:
 
     def _submit(self, requests: list[GenerateReq]) -> None:
         reqs: list[Request] = []
+        now = self._clock()
         for params in requests:
             has_text_stop = params.stop.strings or params.stop.regexes
             matcher = _LazyStopMatcher(self._make_stop_matcher, params) if has_text_stop else None
@@ -169,7 +170,7 @@ class EngineLoop:
             is_sibling = (
                 reqs and reqs[-1].params.prompt is params.prompt and reqs[-1].params.mm_items == params.mm_items
             )
-            reqs.append(Request(params, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
+            reqs.append(Request(params, now, matcher, reqs[-1].tokens if is_sibling else None))
         if self._scheduler.add(reqs):
             for req in reqs:
                 if req.params.grammar and req.owner:

@@ -53,8 +53,7 @@ class Sample:
         "__weakref__", "_adapter", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted",
         "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at", "index",
         "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups", "parents", "plan",
-        "prompt_index", "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling",
-        "weight_version", "withheld",
+        "prompt_logprobs", "reasoning_tokens", "request", "rid", "sampling", "weight_version", "withheld",
     )  # fmt: skip
 
     def __init__(
@@ -74,7 +73,6 @@ class Sample:
         self.rid = rid
         self.parents = parents
         self.sampling = sampling
-        self.prompt_index, self.sample_index = divmod(index, sampling.n)
         self.dp_rank = dp_rank  # None on a server with one replica, or if no replica was chosen
         self.request = request  # None if the sample was aborted before it was sent
         self.plan = plan
@@ -104,6 +102,10 @@ class Sample:
         self._reader: AnswerReader | None = None
         self._has_calls = False
         self._taken: int | None = None  # tokens read so far; None before the first read
+
+    @property
+    def prompt_index(self) -> int:
+        return self.index // self.sampling.n
 
     @property
     def prompt_ids(self) -> list[int]:
