@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_ID: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
+_TEKKEN_FILE: Final = "tekken.json"
 _EXTRA_TEMPLATES: Final = "additional_chat_templates/*.jinja"
 _RARE_TOKENIZER_FILES: Final = ("config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 
@@ -103,11 +104,17 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
 
 
 def tokenizer_folder(name: str, revision: str | None) -> Path:
-    files = ["tokenizer.json"]
-    source = locate(name, revision, lambda _: files)
+    source = locate(name, revision, _tokenizer_files)
     source.fetch_optional(["tokenizer_config.json"], _RARE_TOKENIZER_FILES, _EXTRA_TEMPLATES)
-    source.fetch(files)
+    source.fetch(_tokenizer_files(source.folder))
+    if _missing(source.folder, _tokenizer_files(source.folder)):
+        source.fetch([_TEKKEN_FILE])
     return source.folder
+
+
+def _tokenizer_files(folder: Path) -> list[str]:
+    """Returns the file that holds the vocabulary. Some of Mistral's models have only their own format."""
+    return [_TEKKEN_FILE if (folder / _TEKKEN_FILE).is_file() else "tokenizer.json"]
 
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import read_object
 from headrace.formats.gguf.header import read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
+from headrace.text.tekken import NAMED_TOKENS, uses_tekken
 
 
 def read_text(path: Path) -> str:
@@ -27,7 +28,7 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = read_object(main) if main.exists() else {}
     if "added_tokens_decoder" not in config and older.exists():
         config |= read_object(older)
-    return config
+    return NAMED_TOKENS | config if uses_tekken(folder) else config
 
 
 def read_model_type(folder: Path) -> object:

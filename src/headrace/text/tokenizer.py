@@ -18,8 +18,10 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import EngineInfo
 from headrace.formats.gguf.header import damaged, read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
+from headrace.text.byte_level import BYTE_OF_CHAR
 from headrace.text.chunked_encoding import ChunkedText
 from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
+from headrace.text.tekken import TEKKEN_FILE, convert_tekken, uses_tekken
 from headrace.utils.cancellation import check_cancelled
 
 _MAX_UNCHUNKED_CHARS: Final = 1 << 15  # A longer text is encoded in chunks.
@@ -37,12 +39,7 @@ _PRETOKENIZED_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smo
 # therefore omit a BOS that the model expects.
 _BOS_BY_CONFIG: Final = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
-# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE: Final = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)))
-_BYTE_OF_CHAR: Final = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
-}
-_BYTE_CHARS: Final = frozenset(_BYTE_OF_CHAR)
+_BYTE_CHARS: Final = frozenset(BYTE_OF_CHAR)
 
 
 class EncodedInput(Struct, frozen=True):
@@ -238,7 +235,7 @@ class Tokenizer:
         if piece is None:
             return b""
         if self._byte_level and _BYTE_CHARS.issuperset(piece):
-            return bytes(map(_BYTE_OF_CHAR.__getitem__, piece))
+            return bytes(map(BYTE_OF_CHAR.__getitem__, piece))
         decoder = self._backend.decoder
         text: str = decoder.decode([*after, piece]) if decoder else " ".join([*after, piece])
         if text.endswith("\ufffd") and (byte := _BYTE_PIECE.fullmatch(piece)):
@@ -258,7 +255,7 @@ def served_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
     """Loads the launch's tokenizer. With `--load-format dummy`, a checkpoint that has none gets a dummy one."""
     may_lack_tokenizer = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)
-    if may_lack_tokenizer and path.is_dir() and not (path / "tokenizer.json").is_file():
+    if may_lack_tokenizer and path.is_dir() and not _has_tokenizer(path):
         return dummy_tokenizer(info.model.vocab_size)
     return load_tokenizer(info.tokenizer_folder)
 
@@ -266,7 +263,7 @@ def served_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
 @lru_cache(maxsize=1)
 def dummy_tokenizer(vocab_size: int) -> Tokenizer:
     """Returns a tokenizer that encodes text as bytes, and decodes each higher id as a space and its number."""
-    vocabulary = _BYTE_OF_CHAR | {f"Ġ{token}": token for token in range(256, vocab_size)}
+    vocabulary = BYTE_OF_CHAR | {f"Ġ{token}": token for token in range(256, vocab_size)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -278,16 +275,23 @@ def load_tokenizer(folder: str) -> Tokenizer:
     path = Path(folder).resolve()
     if path.is_file():
         return _load_gguf(path, path.stat().st_mtime_ns)
-    if not (path / "tokenizer.json").is_file():
-        raise LaunchError(f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer-path.")
-    return _load(path, max(file.stat().st_mtime_ns for file in path.glob("*token*.json")))
+    if not _has_tokenizer(path):
+        raise LaunchError(
+            f"{folder} has no tokenizer.json or {TEKKEN_FILE}. Name a model that has one with --tokenizer-path."
+        )
+    return _load(path, max(file.stat().st_mtime_ns for file in (*path.glob("*token*.json"), *path.glob(TEKKEN_FILE))))
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file() or uses_tekken(folder)
 
 
 @lru_cache(maxsize=2)
 def _load(folder: Path, _modified_ns: int) -> Tokenizer:
     """Loads a folder's tokenizer. `_modified_ns` is in the cache key, so that changed files are read again."""
     config, model_type = read_tokenizer_config(folder), read_model_type(folder)
-    source = read_text(folder / "tokenizer.json")
+    path = folder / (TEKKEN_FILE if uses_tekken(folder) else "tokenizer.json")
+    source = convert_tekken(folder).decode() if uses_tekken(folder) else read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(source)
         if model_type not in _PRETOKENIZED_AS_SAVED:
@@ -295,7 +299,7 @@ def _load(folder: Path, _modified_ns: int) -> Tokenizer:
         _add_configured_tokens(backend, config)
         _add_configured_bos(backend, config)
     except Exception as error:  # The library raises a plain `Exception`.
-        raise LaunchError(f"Cannot load {folder / 'tokenizer.json'}: {error}") from None
+        raise LaunchError(f"Cannot load {path}: {error}") from None
     backend.no_truncation()
     backend.no_padding()
     return Tokenizer(backend, named_tokens(config).get("eos_token"))

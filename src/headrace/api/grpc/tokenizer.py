@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import hashlib
 import io
+import json
 from pathlib import Path
 from typing import Final
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
@@ -13,6 +14,8 @@ from smg_grpc_proto.generated import common_pb2 as common
 from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import LaunchError, RequestError
 from headrace.formats.gguf.tokenizer import tokenizer_files
+from headrace.text.files import read_tokenizer_config
+from headrace.text.tekken import convert_tekken, uses_tekken
 
 _FILES: Final = (
     "tokenizer.json",
@@ -59,7 +62,12 @@ class TokenizerArchive:
         else:
             names = _FILES if self._template_override else _FILES + _TEMPLATES
             paths = (self._source / name for name in names)
-            files = {path.name: path.read_bytes() for path in paths if path.is_file() or path.name == "tokenizer.json"}
+            files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+            if uses_tekken(self._source):
+                files["tokenizer.json"] = convert_tekken(self._source)
+                files["tokenizer_config.json"] = json.dumps(read_tokenizer_config(self._source)).encode()
+            if "tokenizer.json" not in files:
+                raise RequestError("The server has no tokenizer.json to send.", 404)
         if self._template_override:
             override = Path(self._template_override)
             files["chat_template.json" if override.suffix == ".json" else "chat_template.jinja"] = override.read_bytes()
