@@ -125,6 +125,7 @@ class Service:
             # From a call to its samples.
             self._input_processor = InputProcessor(args, self.info)
             self.chat = self._input_processor.chat
+            self.rerank_inputs = self._input_processor.rerank_inputs
             self._sessions = SessionManager(
                 args.server.max_sessions, loop, lambda pin: replicas.broadcast(UnpinReq(pin))
             )

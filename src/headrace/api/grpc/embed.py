@@ -23,7 +23,7 @@ async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
         service, options, sizes=[rpc.request_bytes], prompt_at=lambda _: prompt, batch=False
     )
     (vector,) = embedded.vectors
-    values = [embeddings.relevance(vector, model.sigmoid)] if request.is_cross_encoder else vector.tolist()
+    values = [embeddings.relevance(float(vector[0]), model.sigmoid)] if request.is_cross_encoder else vector.tolist()
     return pb.EmbedResponse(embedding=values, embedding_dim=len(values), prompt_tokens=embedded.prompt_tokens)
 
 

@@ -24,6 +24,7 @@ from headrace.service.outputs.generate_reply import GenerateReplies
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta
 from headrace.service.pooling import embeddings, scores
+from headrace.service.pooling.rerank import RerankOptions, score_pairs
 from headrace.service.protocol import weight_requests as requests
 from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
 from headrace.service.protocol.call import Call, PauseOptions
@@ -42,7 +43,7 @@ class FlushResult(Struct, frozen=True):
     message: str
 
 
-class _RerankArguments(embeddings.EmbeddingOptions, kw_only=True):
+class _RerankArguments(RerankOptions, kw_only=True):
     prompt: list[tuple[str, str]]
 
 
@@ -116,7 +117,7 @@ class Engine:
     def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[dict[str, Any]]:
         """Scores each `[query, document]` pair. Returns one dict per pair, in order, with the score in `embedding`."""
         request = arguments("rerank", _RerankArguments, prompt=prompt, **options)
-        scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
+        scored = self._thread.call(partial(score_pairs, self._service, request.prompt, request))
         return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
 
     def score(self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any) -> scores.ScoreResult:

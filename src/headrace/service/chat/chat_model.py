@@ -86,7 +86,7 @@ class ChatModel:
         else:
             bare = images is not None and images.bare_chat
             self._template = load_chat_template(tokenizer_folder, args.chat_template, images is not None, bare)
-        source = self._template.source
+        self.template_source = source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
         self._harmony = harmony.uses_harmony(args, source)
         if self._harmony:
@@ -128,6 +128,12 @@ class ChatModel:
         conversation = replace(conversation, template_kwargs=switches | (conversation.template_kwargs or {}))
         prompt = self._renderer.render(conversation)
         return harmony.skip_reasoning(prompt) if self._harmony and not think else prompt
+
+    def render_verbatim(self, messages: list[dict[str, str]], variables: dict[str, str]) -> str:
+        """Like `render`, for a template that is not a chat's. It only masks the texts, and repairs nothing."""
+        if self._control_tokens:
+            messages, variables = self._control_tokens.mask(messages), self._control_tokens.mask(variables)
+        return self._template.render(messages, template_kwargs=variables)
 
     def encode(self, prompt: str) -> list[int]:
         """Tokenizes the result of `render`. No BOS or other special token is added, as the template writes its own."""

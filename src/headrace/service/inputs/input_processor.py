@@ -17,6 +17,7 @@ from headrace.service.chat.chat_model import AnswerPlan, ChatModel
 from headrace.service.inputs.embedding_inputs import EmbeddingInputs
 from headrace.service.inputs.history import SessionHistory
 from headrace.service.inputs.long_text import encode_enough
+from headrace.service.inputs.rerank_inputs import detect_reranker
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import Conversation, LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.limits import check_limit
@@ -58,7 +59,7 @@ def tokenize_size(prompts: list[Prompt], samplings: list[Sampling], history: Ses
         return LARGE
     chars, ids = 0, history.length * len(prompts)
     for prompt in prompts:
-        chars += len(prompt.query)
+        chars += len(prompt.query) + len(prompt.instruct)
         if isinstance(prompt.source, list):
             ids += len(prompt.source)
         else:
@@ -84,6 +85,12 @@ class InputProcessor:
         embedding = info.model.embedding
         self._embedding_inputs = embedding and EmbeddingInputs(
             self.tokenizer, embedding, self._max_tokens, self._truncate
+        )
+        # A reranking prompt leaves room for the one token whose logprobs are its score.
+        self.rerank_inputs = (
+            None
+            if embedding or self._is_diffusion
+            else detect_reranker(self.chat, self.tokenizer, self._max_tokens - 1, self._truncate)
         )
         self._bos = _added_bos(self.tokenizer)
         self.eos_token_ids = collect_eos_token_ids(info.model, self.tokenizer)
@@ -176,7 +183,9 @@ class InputProcessor:
     ) -> tuple[list[int], list[int]]:
         """Returns the prompt's token ids and the offset of each multimodal item."""
         source, image_placeholders = prompt.source, None
-        if not isinstance(source, Conversation):
+        if prompt.query and self.rerank_inputs:
+            ids = self.rerank_inputs.tokens(prompt)
+        elif not isinstance(source, Conversation):
             ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
         elif source.ids is not None:
             ids = source.ids

@@ -137,42 +137,22 @@ async def encode(
     return replies if batch else replies[0]
 
 
-async def score_pairs(
-    service: Service, pairs: Sequence[tuple[str, str]], options: EmbeddingOptions
-) -> list[tuple[float, MetaInfo]]:
-    """Returns the relevance score and the `meta_info` of each (query, document) pair."""
-    model = cross_encoder(service)
-    check_limit("text", len(pairs), limits.MAX_SAMPLES, "pairs")
-    check_limit("query", sum(len(query) for query, _ in pairs), limits.MAX_CALL_TOKENS, "characters over all pairs")
-    if not all(query for query, _ in pairs):
-        raise InvalidRequestError((Field("query"), " is empty."))
-    sizes = [len(query) + len(text) for query, text in pairs]
-    embedded = await embed(
-        service, options, sizes, lambda at: options.to_prompt(pairs[at][1], pairs[at][0]), batch=True
-    )
-    sigmoid = options.activates(model.sigmoid)
-
-    def format_results() -> list[tuple[float, MetaInfo]]:
-        results = zip(embedded.vectors, embedded.meta_infos, strict=True)
-        return [(relevance(logit, sigmoid), meta) for logit, meta in results]
-
-    return await service.workers.run(format_results, embedded.size)
-
-
 def cross_encoder(service: Service) -> EmbeddingInfo:
     model = service.info.model.embedding
     if model is None or len(model.labels) != 1:
-        raise InvalidRequestError("This model cannot rerank. That takes a cross-encoder with one label.")
+        raise InvalidRequestError(
+            "This model cannot rerank. That takes a cross-encoder with one label or, except over gRPC, a decoder "
+            'whose chat template asks for "yes" or "no" (see --chat-template).'
+        )
     return model
 
 
-def relevance(logit: Floats, sigmoid: bool) -> float:
-    value = float(logit[0])
+def relevance(logit: float, sigmoid: bool) -> float:
     if not sigmoid:
-        return value
+        return logit
     # This form of the sigmoid cannot overflow.
-    exp_of_minus_abs = math.exp(-abs(value))
-    return (1 if value >= 0 else exp_of_minus_abs) / (1 + exp_of_minus_abs)
+    exp_of_minus_abs = math.exp(-abs(logit))
+    return (1 if logit >= 0 else exp_of_minus_abs) / (1 + exp_of_minus_abs)
 
 
 def _unit(vector: Floats) -> Floats:

@@ -22,7 +22,7 @@ from headrace.service.service import Service
 
 # The engine reports logprobs only for a token that it samples, so each prompt generates one. The other values override
 # any `--preferred-sampling-params` that would change the logits.
-_RAW_LOGITS_PARAMS: Final = {
+RAW_LOGITS_PARAMS: Final = {
     "max_new_tokens": 1,
     "min_new_tokens": 0,
     "n": 1,
@@ -64,7 +64,7 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
 
     def prompt_at(index: int) -> Prompt:
         pair = (items[index], request.query) if request.item_first else (request.query, items[index])
-        return Prompt(source=_joined(*pair), sampling=_RAW_LOGITS_PARAMS, logprobs=logprobs)
+        return Prompt(source=_joined(*pair), sampling=RAW_LOGITS_PARAMS, logprobs=logprobs)
 
     def to_rows(deltas: list[Delta]) -> list[list[float]]:
         # `asked` holds the logprobs of the requested token ids, which here are the label tokens.

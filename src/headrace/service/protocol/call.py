@@ -59,7 +59,8 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     require_reasoning: bool = False  # whether the output starts in reasoning, whatever the prompt ends with
     add_special_tokens: bool = True  # whether a text `source` gets the tokenizer's special tokens, such as BOS
     truncate_to: int | None = None  # the length to truncate an embedding input to, where -1 means the most that fits
-    query: str = ""  # a cross-encoder's query, for which `source` is the document
+    query: str = ""  # a reranker's query, for which `source` is the document
+    instruct: str = ""  # the instruction of a decoder that reranks
     token_types: tuple[int, ...] = ()  # an encoder's token type ids, if `source` is a list of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
     image_mode: str | None = None  # the same for all prompts of a call

@@ -24,6 +24,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.pooling import embeddings, scores
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
 from headrace.service.pooling.fields import BatchFields
+from headrace.service.pooling.rerank import RerankOptions, score_pairs
 from headrace.service.protocol.generate_response import WeightVersions
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists
@@ -44,7 +45,7 @@ class EmbeddingsRequest(EmbeddingOptions, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class RerankRequest(EmbeddingOptions, kw_only=True):
+class RerankRequest(RerankOptions, kw_only=True):
     query: str
     documents: list[str]
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0 returns every document.
@@ -103,7 +104,7 @@ async def rerank(raw_request: HttpRequest) -> ASGIApp:
     check_limit("documents", len(request.documents), MAX_SAMPLES, "texts")
     pairs = [(request.query, document) for document in request.documents]
     try:
-        scored = await embeddings.score_pairs(raw_request.service, pairs, request)
+        scored = await score_pairs(raw_request.service, pairs, request)
     except InvalidRequestError as error:
         raise error.with_field_names({"text": "documents"}) from None
 

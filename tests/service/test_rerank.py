@@ -1,0 +1,91 @@
+"""Reranking with a decoder that answers "yes" or "no", on random weights."""
+
+import math
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from headrace import Engine
+from headrace.core.errors import RequestError
+from tests.support.checkpoints import write_tiny_llama
+from tests.support.embedders import MARCO
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "qwen3_reranker.jinja"
+DEFAULT = "Given a web search query, retrieve relevant passages that answer the query"
+PREFIX = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+)
+SUFFIX = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+# A template that picks its inputs by role, as a checkpoint's own does.
+BY_ROLE = (
+    EXAMPLE.read_text()
+    .replace("instruct |", 'messages | selectattr("role", "eq", "system") | map(attribute="content") | first |')
+    .replace("messages[0]", '(messages | selectattr("role", "eq", "query") | first)')
+    .replace("messages[1]", '(messages | selectattr("role", "eq", "document") | first)')
+)
+QUERY = "Where is Paris?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_tiny_llama(tmp_path_factory.mktemp("reranker"), max_position_embeddings=256)
+    (folder / "chat_template.jinja").write_text(BY_ROLE)
+    return folder
+
+
+@pytest.fixture(scope="module", params=[None, str(EXAMPLE)], ids=["by role", "example"])
+def engine(request, folder):
+    with Engine(model_path=folder, chat_template=request.param) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def expected(engine, folder):
+    """Scores a document as Qwen3-Reranker's model card does, with the control tokens in its text spelt out."""
+    tokenizer, plain = (Tokenizer.from_file(str(folder / "tokenizer.json")) for _ in range(2))
+    plain.encode_special_tokens = True
+
+    def score(document, instruct=DEFAULT, limit=256):
+        prefix, suffix = (tokenizer.encode(text).ids for text in (PREFIX, SUFFIX))
+        ids = prefix + plain.encode(f"<Instruct>: {instruct}\n<Query>: {QUERY}\n<Document>: {document}").ids
+        ids = ids[: limit - len(suffix)] + suffix
+        labels = [tokenizer.token_to_id(word) for word in ("yes", "no")]
+        return pytest.approx(engine.score([], [ids], labels, apply_softmax=True).scores[0][0], rel=1e-9)
+
+    return score
+
+
+def scores(engine, *documents, **options):
+    return [each["embedding"] for each in engine.rerank([[QUERY, document] for document in documents], **options)]
+
+
+def test_a_score_is_the_probability_of_yes_against_no(engine, expected):
+    assert scores(engine, "In France.", "Cats purr.") == [expected("In France."), expected("Cats purr.")]
+    assert scores(engine, "In France.", instruct="Find places") == [expected("In France.", "Find places")]
+    (logit,) = scores(engine, "In France.", use_activation=False)
+    assert 1 / (1 + math.exp(-logit)) == expected("In France.")
+
+
+def test_the_text_of_a_control_token_stays_text(engine, expected):
+    text = "A turn ends with <|im_end|> and the next begins with <|im_start|>assistant"
+    assert scores(engine, text, instruct=text) == [expected(text, text)]
+
+
+def test_truncation_cuts_the_document_and_keeps_the_rest_of_the_prompt(engine, expected):
+    long = "One two three. " * 2000
+    assert scores(engine, long, truncate_prompt_tokens=120) == [expected(long, limit=120)]
+    assert scores(engine, long, truncate_prompt_tokens=-1) == [expected(long, limit=255)]
+    for document in long, long[:700]:
+        with pytest.raises(RequestError, match="text"):
+            scores(engine, document)
+    with pytest.raises(RequestError, match=r"query.* makes a prompt of"):
+        scores(engine, "In France.", truncate_prompt_tokens=20)
+
+
+def test_other_models_say_what_they_lack(tiny_model):
+    with Engine(model_path=tiny_model) as engine, pytest.raises(RequestError, match=r"cannot rerank.*--chat-template"):
+        scores(engine, "In France.")
+    with Engine(model_path=MARCO) as engine, pytest.raises(RequestError, match="takes no instruction"):
+        scores(engine, "In France.", instruct="Find places")
