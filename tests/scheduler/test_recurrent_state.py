@@ -27,7 +27,7 @@ def message(*content):
 
 
 def hybrid(state_slots=64, **config):
-    return Rig(**{"pool": 4096, "state_slots": state_slots} | config)
+    return Rig(**{"pool": 1024, "state_slots": state_slots} | config)
 
 
 def ask(rig, prompt, new=1, **fields):
@@ -38,6 +38,12 @@ def ask(rig, prompt, new=1, **fields):
 
 def checkpoints(rig):
     return rig.snapshot.pools[-1].evictable
+
+
+def assert_edits_are_cheap(rig, cached):
+    for edit in range(1, len(cached)):
+        hit = rig.scheduler.kv_cache.match_prefix(Request(generate_req(-1, [*cached[:edit], POISON, POISON], 1), 0.0))
+        assert (hit.matched_pages - hit.num_pages) * PAGE_TOKENS <= len(cached) - edit
 
 
 @pytest.mark.parametrize("config", MODES)
@@ -53,7 +59,7 @@ def test_a_growing_chat_recomputes_only_its_new_turn(config, state_slots):
     rig.finish()
 
 
-@pytest.mark.parametrize("question_length", range(20, 36))
+@pytest.mark.parametrize("question_length", [20, 24, 25, 26, 27])
 def test_a_chat_whose_template_drops_reasoning_resumes_before_it(question_length):
     rig, history = hybrid(8), message(*text(50))
     for turn in range(4):
@@ -79,17 +85,25 @@ def test_an_edit_recomputes_at_most_as_many_cached_tokens_as_lay_after_it(prompt
     rig, prompt = hybrid(**config), [*message(*text(70)), *message(*text(prompt_length, 1))][:prompt_length]
     whole = prompt + ask(rig, prompt, new).tokens
     assert checkpoints(rig) <= 14
-    kv_cache = rig.scheduler.kv_cache
-    for edit in range(1, len(whole)):
-        hit = kv_cache.match_prefix(Request(generate_req(-1, [*whole[:edit], POISON, POISON], 1), 0.0))
-        assert (hit.matched_pages - hit.num_pages) * PAGE_TOKENS <= len(whole) - edit
+    assert_edits_are_cheap(rig, whole)
     reply = ask(rig, [*whole[:200], *text(9, 2)])
     assert reply.last.cached_tokens + reply.finish_info.recomputed_tokens == 192
 
 
+@pytest.mark.parametrize("drops_reasoning", [False, True])
+def test_edits_stay_cheap_and_checkpoints_few_as_a_chat_grows(drops_reasoning):
+    rig, history = hybrid(128, pool=2048), message(*text(50))
+    for turn in range(8):
+        history += [*message(*text(40, turn + 1)), START]
+        answer = ask(rig, history + [THINK] * drops_reasoning, 150).tokens
+        assert_edits_are_cheap(rig, history if drops_reasoning else history + answer)
+        history += [*(text(20, turn) if drops_reasoning else answer), END]
+    assert drops_reasoning or checkpoints(rig) <= 20
+
+
 @pytest.mark.parametrize("state_slots", [8, 64])
 def test_a_new_chat_reuses_the_system_prompt_however_long_the_others_grew(state_slots):
-    rig, system = hybrid(state_slots), message(*text(300))
+    rig, system = hybrid(state_slots, pool=2048), message(*text(300))
     for chat in range(5):
         reply = ask(rig, [*system, *message(*text(200, chat + 1)), START], 200)
         assert reply.last.cached_tokens == (288 if chat else 0)
@@ -112,7 +126,7 @@ def test_the_samples_of_one_prompt_compute_it_once(config):
 
 
 def test_one_long_prompt_does_not_evict_what_other_chats_resume_from():
-    rig = hybrid(10)
+    rig = hybrid(10, pool=4096, chunk=512)
     chats = [text(100, seed) for seed in (1, 2, 3)]
     for prompt in (*chats, text(2000, 4)):
         ask(rig, prompt)

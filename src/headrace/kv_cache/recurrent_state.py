@@ -13,7 +13,7 @@ from headrace.core.page_hashes import PageHashes
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, StateUpdate
 from headrace.kv_cache.checkpoint_cache import Checkpoint, CheckpointCache, CheckpointKey, Priority
-from headrace.kv_cache.checkpoint_policy import plan_checkpoints, redundant_checkpoints
+from headrace.kv_cache.checkpoint_policy import CheckpointPlan
 from headrace.kv_cache.group_manager import GroupManager, allocation_of
 
 
@@ -33,7 +33,7 @@ class StateAllocation(GroupAllocation, eq=False):
     # The number of tokens in the live state once the planned steps have run, or None before the first step is planned.
     # Accepted draft tokens are not included until the next step replays them.
     position: int | None = None
-    plan: dict[int, Priority] | None = None  # the checkpoints for the prompt, once its first chunk is planned
+    plan: CheckpointPlan | None = None  # set when the first chunk is planned, unless the state may not be shared
     pending: dict[int, _PendingCheckpoint] = field(default_factory=dict)
     path: set[int] = field(default_factory=set)  # the checkpoints along this sequence; some may have been evicted
 
@@ -44,10 +44,6 @@ class StateAllocation(GroupAllocation, eq=False):
     @property
     def private(self) -> list[int]:
         return self.table + [each.slot for each in self.pending.values()]
-
-    def is_likely(self, checkpoint: int) -> bool:
-        """Returns whether a later request is expected to resume from this checkpoint of the prompt."""
-        return self.plan is not None and self.plan.get(checkpoint, Priority.SPARE) > Priority.SPARE
 
 
 class RecurrentStateManager(GroupManager[StateAllocation]):
@@ -129,7 +125,7 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
         if pages.plan is None:
             pages.plan = self._plan(pages, namespace, req)
         first = req.computed // PAGE_TOKENS if pages.position is None else pages.position // PAGE_TOKENS + 1
-        for checkpoint, priority in pages.plan.items():
+        for checkpoint, priority in pages.plan.priorities.items():
             if first <= checkpoint <= num_pages and priority > Priority.SPARE:
                 self._reserve(pages, namespace, req, checkpoint, priority)
 
@@ -145,9 +141,9 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
         crossed = range(position // PAGE_TOKENS + 1, min(req.scheduled, req.max_shared_tokens) // PAGE_TOKENS + 1)
         if not (is_first or crossed or position < start):
             return None
-        if namespace is not None and crossed:
+        if namespace is not None and pages.plan and crossed:
             self._reserve(pages, namespace, req, crossed[-1], Priority.LIKELY)
-            plan = pages.plan or {}
+            plan = pages.plan.priorities
             for checkpoint in crossed[:-1]:
                 # No plan covers replayed draft tokens, and so near the end every page needs a checkpoint.
                 if checkpoint in plan or position < start:
@@ -222,7 +218,7 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
     def _find(self, namespace: Namespace, page_hashes: PageHashes, num_pages: int) -> Checkpoint | None:
         return self.checkpoints.find((namespace, page_hashes[num_pages - 1]))
 
-    def _plan(self, pages: StateAllocation, namespace: Namespace, req: Request) -> dict[int, Priority]:
+    def _plan(self, pages: StateAllocation, namespace: Namespace, req: Request) -> CheckpointPlan:
         """Plans the prompt's checkpoints, and marks those that earlier requests left along it as recently used."""
         start = req.computed // PAGE_TOKENS
         # The earliest checkpoints have the widest gaps and so save the most work. They are touched last.
@@ -232,7 +228,7 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
                 self.checkpoints.touch(checkpoint, checkpoint.priority)
         # The KV that a retracted request finds is its own, and shows no fork.
         fork = 0 if req.num_retractions else allocation_of(req).matched_pages
-        return plan_checkpoints(req.tokens, req.prompt_length, start, fork, self._markers)
+        return CheckpointPlan(req.tokens, req.prompt_length, start, fork, self._markers)
 
     def _reserve(
         self, pages: StateAllocation, namespace: Namespace, req: Request, num_pages: int, priority: Priority
@@ -251,17 +247,18 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
 
     def _thin(self, pages: StateAllocation, namespace: Namespace, req: Request, newest: int) -> None:
         """Demotes the checkpoints that `newest` supersedes, and frees those that now lie closer than they need to."""
+        assert pages.plan is not None
         passed = sorted(each for each in pages.path if each <= newest)
         found = {each: checkpoint for each in passed if (checkpoint := self._find(namespace, req.page_hashes, each))}
         removable = set()
         for num_pages, checkpoint in found.items():
-            if num_pages == newest or pages.is_likely(num_pages) or checkpoint.priority is Priority.SHARED:
+            if num_pages == newest or pages.plan.is_likely(num_pages) or checkpoint.priority is Priority.SHARED:
                 continue
             if checkpoint.priority is Priority.LIKELY:
                 self.checkpoints.touch(checkpoint, Priority.SPARE)
             if not checkpoint.locks:
                 removable.add(num_pages)
-        for num_pages in redundant_checkpoints(list(found), removable, len(req.tokens)):
+        for num_pages in pages.plan.redundant(list(found), removable, len(req.tokens)):
             self.checkpoints.drop(found.pop(num_pages))
         pages.path -= set(passed) - found.keys()
 

@@ -178,7 +178,8 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         allocation = allocation_of(req)
         if self._states is None or self._kv_cache.shared_in(allocation) is None:
             return []
-        group, states = self._states.index, self._states.of(allocation)
+        group, plan = self._states.index, self._states.of(allocation).plan
+        assert plan is not None
         source = [] if update.source is None else [(start, update.source)]
         slots = {position // PAGE_TOKENS: slot for position, slot in (*source, *update.checkpoints)}
         # A checkpoint has no key yet if its last token is still being sampled.
@@ -186,7 +187,7 @@ class HiCache(KvConnector, StepObserver, Lifecycle):
         return [
             PageRef(self._keys(req)(group, num_pages - 1), group, slot)
             for num_pages, slot in slots.items()
-            if num_pages <= max_pages and (states.is_likely(num_pages) or num_pages % self._pages_per_state == 0)
+            if num_pages <= max_pages and (plan.is_likely(num_pages) or num_pages % self._pages_per_state == 0)
         ]
 
     def _save(self, refs: list[PageRef], epoch: int) -> None:
