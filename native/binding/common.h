@@ -39,6 +39,7 @@ inline nb::object view_memory(std::span<std::byte> memory) {
 void bind_weights(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_elementwise(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_compiled_models(nb::module_& module);

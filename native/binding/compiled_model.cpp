@@ -60,6 +60,7 @@ class BatchView {
     batch.lora_slots = borrow(source, "adapters");
     batch.rotary_positions = borrow(source, "rotary_positions");
     batch.long_rope = borrow(source, "long_rope");
+    batch.image_lookahead = borrow(source, "image_lookahead");
     if (const nb::object embeddings = source.attr("input_embeddings"); !embeddings.is_none()) {
       batch.embedding_indices = borrow(embeddings, "indexes");
       batch.embedding_values = span_of(embedding_values_ = field<Array<float, 2>>(embeddings, "values"));

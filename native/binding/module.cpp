@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   headrace::bind_weights(module);
   headrace::bind_memory(module);
   headrace::bind_operations(module);
+  headrace::bind_elementwise(module);
   headrace::bind_moe(module);
   headrace::bind_sparse(module);
   headrace::bind_compiled_models(module);

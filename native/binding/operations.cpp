@@ -45,8 +45,8 @@ void bind_moe(nb::module_& module) {
       .value("softmax", MoeScoring::kSoftmax)
       .value("sigmoid", MoeScoring::kSigmoid);
   nb::class_<MoeRouting>(module, "MoeRouting")
-      .def(nb::init<Index, MoeScoring, bool, float, VectorRef, Index, Index>(), required, required, required, required,
-           optional, required, required);
+      .def(nb::init<Index, MoeScoring, bool, float, VectorRef, Index, Index, VectorRef>(), required, required, required,
+           required, optional, required, required, optional);
   nb::class_<Expert>(module, "Expert")
       .def(nb::init<MatrixRef, MatrixRef, VectorRef, VectorRef>(), required, required, optional, optional);
   nb::class_<MoeWeights>(module, "MoeWeights").def(nb::init<std::vector<Expert>, MoeRouting, ExpertActivation>());
@@ -62,7 +62,8 @@ void bind_operations(nb::module_& module) {
       .value("gelu_tanh", GatedActivation::kGeluTanh)
       .value("clamped", GatedActivation::kClamped);
   nb::class_<NormWeights>(module, "Norm").def(nb::init<>()).def(nb::init<VectorRef, float>());
-  nb::class_<Embed>(module, "Embed").def(nb::init<MatrixRef, float, BufferRef>(), optional, required, required);
+  nb::class_<Embed>(module, "Embed")
+      .def(nb::init<MatrixRef, float, std::optional<Index>, BufferRef>(), optional, required, optional, required);
   nb::class_<DeepStackFeatures>(module, "DeepStackFeatures").def(nb::init<Index, BufferRef>());
   nb::class_<RmsNorm>(module, "RmsNorm")
       .def(nb::init<BufferRef, NormWeights, BufferRef, BufferRef>(), required, required, optional, required);
@@ -73,24 +74,18 @@ void bind_operations(nb::module_& module) {
   nb::class_<HeadLinear>(module, "HeadLinear").def(nb::init<BufferRef, MatrixRef, BufferRef>());
   nb::class_<RopeCosSin>(module, "RopeCosSin").def(nb::init<VectorRef, float, std::vector<Index>, BufferRef>());
   nb::class_<RopeStore>(module, "RopeStore")
-      .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, bool, BufferRef>(), required,
-           optional, required, required, required, required, required, required);
+      .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, NormWeights, bool, BufferRef>(),
+           required, optional, required, required, required, required, required, required, required);
   nb::class_<Attention>(module, "Attention")
-      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, BufferRef>(), required, required, required,
-           required, optional, required, required);
+      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, bool, BufferRef>(), required, required,
+           required, required, optional, required, required, required);
   nb::class_<SelectLogitsRows>(module, "SelectLogitsRows").def(nb::init<BufferRef, BufferRef>());
   nb::class_<AllReduce>(module, "AllReduce").def("__init__", init_all_reduce, required, required, optional, required);
-  nb::enum_<UngatedActivation>(module, "UngatedActivation")
-      .value("gelu", UngatedActivation::kGelu)
-      .value("gelu_tanh", UngatedActivation::kGeluTanh)
-      .value("quick_gelu", UngatedActivation::kQuickGelu)
-      .value("tanh", UngatedActivation::kTanh);
   nb::enum_<TokenProperty>(module, "TokenProperty")
       .value("position", TokenProperty::kPosition)
       .value("type", TokenProperty::kType);
   nb::class_<AddEmbedding>(module, "AddEmbedding").def(nb::init<BufferRef, MatrixRef, TokenProperty, BufferRef>());
   nb::class_<LayerNorm>(module, "LayerNorm").def(nb::init<BufferRef, NormWeights, VectorRef, BufferRef>());
-  nb::class_<Activate>(module, "Activate").def(nb::init<BufferRef, UngatedActivation, BufferRef>());
   nb::class_<MeanRows>(module, "MeanRows").def(nb::init<BufferRef, BufferRef>());
 }
 

@@ -79,7 +79,7 @@ struct QueryRun {
 Range visible_keys(const AttentionTask& task, Index query, Index start) {
   const Query& current = task.queries[query];
   const Index end = current.position + 1 - start;
-  Range keys{end > task.window ? end - task.window : 0, min(end, kKeyBlock)};
+  Range keys{end > task.window ? end - task.window : 0, min(end + current.lookahead, kKeyBlock)};
   if (current.gap_end > start) {  // `mask_gaps` handles a gap that lies strictly inside the block
     if (current.gap_first <= start)
       keys.first = current.gap_end - start;
@@ -292,7 +292,7 @@ void merge_attention(const AttentionTask& task) {
     const Rows blocks{task.states.data + row * task.states.stride, task.state_size};
     AttentionState& total = running_state(task, 0);
     init_state(task, total, head);
-    const Index last = task.queries[query].position / kKeyBlock;
+    const Index last = (task.queries[query].position + task.queries[query].lookahead) / kKeyBlock;
     for (Index block = visible_keys(task, query, 0).first / kKeyBlock; block <= last; ++block) {
       if (const Range keys = visible_keys(task, query, block * kKeyBlock); keys.first >= keys.end) continue;
       merge_state(total, state_at(blocks, block - task.base_block), value_size(task));

@@ -42,13 +42,13 @@ struct RopeTask {
   const float* cos_sin;  // `pairs` cosines, then `pairs` sines
   Index pairs;           // the number of element pairs that RoPE rotates in a head
   HeadShape heads;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
   float* queries;  // the output: the queries after RoPE
   KvPages kv;
   Index page;         // the first KV head's page
   Index head_stride;  // the distance to the next KV head's page
   Index slot;         // the token's offset within its page
-  float* scratch;     // room for 2 * (heads.size + kPadding) floats
+  float* scratch;     // room for 3 * (heads.size + kPadding) floats
 };
 
 // One token that attends to the KV cache.
@@ -60,6 +60,8 @@ struct Query {
   // range of earlier positions that the token does not attend to, because they have left its answer window. The pages
   // of those positions may hold anything.
   Index gap_first = 0, gap_end = 0;
+  // The number of later positions that the token also attends to. A sliding window still counts back from `position`.
+  Index lookahead = 0;
 };
 
 // An attention state is the partial result of one query head over some of its keys (see `AttentionState` in
@@ -73,7 +75,7 @@ struct AttentionTask {
   const Query* queries;
   Index count;                     // the number of queries
   Index group_size, size, latent;  // the query heads for each KV head; `size` and `latent` are as in `HeadShape`
-  Index window;                    // the maximum number of keys that a query attends to, its own included
+  Index window;                    // a query attends to at most this many keys up to and including its own
   bool has_gaps;
   float scale;
   float cap;           // the soft cap on scores, or 0 for none

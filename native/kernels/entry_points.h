@@ -14,6 +14,9 @@ void unpack_row(Format format, const std::byte* panel, Index lane, Index count, 
 void rms_norm(const float* input, Index width, Norm norm, const float* addend, float* output);
 void layer_norm(const float* input, Index width, Norm norm, const float* bias, float* output);
 void activate(const float* input, Index width, UngatedActivation activation, float* output);
+void apply_gate(const float* input, Index width, Broadcast gate, UngatedActivation activation, float* output);
+void scale_add(const float* input, Index width, Broadcast scale, const float* addend, float* output);
+void clamp_row(const float* input, Index width, float low, float high, float* output);
 void soft_cap(float* values, Index count, float cap);
 void rope_store(const RopeTask& task);
 void latent_store(const RopeTask& task);

@@ -12,7 +12,13 @@
 
 namespace headrace {
 
-enum class UngatedActivation { kGelu, kGeluTanh, kQuickGelu, kTanh };
+enum class UngatedActivation { kGelu, kGeluTanh, kQuickGelu, kTanh, kSigmoid, kSilu, kRelu2, kIdentity };
+
+// An operand that has a value for each column of a row, or one value for all of them.
+struct Broadcast {
+  const float* values;
+  bool is_scalar;
+};
 
 struct MaxLogit {
   float value;
@@ -38,6 +44,10 @@ struct Kernels {
   void (*rms_norm)(const float* input, Index width, Norm, const float* addend, float* output);
   void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
   void (*activate)(const float* input, Index width, UngatedActivation, float* output);
+  void (*apply_gate)(const float* input, Index width, Broadcast gate, UngatedActivation, float* output);
+  // Writes `input * scale + addend`. `addend` may be null.
+  void (*scale_add)(const float* input, Index width, Broadcast scale, const float* addend, float* output);
+  void (*clamp_row)(const float* input, Index width, float low, float high, float* output);
   void (*soft_cap)(float* values, Index count, float cap);
   // Applies RoPE to a token's queries and keys, and stores its KV. `latent_store` does the same for latent heads.
   void (*rope_store)(const RopeTask&);

@@ -99,7 +99,7 @@ void store_head(const RopeTask& task, Index page, const float* key, const float*
 
 void rope_store(const RopeTask& task) {
   const Index kv_heads = task.heads.kv, size = task.heads.size;
-  float* temp = task.scratch + size + kPadding;
+  float *temp = task.scratch + size + kPadding, *normed_value = temp + size + kPadding;
   const auto norm_and_rotate = [&](const float* head, Norm norm, float* output) {
     if (norm.weight) rms_norm(head, size, norm, nullptr, task.scratch);
     rotate(task, norm.weight ? task.scratch : head, size, output);
@@ -112,8 +112,13 @@ void rope_store(const RopeTask& task) {
   const float* values = task.keys + kv_heads * size;
   for (Index head = 0; head < kv_heads; ++head) {
     norm_and_rotate(task.keys + head * size, task.key_norm, task.scratch);
+    const float* value = values + head * size;
+    if (task.value_norm.weight) {
+      rms_norm(value, size, task.value_norm, nullptr, normed_value);
+      value = normed_value;
+    }
     (task.kv.int8 ? store_head<std::int8_t> : store_head<std::int16_t>)(task, task.page + head * task.head_stride,
-                                                                        task.scratch, values + head * size,
+                                                                        task.scratch, value,
                                                                         reinterpret_cast<std::int16_t*>(temp));
   }
 }

@@ -1,4 +1,4 @@
-// Norms, activations and the soft cap, which work on one row at a time.
+// Norms and the soft cap, which work on one row at a time.
 #include "kernels/activations.h"
 #include "kernels/entry_points.h"
 
@@ -23,16 +23,6 @@ void layer_norm(const float* input, Index width, Norm norm, const float* bias, f
   const float mean = sum_of(sums) / static_cast<float>(width);
   for (Index i = 0; i < width; i += kLanes) store(output + i, load(input + i) - mean);
   rms_norm(output, width, norm, bias, output);
-}
-
-void activate(const float* input, Index width, UngatedActivation activation, float* output) {
-  for (Index i = 0; i < width; i += kLanes) {
-    const Floats x = load(input + i);
-    store(output + i, activation == UngatedActivation::kGelu        ? gelu(x)
-                      : activation == UngatedActivation::kGeluTanh  ? gelu_tanh(x)
-                      : activation == UngatedActivation::kQuickGelu ? swish(x, splat(1.702f))
-                                                                    : fast_tanh(x));
-  }
 }
 
 void soft_cap(float* values, Index count, float cap) {

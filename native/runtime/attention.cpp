@@ -12,14 +12,18 @@ constexpr Index kMaxQueries = 32, kMaxLatentRows = 128, kMaxBlocks = 8;
 // Split-KV stores a partial result for each block of keys, and is not used if those would need more floats than this.
 constexpr Index kMaxStateFloats = 4 << 20;
 
-// For bidirectional attention, returns the step's queries, each moved to the last position that it attends to. The
-// causal kernel then computes the right result.
-std::vector<Query> bidirectional_queries(const Step& step, RowKind row_kind, Index group, Index lookahead_block) {
-  std::vector<Query> queries(step.queries(row_kind, group).begin(), step.queries(row_kind, group).end());
+// Returns the step's queries with their `lookahead` set, or nothing if the operation is causal in this step.
+std::vector<Query> queries_with_lookahead(const Attention& attention, const Step& step) {
+  const Index block = attention.lookahead_block;
+  const bool has_images = attention.bidirectional_images && !step.image_lookahead().empty();
+  if (block <= 1 && !has_images) return {};
+  const RowKind row_kind = attention.queries->row_kind();
+  const std::span<const Query> causal = step.queries(row_kind, attention.layer.group);
+  std::vector<Query> queries(causal.begin(), causal.end());
   for (Query& query : queries) {
     const Index row = row_kind == RowKind::kTokens ? query.row : step.token_of_logits_row(query.row);
-    query.position +=
-        std::min(lookahead_block - query.position % lookahead_block, step.sequence_rows(row).second - row) - 1;
+    query.lookahead = has_images ? step.image_lookahead()[row]
+                                 : std::min(block - query.position % block, step.sequence_rows(row).second - row) - 1;
   }
   return queries;
 }
@@ -39,8 +43,12 @@ Index states_scratch(HeadShape heads) {
 
 // Returns the range [first, end) of the key blocks that any of the queries attends to.
 std::pair<Index, Index> visible_blocks(std::span<const Query> queries, Index window) {
-  const auto [first, last] = std::ranges::minmax(queries, {}, &Query::position);
-  return {std::max<Index>(0, first.position + 1 - window) / kKeyBlock, last.position / kKeyBlock + 1};
+  Index first = queries.front().position, last = first;
+  for (const Query& query : queries) {
+    first = std::min(first, query.position);
+    last = std::max(last, query.position + query.lookahead);
+  }
+  return {std::max<Index>(0, first + 1 - window) / kKeyBlock, last / kKeyBlock + 1};
 }
 
 // Checks that the layer exists, and returns its heads.
@@ -112,23 +120,26 @@ void RopeStore::check(const Workspace& workspace) const {
   const HeadShape heads = require_layer(workspace, layer);
   require(!key == !heads.latent, "latent heads need latent_store, and other heads need rope_store");
   const Index input_heads = heads.query + (key || queries_only ? 0 : 2 * heads.kv);
-  require_shape(workspace, *input, RowKind::kTokens, input_heads * heads.size);
+  const RowKind row_kind = queries_only ? input->row_kind() : RowKind::kTokens;
+  require_shape(workspace, *input, row_kind, input_heads * heads.size);
   require(!(key && queries_only), "latent heads cannot read another layer's KV");
   if (key) require_shape(workspace, *key, RowKind::kTokens, heads.size);
-  require_shape(workspace, *cos_sin, RowKind::kTokens, std::min(cos_sin->width(), heads.size - heads.latent) / 2 * 2);
-  require_shape(workspace, *output, RowKind::kTokens, heads.query * heads.size);
+  require_shape(workspace, *cos_sin, row_kind, std::min(cos_sin->width(), heads.size - heads.latent) / 2 * 2);
+  require_shape(workspace, *output, row_kind, heads.query * heads.size);
   require(!key || (key_norm.weight && !query_norm.weight), "latent heads need a key norm, and take no query norm");
   require_size(query_norm.weight, heads.size);
   require_size(key_norm.weight, value_size(heads));
+  require_size(value_norm.weight, heads.size);
 }
 
 void RopeStore::run(const Workspace& workspace, const Step& step) const {
   HeadShape heads = workspace.pools[layer.group].heads();
   if (queries_only) heads.kv = 0;
-  const Index rows = step.rows(RowKind::kTokens);
+  const Index rows = step.rows(input->row_kind());
   const auto store = key ? workspace.device->kernels.latent_store : workspace.device->kernels.rope_store;
   for_each_row(workspace, rows, task_size(workspace, rows, 2, kPageTokens), [&](Index row, int thread) {
-    const Query& token = step.token(row, layer.group);
+    const Index token_row = input->row_kind() == RowKind::kTokens ? row : step.token_of_logits_row(row);
+    const Query& token = step.token(token_row, layer.group);
     store({
         .input = input->row(row),
         .keys = key ? key->row(row) : input->row(row) + heads.query * heads.size,
@@ -137,6 +148,7 @@ void RopeStore::run(const Workspace& workspace, const Step& step) const {
         .heads = heads,
         .query_norm = query_norm.view(),
         .key_norm = key_norm.view(),
+        .value_norm = value_norm.view(),
         .queries = output->row(row),
         .kv = workspace.pools[layer.group].head_pages(layer.index, 0),
         .page = token.pages[token.position / kPageTokens],
@@ -162,11 +174,9 @@ void Attention::check(const Workspace& workspace) const {
 void Attention::run(const Workspace& workspace, const Step& step) const {
   const KvPool& kv = workspace.pools[layer.group];
   const HeadShape heads = kv.heads();
-  const std::vector<Query> moved = lookahead_block > 1
-                                       ? bidirectional_queries(step, queries->row_kind(), layer.group, lookahead_block)
-                                       : std::vector<Query>();
+  const std::vector<Query> with_lookahead = queries_with_lookahead(*this, step);
   const std::span<const Query> all_queries =
-      lookahead_block > 1 ? moved : step.queries(queries->row_kind(), layer.group);
+      with_lookahead.empty() ? step.queries(queries->row_kind(), layer.group) : with_lookahead;
   const Index count = std::ssize(all_queries), group_size = heads.query / heads.kv;
   if (count == 0) return;
   const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();

@@ -35,8 +35,9 @@ struct RopeStore {
   BufferRef key;    // the key of a latent head, whose `input` holds only queries; otherwise null
   BufferRef cos_sin;
   KvLayer layer;
-  NormWeights query_norm, key_norm;
-  // This is set for a layer that reads another layer's KV. The input then holds only queries, and nothing is stored.
+  NormWeights query_norm, key_norm, value_norm;
+  // This is set for a layer that reads another layer's KV. The input then holds only queries, which may be logits
+  // rows, and nothing is stored.
   bool queries_only;
   BufferRef output;
 
@@ -54,6 +55,7 @@ struct Attention {
   // A token attends to every position of its sequence below the next multiple of this number. 1 gives causal attention,
   // a diffusion model passes its block size, and a number above any sequence's length gives bidirectional attention.
   Index lookahead_block;
+  bool bidirectional_images;  // whether a token also attends to the later tokens of its image
   BufferRef output;
 
   void check(const Workspace&) const;

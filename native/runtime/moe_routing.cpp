@@ -57,6 +57,7 @@ void MoeRouting::check(Index experts) const {
   require(top_k > 0 && top_k <= experts / num_groups * top_k_groups,
           "top_k must be between 1 and the number of experts in the selected groups");
   require_size(bias, experts);
+  require_size(expert_scales, experts);
 }
 
 void MoeRouting::route(std::span<const float> logits, ExpertChoice* choices) const {
@@ -72,7 +73,9 @@ void MoeRouting::route(std::span<const float> logits, ExpertChoice* choices) con
   for (const Index expert : experts) total += scores[expert];
   const bool valid = std::ranges::none_of(logits, [](float logit) { return std::isnan(logit); });
   const float factor = !valid ? NAN : renormalize ? scale / total : scale;
-  for (const Index expert : experts) *choices++ = {expert, scores[expert] * factor};
+  for (const Index expert : experts) {
+    *choices++ = {expert, scores[expert] * factor * (expert_scales ? expert_scales->data()[expert] : 1)};
+  }
 }
 
 }  // namespace headrace

@@ -19,6 +19,7 @@ struct MoeRouting {
   float scale;
   VectorRef bias;  // a bias on the scores that affects only which experts are chosen, or null
   Index num_groups, top_k_groups;
+  VectorRef expert_scales;  // a last factor on each expert's weight, or null
 
   void check(Index experts) const;
   // Writes `top_k` distinct experts in ascending order, even if the logits hold NaN.

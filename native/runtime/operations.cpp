@@ -16,9 +16,11 @@ Index table_row(const Step& step, TokenProperty by, Index row) {
 void Embed::check(const Workspace& workspace) const {
   if (table) require_packed(workspace, *table, false);
   require_shape(workspace, *output, RowKind::kTokens, table ? table->inputs() : output->width());
+  if (image_token) require_below(*image_token, table ? table->outputs() : 0, "image token");
 }
 
 void Embed::check(const Step& step) const {
+  if (image_token) return;
   // Where there is a table, DeepStack features may follow a row's embedding.
   for (const auto embedding : step.input_embeddings()) {
     require(std::ssize(embedding) % output->width() == 0 && (table || std::ssize(embedding) <= output->width()),
@@ -32,9 +34,10 @@ void Embed::check(const Step& step) const {
 void Embed::run(const Workspace& workspace, const Step& step) const {
   for_each_row(workspace, step.rows(RowKind::kTokens), 2, [&](Index row, int) {
     float* values = output->row(row);
-    if (!step.input_embeddings().empty() && !step.input_embeddings()[row].empty())
+    const bool is_image = !step.input_embeddings().empty() && !step.input_embeddings()[row].empty();
+    if (is_image && !image_token)
       return void(std::ranges::copy(step.input_embeddings()[row].first(output->width()), values));
-    table->read_row(step.token_id(row), values);
+    table->read_row(is_image ? *image_token : step.token_id(row), values);
     if (scale == 1) return;
     for (float& value : std::span(values, output->width())) value *= scale;
   });
@@ -122,17 +125,6 @@ void LayerNorm::check(const Workspace& workspace) const {
 void LayerNorm::run(const Workspace& workspace, const Step& step) const {
   for_each_row(workspace, step.rows(input->row_kind()), kCheapRowsPerTask, [&](Index row, int) {
     workspace.device->kernels.layer_norm(input->row(row), input->width(), norm.view(), bias->data(), output->row(row));
-  });
-}
-
-void Activate::check(const Workspace& workspace) const {
-  require_shape(workspace, *input, output->row_kind(), output->width());
-  require_shape(workspace, *output, input->row_kind(), input->width());
-}
-
-void Activate::run(const Workspace& workspace, const Step& step) const {
-  for_each_row(workspace, step.rows(input->row_kind()), kCheapRowsPerTask, [&](Index row, int) {
-    workspace.device->kernels.activate(input->row(row), input->width(), activation, output->row(row));
   });
 }
 

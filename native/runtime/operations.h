@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <variant>
 
 #include "runtime/attention.h"
+#include "runtime/elementwise.h"
 #include "runtime/linear.h"
 #include "runtime/moe.h"
 #include "runtime/sparse.h"
@@ -15,6 +17,7 @@ namespace headrace {
 struct Embed {
   MatrixRef table;  // null if every token has an input embedding
   float scale;
+  std::optional<Index> image_token;  // if set, a token that has an input embedding gets this row of the table instead
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -77,15 +80,6 @@ struct LayerNorm {
   void run(const Workspace&, const Step&) const;
 };
 
-struct Activate {
-  BufferRef input;
-  UngatedActivation activation;
-  BufferRef output;  // may be the input
-
-  void check(const Workspace&) const;
-  void run(const Workspace&, const Step&) const;
-};
-
 // Copies the rows of the tokens that have a logits request.
 struct SelectLogitsRows {
   BufferRef input, output;
@@ -116,8 +110,8 @@ struct AllReduce {
 
 // `ForwardPass` calls each operation through `std::visit`. A new one must be listed here, and bound in binding/.
 using Operation =
-    std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear,
-                 FusedMoe, RopeCosSin, RopeStore, Attention, SelectLogitsRows, MeanRows, AllReduce,
-                 SparseRopeStore, SparseAttention>;
+    std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, ApplyGate, ScaleAdd,
+                 Clamp, SliceColumns, ConcatColumns, Linear, HeadLinear, FusedMoe, RopeCosSin, RopeStore, Attention,
+                 SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention>;
 
 }  // namespace headrace

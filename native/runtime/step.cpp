@@ -40,7 +40,8 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
       query_start_loc_(batch.query_start_loc.begin(), batch.query_start_loc.end()),
       logits_indices_(batch.logits_indices),
       rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
-      long_rope_(batch.long_rope.begin(), batch.long_rope.end()) {
+      long_rope_(batch.long_rope.begin(), batch.long_rope.end()),
+      image_lookahead_(batch.image_lookahead.begin(), batch.image_lookahead.end()) {
   const Index count = std::ssize(token_ids_);
   require_below(count, max_tokens + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocab_size, "token");
@@ -58,6 +59,7 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
   require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
           "a batch needs three rotary positions for each token, or none");
   require(long_rope_.empty() || std::ssize(long_rope_) == count, "a batch needs a rope flag for each token, or none");
+  if (!image_lookahead_.empty()) check_image_lookahead();
 
   const std::vector<Index> sequences = sorted_sequences(batch);
   groups_.reserve(pools.size());
@@ -69,6 +71,13 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
 std::pair<Index, Index> Step::sequence_rows(Index row) const {
   const auto end = std::upper_bound(query_start_loc_.begin(), query_start_loc_.end(), row);
   return {end[-1], end[0]};
+}
+
+void Step::check_image_lookahead() const {
+  require(image_lookahead_.size() == token_ids_.size(), "a batch needs an image lookahead for each token, or none");
+  for (Index row = 0; row < std::ssize(image_lookahead_); ++row) {
+    require_below(image_lookahead_[row], sequence_rows(row).second - row, "image lookahead");
+  }
 }
 
 void Step::check_group_input(const GroupInput& input, const KvPool& kv) const {

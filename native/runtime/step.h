@@ -31,6 +31,7 @@ struct Batch {
   std::span<const std::int32_t> lora_slots;        // a LoRA slot for each sequence, or empty if none has one
   std::span<const std::int32_t> rotary_positions;  // the M-RoPE positions as [kRotaryAxes][tokens], or empty
   std::span<const std::int32_t> long_rope;         // whether each token uses longrope's long frequencies, or empty
+  std::span<const std::int32_t> image_lookahead;   // for each token, the later tokens of its image, or empty
   std::span<const std::int32_t> embedding_indices;
   std::span<const float> embedding_values;  // a row for each embedding index
   std::vector<GroupInput> group_inputs;     // one for each of `table_groups`
@@ -64,6 +65,9 @@ class Step {
 
   bool uses_long_rope(Index row) const { return !long_rope_.empty() && long_rope_[row]; }
 
+  // Returns, for each token, how many later tokens belong to its image. Empty if the batch does not say.
+  std::span<const Index> image_lookahead() const { return image_lookahead_; }
+
   // Returns each token's input embedding, or an empty row if it has none. Empty if no token has one.
   std::span<const std::span<const float>> input_embeddings() const { return input_embeddings_; }
 
@@ -92,11 +96,12 @@ class Step {
 
   void check_group_input(const GroupInput& input, const KvPool& kv) const;
   Group build_group(const Batch& batch, std::span<const Index> sequences, Index group, const KvPool& kv) const;
+  void check_image_lookahead() const;
   void expand_lora_slots(std::span<const std::int32_t> slots);
   void index_input_embeddings(std::span<const std::int32_t> indices, std::span<const float> values);
 
   std::vector<Index> token_ids_, token_types_, query_start_loc_, logits_indices_, rotary_positions_, long_rope_,
-      token_lora_slots_, logits_lora_slots_;
+      image_lookahead_, token_lora_slots_, logits_lora_slots_;
   std::vector<Group> groups_;
   std::vector<std::span<const float>> input_embeddings_;
 };

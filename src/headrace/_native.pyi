@@ -48,6 +48,10 @@ class UngatedActivation(Enum):
     gelu_tanh = ...
     quick_gelu = ...
     tanh = ...
+    sigmoid = ...
+    silu = ...
+    relu2 = ...
+    identity = ...
 
 class MoeScoring(Enum):
     softmax = ...
@@ -157,7 +161,7 @@ class Norm:
     def __init__(self, weight: Vector, eps: float, /) -> None: ...
 
 class Embed:
-    def __init__(self, table: Matrix | None, scale: float, output: Buffer, /) -> None: ...
+    def __init__(self, table: Matrix | None, scale: float, image_token: int | None, output: Buffer, /) -> None: ...
 
 class DeepStackFeatures:
     def __init__(self, level: int, output: Buffer, /) -> None: ...
@@ -176,6 +180,21 @@ class LayerNorm:
 
 class Activate:
     def __init__(self, input: Buffer, activation: UngatedActivation, output: Buffer, /) -> None: ...
+
+class ApplyGate:
+    def __init__(self, gate: Buffer, input: Buffer, activation: UngatedActivation, output: Buffer, /) -> None: ...
+
+class ScaleAdd:
+    def __init__(self, input: Buffer, scale: Vector, residual: Buffer | None, output: Buffer, /) -> None: ...
+
+class Clamp:
+    def __init__(self, input: Buffer, bounds: Vector, output: Buffer, /) -> None: ...
+
+class SliceColumns:
+    def __init__(self, input: Buffer, start: int, output: Buffer, /) -> None: ...
+
+class ConcatColumns:
+    def __init__(self, parts: Sequence[Buffer], output: Buffer, /) -> None: ...
 
 class Linear:
     def __init__(
@@ -202,6 +221,7 @@ class MoeRouting:
         bias: Vector | None,
         num_groups: int,
         top_k_groups: int,
+        expert_scales: Vector | None,
         /,
     ) -> None: ...
 
@@ -230,6 +250,7 @@ class RopeStore:
         layer: KvLayer,
         query_norm: Norm,
         key_norm: Norm,
+        value_norm: Norm,
         queries_only: bool,
         output: Buffer,
         /,
@@ -244,6 +265,7 @@ class Attention:
         cap: float,
         sinks: Vector | None,
         lookahead_block: int,
+        bidirectional_images: bool,
         output: Buffer,
         /,
     ) -> None: ...
@@ -270,10 +292,18 @@ class AllReduce:
 class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
-_EmbeddingOperation: TypeAlias = AddEmbedding | DeepStackFeatures | LayerNorm | Activate | MeanRows
+_EmbeddingOperation: TypeAlias = AddEmbedding | DeepStackFeatures | LayerNorm | MeanRows
+_ElementwiseOperation: TypeAlias = Activate | ApplyGate | ScaleAdd | Clamp | SliceColumns | ConcatColumns
 _RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | HeadLinear | FusedMoe | SelectLogitsRows | AllReduce
 _Operation: TypeAlias = (
-    _RowOperation | RopeCosSin | RopeStore | Attention | SparseRopeStore | SparseAttention | _EmbeddingOperation
+    _RowOperation
+    | _ElementwiseOperation
+    | RopeCosSin
+    | RopeStore
+    | Attention
+    | SparseRopeStore
+    | SparseAttention
+    | _EmbeddingOperation
 )
 # The index of the logits request, the token's logprob, the top logprobs, and the logprobs of the requested tokens.
 _Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]

@@ -81,6 +81,9 @@ class KvShape(Struct, frozen=True):
     # diffusion block, and blocks start at multiples of this size. A size above 1 cannot be combined with a sliding
     # window or an answer window.
     block: int = 1
+    # In these layers, a token of an image also attends to the later tokens of that image. A sliding window still counts
+    # back from the token's own position.
+    bidirectional_image_layers: frozenset[int] = frozenset()
 
     @classmethod
     def uniform(cls, layers: int, heads: HeadShape, int8: bool = False) -> "KvShape":
@@ -175,6 +178,9 @@ class Batch(Struct):
     rotary_positions: NDArray[np.int32] | None = None  # M-RoPE positions, [3, tokens]; None means the KV positions
     group_inputs: dict[int, GroupInput] = {}  # the input of each cache group that needs more than page tables
     long_rope: NDArray[np.int32] | None = None  # for each token, 1 for longrope's long frequencies; None if all are 0
+    # For each token, how many later tokens belong to the same image. They are all in this batch. None if no token is
+    # part of an image, or if `KvShape.bidirectional_image_layers` is empty.
+    image_lookahead: NDArray[np.int32] | None = None
 
 
 class SamplerOutput(Struct):

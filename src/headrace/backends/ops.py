@@ -213,6 +213,7 @@ class MoeRouting(Struct, frozen=True):
     bias: Vector | None = None
     num_groups: int = 1
     top_k_groups: int = 1
+    expert_scales: Vector | None = None  # a last factor on each expert's weight
 
 
 class Ops(Protocol):
@@ -251,8 +252,10 @@ class Ops(Protocol):
         For longrope, `frequencies` has two rows, and a token uses the second if `Batch.long_rope` says so.
         """
 
-    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0, image_token: int | None = None) -> Tensor:
         """Returns each token's row of the table times `scale`, or its unscaled row of `Batch.input_embeddings`.
+
+        With `image_token`, a token that has an input embedding is looked up as that token instead.
 
         A model with tied embeddings passes the same matrix to `linear`.
         """
@@ -277,6 +280,8 @@ class Ops(Protocol):
 
     def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
         """`x[:, start : start + width]`."""
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor: ...
 
     def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
         """`x * scale + residual`, in float32. A `Vector` holds one scale for each column, or a single one for all."""
@@ -319,8 +324,12 @@ class Ops(Protocol):
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
-        """Normalizes and rotates each query and key head, stores the keys and values, and returns the queries."""
+        """Normalizes and rotates each query and key head, stores the keys and values, and returns the queries.
+
+        `value_norm` applies to each value head.
+        """
 
     def rope_queries(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
@@ -353,6 +362,7 @@ class Ops(Protocol):
 
         Attention is limited to the sliding or answer window of the layer's `CacheGroup`, if that has one. If
         `KvShape.block` is above 1, attention is causal between diffusion blocks, and bidirectional within each block.
+        The layers in `KvShape.bidirectional_image_layers` also attend ahead, as far as `Batch.image_lookahead` says.
 
         With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. `sinks` holds an attention sink for each query
         head. A sink is one more score, neither scaled nor capped, whose value is zero.
@@ -434,6 +444,9 @@ class EncoderOps(LiveOps, Protocol):
         """Begins a forward pass in place of `embed`. `Batch.input_embeddings` must have a row for every token."""
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
+
+    def clamp(self, x: Tensor, bounds: Vector) -> Tensor:
+        """Limits `x` to the range from `bounds[0]` to `bounds[1]`. A NaN stays NaN."""
 
     def bidirectional_attention(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float

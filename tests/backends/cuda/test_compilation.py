@@ -12,7 +12,7 @@ import pytest
 from headrace.backends.cuda import kernels as kernel_package
 
 EXPERT_KERNELS = {"_route", "_multiply_experts", "_combine"}
-NON_LLAMA_KERNELS = EXPERT_KERNELS | {"_quantized_matmul", "_latent_store", "_activate"}
+NON_LLAMA_KERNELS = EXPERT_KERNELS | {"_quantized_matmul", "_latent_store", "_activate", "_apply_gate", "_scale_add"}
 
 
 def slow(*values):

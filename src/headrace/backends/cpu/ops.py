@@ -1,5 +1,6 @@
 """The CPU backend's `Ops`, which trace the operations on activations instead of running them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final, cast
 
@@ -53,9 +54,9 @@ class CpuOps(CpuWeights):
         values = cast(native.Vector, self.vector(frequencies.ravel()))
         return Rotary(RotaryParams(values, frequencies.shape[-1], scale, () if axes is None else tuple(axes.tolist())))
 
-    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0, image_token: int | None = None) -> Tensor:
         matrix = cast(native.Matrix, table)
-        node = Node(lambda out: native.Embed(matrix, scale, out), (), matrix.inputs, native.RowKind.tokens)
+        node = Node(lambda out: native.Embed(matrix, scale, image_token, out), (), matrix.inputs, native.RowKind.tokens)
         return cast(Trace, context).record(node)
 
     def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
@@ -64,7 +65,7 @@ class CpuOps(CpuWeights):
 
     def input_embeddings(self, context: Context, width: int) -> Tensor:
         return cast(Trace, context).record(
-            Node(lambda out: native.Embed(None, 1, out), (), width, native.RowKind.tokens)
+            Node(lambda out: native.Embed(None, 1, None, out), (), width, native.RowKind.tokens)
         )
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -80,6 +81,26 @@ class CpuOps(CpuWeights):
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return record_row_wise(lambda x, out: native.Reorder(x, cast(native.Vector, order), out), x)
+
+    def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return record_row_wise(lambda x, out: native.SliceColumns(x, start, out), x, width=width)
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        width = sum(node_of(part).width for part in parts)
+        return record_row_wise(lambda *buffers: native.ConcatColumns(buffers[:-1], buffers[-1]), *parts, width=width)
+
+    def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
+        scales = native.Vector(np.array([scale], np.float32)) if isinstance(scale, int | float) else scale
+        return record_with_residual(
+            residual, lambda x, addend, out: native.ScaleAdd(x, cast(native.Vector, scales), addend, out), x
+        )
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: UngatedActivation) -> Tensor:
+        function = native.UngatedActivation[activation]
+        return record_row_wise(lambda gate, x, out: native.ApplyGate(gate, x, function, out), gate, x, in_place=True)
+
+    def clamp(self, x: Tensor, bounds: Vector) -> Tensor:
+        return record_row_wise(lambda x, out: native.Clamp(x, cast(native.Vector, bounds), out), x, in_place=True)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         projection = Projection(node_of(x), cast(native.Matrix, weight), cast(native.Vector | None, bias))
@@ -121,8 +142,10 @@ class CpuOps(CpuWeights):
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
-        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(query_norm), _norm(key_norm))
+        kv_layer = cast(Trace, context).kv_layer(layer, heads)
+        norms = _norm(query_norm), _norm(key_norm), _norm(value_norm)
         return _record_rope_store(
             context,
             heads,
@@ -134,19 +157,24 @@ class CpuOps(CpuWeights):
     def rope_queries(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm | None = None
     ) -> Tensor:
-        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(norm), native.Norm())
+        """Records a row-wise node, because nothing is stored.
+
+        If a model's last layers all share earlier KV, they then run only for the tokens that need logits.
+        """
+        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (_norm(norm), native.Norm(), native.Norm())
         return _record_rope_store(
             context,
             heads,
             rotary,
             lambda q, cos_sin, out: native.RopeStore(q, None, cos_sin, kv_layer, *norms, True, out),
             queries,
+            row_wise=True,
         )
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
-        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (native.Norm(), _norm(norm))
+        kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (native.Norm(), _norm(norm), native.Norm())
         return _record_rope_store(
             context,
             heads,
@@ -168,8 +196,9 @@ class CpuOps(CpuWeights):
     ) -> Tensor:
         kv_layer, vector = cast(Trace, context).kv_layer(layer, heads), cast(native.Vector | None, sinks)
         width, lookahead_block = heads.query * heads.value_size, cast(Trace, context).kv.block
+        images = layer in cast(Trace, context).kv.bidirectional_image_layers
         return record_row_wise(
-            lambda x, out: native.Attention(x, kv_layer, scale, cap or 0, vector, lookahead_block, out),
+            lambda x, out: native.Attention(x, kv_layer, scale, cap or 0, vector, lookahead_block, images, out),
             queries,
             width=width,
         )
@@ -210,7 +239,7 @@ class CpuOps(CpuWeights):
     ) -> Tensor:
         kv_layer = cast(Trace, context).kv_layer(layer, heads)
         return record_row_wise(
-            lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, out), queries
+            lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, False, out), queries
         )
 
     def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
@@ -278,7 +307,9 @@ def _linear(x: Tensor, projection: Projection, activation: native.GatedActivatio
     )
 
 
-def _record_rope_store(context: Context, heads: HeadShape, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
+def _record_rope_store(
+    context: Context, heads: HeadShape, rotary: Rotary, build: Build, *inputs: Tensor, row_wise: bool = False
+) -> Tensor:
     trace = cast(Trace, context)
     sources = (*map(node_of, inputs), trace.cos_sin(cast(RotaryParams, rotary)))
-    return trace.record(Node(build, sources, heads.query * heads.size, native.RowKind.tokens))
+    return trace.record(Node(build, sources, heads.query * heads.size, native.RowKind.tokens, row_wise))

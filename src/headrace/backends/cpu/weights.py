@@ -55,8 +55,9 @@ class CpuWeights:
 
     def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         scoring, bias = native.MoeScoring[routing.scoring], cast(native.Vector | None, routing.bias)
+        groups, scales = (routing.num_groups, routing.top_k_groups), cast(native.Vector | None, routing.expert_scales)
         native_routing = native.MoeRouting(
-            routing.top_k, scoring, routing.renormalize, routing.scale, bias, routing.num_groups, routing.top_k_groups
+            routing.top_k, scoring, routing.renormalize, routing.scale, bias, *groups, scales
         )
         return MoeWeights(
             native.MoeWeights(list(map(_expert, experts)), native_routing, native.GatedActivation[activation])

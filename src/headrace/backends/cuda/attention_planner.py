@@ -80,16 +80,17 @@ class AttentionPlanner:
         # bounds.
         self._target_splits = max(2, ceil_div(_PROGRAMS_PER_SM * spec.num_sms * group, heads.query))
 
-    def plan(self, sequences: Integers) -> list[AttentionPlan]:
+    def plan(self, sequences: Integers, lookahead: Integers | None = None) -> list[AttentionPlan]:
         """Returns a plan for each tile shape in use.
 
         A row of `sequences` holds its first token's index, its token count, its first position and its batch slot.
+        `lookahead` is `Batch.image_lookahead`.
         """
         single = sequences[:, 1] == 1
         if self._narrow is self._wide:
-            return [self._plan(self._wide, sequences)]
+            return [self._plan(self._wide, sequences, lookahead)]
         groups = (self._wide, sequences[~single]), (self._narrow, sequences[single])
-        return [self._plan(tile, members) for tile, members in groups if len(members)]
+        return [self._plan(tile, members, lookahead) for tile, members in groups if len(members)]
 
     def plan_padded(self, sequences: Integers, ends: Integers, size: int) -> AttentionPlan:
         """Plans up to `size` single tokens for a CUDA graph, in tables whose shapes depend on `size` alone.
@@ -103,7 +104,7 @@ class AttentionPlanner:
         extra = self._target_splits if tile.min_split_keys else 0
         return AttentionPlan(tile, padded(splits, size + extra), padded(merges, min(size, extra)), 2 * extra)
 
-    def _plan(self, tile: AttentionTile, sequences: Integers) -> AttentionPlan:
+    def _plan(self, tile: AttentionTile, sequences: Integers, lookahead: Integers | None = None) -> AttentionPlan:
         # Cut the sequences into tiles. A row of `tiles` has the same four columns as a row of `sequences`.
         sequence, tile_index = expand_counts((sequences[:, 1] + tile.tokens - 1) // tile.tokens)
         tiles, skipped = sequences[sequence], tile_index * tile.tokens
@@ -113,6 +114,8 @@ class AttentionPlanner:
         # Find the range of keys that each tile attends to.
         seen = sequences[sequence] if tile.bidirectional else tiles
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
+        if lookahead is not None:
+            ends += lookahead[tiles[:, 0] + tiles[:, 1] - 1]
         if tile.block > 1:
             ends = _diffusion_block_ends(ends, tile.block, sequences[sequence, 2] + sequences[sequence, 1])
         if tile.window and not tile.has_answer_window:

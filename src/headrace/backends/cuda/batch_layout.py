@@ -11,7 +11,7 @@ from headrace.backends.backend import AnswerWindows, Batch
 from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPlanner, Integers, expand_counts, padded
 from headrace.backends.cuda.kernels.attention import AttentionWork
 from headrace.backends.cuda.kernels.lora import BLOCK_COLUMNS, BLOCK_ROWS, LoraBlocks, programs_for
-from headrace.backends.cuda.kernels.rowwise import TOKEN_COLUMNS
+from headrace.backends.cuda.kernels.rowwise import LOOKAHEAD, TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 from headrace.utils.integers import ceil_div
@@ -75,6 +75,8 @@ class BatchLayout:
         columns = [batch.tokens, positions, long_rope, batch_slots, *axes]
         tokens = np.zeros((len(batch_slots), TOKEN_COLUMNS.value), np.int64)
         tokens[:, : len(columns)] = np.stack(columns, axis=1)
+        if batch.image_lookahead is not None:
+            tokens[:, LOOKAHEAD.value] = batch.image_lookahead
         logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
         # Each count is repeated to fill 16 bytes, which keeps the next table aligned.
         num_valid = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
@@ -83,7 +85,7 @@ class BatchLayout:
             sequences = np.stack(
                 [batch.query_start_loc[:-1], counts, batch.start_positions, batch.batch_slots], axis=1, dtype=np.int64
             )
-            self._plans = [planner.plan(sequences) if planner else [] for planner, _ in pools]
+            self._plans = [planner.plan(sequences, batch.image_lookahead) if planner else [] for planner, _ in pools]
         else:
             singles = np.stack(
                 [np.arange(len(batch_slots)), np.ones_like(batch_slots), positions, batch_slots], axis=1, dtype=np.int64

@@ -124,6 +124,8 @@ class CudaCompiledModel:
         return _PendingOutput(self._device.record_event(), blocks, staging, self._spare_staging)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
+        if batch.image_lookahead is not None:
+            return None
         if batch.input_embeddings or np.diff(batch.query_start_loc).max() > _MAX_GRAPH_SEQUENCE_TOKENS:
             return None
         index = bisect_left(

@@ -36,7 +36,10 @@ class DeviceMoe:
         self, residual: torch.Tensor, spec: GpuSpec, x: torch.Tensor, logits: torch.Tensor, num_valid: torch.Tensor
     ) -> None:
         """Adds the experts' weighted outputs to `residual`. Quantized experts compute in the dtype of `x`."""
-        assignment = fused_moe.route(logits, num_valid, self._routing, values_of(self._routing.bias))
+        routing = self._routing
+        assignment = fused_moe.route(
+            logits, num_valid, routing, values_of(routing.bias), values_of(routing.expert_scales)
+        )
 
         def multiply(projection: int, inputs: torch.Tensor) -> torch.Tensor:
             matrix, bias = self._projections[projection][0]

@@ -4,6 +4,7 @@ Each operation launches its kernels at once, except `linear`. That one returns a
 launched only when its result is needed, so that the next operation can be fused with it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -76,12 +77,16 @@ class CudaOps(WeightOps):
         super().__init__(device)
         self._deterministic = deterministic
 
-    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0, image_token: int | None = None) -> Tensor:
         step, matrix = cast(StepContext, context), cast(DeviceMatrix, table)
         (slab,), (scheme,) = matrix.slabs, matrix.schemes
-        embedded = rowwise.embed(slab, scheme, matrix.inputs, step.tables.tokens, step.state.last_tokens, scale)
-        if embeddings := step.input_embeddings:
-            embedded.index_copy_(0, embeddings.indexes, embeddings.values[:, : matrix.inputs])
+        tokens, images = step.tables.tokens, step.input_embeddings
+        if images and image_token is not None:
+            tokens = tokens.clone()
+            tokens[:, rowwise.TOKEN.value].index_fill_(0, images.indexes, image_token)
+        embedded = rowwise.embed(slab, scheme, matrix.inputs, tokens, step.state.last_tokens, scale)
+        if images and image_token is None:
+            embedded.index_copy_(0, images.indexes, images.values[:, : matrix.inputs])
         return Tensor(_Activations(embedded, step.tables.token_rows))
 
     def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
@@ -117,6 +122,24 @@ class CudaOps(WeightOps):
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return _with_values(x, self.materialize(x).index_select(1, cast(DeviceVector, order).as_dtype(torch.int64)))
+
+    def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return _with_values(x, self.materialize(x).narrow(1, start, width).clone(memory_format=torch.contiguous_format))
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return _with_values(parts[0], torch.cat(list(map(self.materialize, parts)), dim=1))
+
+    def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
+        scales = scale if isinstance(scale, int | float) else values_of(scale)
+        return _with_values(x, activations.scale_add(self.materialize(x), scales, self._residual_values(residual)))
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: UngatedActivation) -> Tensor:
+        return _with_values(x, activations.apply_gate(self.materialize(x), self.materialize(gate), activation))
+
+    def clamp(self, x: Tensor, bounds: Vector) -> Tensor:
+        values = self.materialize(x)
+        low, high = cast(DeviceVector, bounds).as_dtype(values.dtype).unbind()
+        return _with_values(x, values.clamp(low, high))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         matrix, residual_values = cast(DeviceMatrix, weight), self._residual_values(residual)
@@ -160,8 +183,9 @@ class CudaOps(WeightOps):
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
-        step, norms = cast(StepContext, context), (_head_norm(query_norm), _head_norm(key_norm))
+        step, norms = cast(StepContext, context), (_head_norm(query_norm), _head_norm(key_norm), _head_norm(value_norm))
         slots, cos_sin = step.slots(layer), step.cos_sin(cast(rope.RopeParams, rotary))
         pool = step.state.layer_kv[layer]
         return _with_values(qkv, rope.rope_store(self.materialize(qkv), slots, cos_sin, pool, heads, *norms))
@@ -262,10 +286,13 @@ class CudaOps(WeightOps):
         query_values, group = self.materialize(queries), step.state.layer_groups[layer]
         pool, page_tables = step.state.layer_kv[layer], step.state.group_tables[group]
         out = query_values.new_empty((len(query_values), heads.query * heads.value_size), dtype=self.dtype)
+        token_table = step.tables.tokens if layer in step.state.shape.bidirectional_image_layers else None
         for work in step.tables.attention[group]:
             if work.tile.bidirectional != bidirectional:
                 raise ValueError("an encoder attends both ways, and no other pass does")
-            attention.attend(out, query_values, pool, page_tables, work, heads, scale, cap, values_of(sinks))
+            attention.attend(
+                out, query_values, pool, page_tables, work, heads, scale, cap, values_of(sinks), token_table
+            )
         return _with_values(queries, out)
 
     def _multiply(self, deferred: DeferredLinear, dtype: torch.dtype | None = None) -> torch.Tensor:

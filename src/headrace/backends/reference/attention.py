@@ -39,21 +39,24 @@ class Step(Struct):
         """Yields, for each token, the KV slots that it attends to.
 
         A token sees the positions of its sequence below the next multiple of `block`, so a `block` of 1 is causal. The
-        sliding window or answer window of the layer's cache group removes some of the earlier positions.
+        sliding window or answer window of the layer's cache group removes some of the earlier positions. In a
+        layer that is bidirectional within images, a token also sees the rest of its image.
         """
         batch, (group, _) = self.batch, self.shape.place(layer)
         window, answers = self.shape.groups[group].sliding_window, batch.group_inputs.get(group)
+        lookahead = batch.image_lookahead if layer in self.shape.bidirectional_image_layers else None
         sequences = zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)
         for sequence, (batch_slot, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
             slots = (
                 batch.page_tables[group, batch_slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             )
-            for end in range(start + 1, start + count + 1):
+            for row, end in enumerate(range(start + 1, start + count + 1), batch.query_start_loc[sequence]):
                 if isinstance(answers, AnswerWindows):
                     yield np.delete(slots[:end], slice(answers.starts[sequence], max(0, end - answers.window)))
                 else:
-                    yield slots[max(0, end - window) if window else 0 : end + -end % block]
+                    ahead = -end % block if lookahead is None else lookahead[row]
+                    yield slots[max(0, end - window) if window else 0 : end + ahead]
 
 
 class RotaryEmbedding(Struct):

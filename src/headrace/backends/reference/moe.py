@@ -40,6 +40,8 @@ def route(logits: Floats, routing: MoeRouting) -> tuple[NDArray[np.intp], Floats
     biased_scores[dropped_groups] = -np.inf
     chosen = _ranked(biased_scores.ravel())[: routing.top_k]
     weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.renormalize else 1)
+    if routing.expert_scales is not None:
+        weights *= cast(Floats, routing.expert_scales)[chosen]
     return chosen, np.asarray(weights * (np.nan if np.isnan(logits).any() else routing.scale), np.float32)
 
 

@@ -121,11 +121,13 @@ class ReferenceOps:
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
         return Rotary(RotaryEmbedding(frequencies.copy(), float(scale), axes))
 
-    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0, image_token: int | None = None) -> Tensor:
         batch = cast(Step, context).batch
-        values = unwrap_matrix(table).values[batch.tokens] * np.float32(scale)
-        if batch.input_embeddings is not None:
-            values[batch.input_embeddings.indexes] = batch.input_embeddings.values[:, : values.shape[1]]
+        rows, images = unwrap_matrix(table).values, batch.input_embeddings
+        values = rows[batch.tokens] * np.float32(scale)
+        if images is not None:
+            given = images.values[:, : values.shape[1]]
+            values[images.indexes] = given if image_token is None else rows[image_token] * np.float32(scale)
         return _input_tensor(batch, values)
 
     def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
@@ -163,6 +165,12 @@ class ReferenceOps:
 
     def slice_columns(self, x: Tensor, start: int, width: int) -> Tensor:
         return _with_values(x, floats(x).take(np.arange(start, start + width), axis=1))
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return _with_values(parts[0], np.concatenate(list(map(floats, parts)), axis=1))
+
+    def clamp(self, x: Tensor, bounds: Vector) -> Tensor:
+        return _with_values(x, np.clip(floats(x), floats(bounds)[0], floats(bounds)[1]))
 
     def scale_add(self, x: Tensor, scale: float | Vector = 1.0, residual: Tensor | None = None) -> Tensor:
         scaled = floats(x) * (np.float32(scale) if isinstance(scale, int | float) else floats(scale))
@@ -213,12 +221,13 @@ class ReferenceOps:
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
         step, rope = cast(Step, context), cast(RotaryEmbedding, rotary)
         (kv, index), queries = step.pool(layer), []
         for row, slots, angles in zip(floats(qkv), step.slots(layer), rope.angles(step), strict=True):
             query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
-            kv.store(index, slots[-1], rope.apply(_normed(key, key_norm), angles), value)
+            kv.store(index, slots[-1], rope.apply(_normed(key, key_norm), angles), _normed(value, value_norm))
             queries.append(kv.to_key_basis(rope.apply(_normed(query, query_norm), angles)).ravel())
         return _with_values(qkv, np.stack(queries))
 

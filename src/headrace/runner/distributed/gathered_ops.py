@@ -98,6 +98,7 @@ class GatheredOps:
     scale_by_position = Unsupported(_RUN_BY_RANKS)
     reorder = Unsupported(_RUN_BY_RANKS)
     slice_columns = Unsupported(_RUN_BY_RANKS)
+    concat_columns = Unsupported(_RUN_BY_RANKS)
     scale_add = Unsupported(_RUN_BY_RANKS)
     activate = Unsupported(_RUN_BY_RANKS)
     apply_gate = Unsupported(_RUN_BY_RANKS)

@@ -66,6 +66,8 @@ class ShardOps:
     apply_gate = RankLocal()
     scale_add = RankLocal()
     slice_columns = RankLocal()
+    concat_columns = RankLocal()
+    clamp = RankLocal()
     scale_by_position = RankLocal()
     soft_cap = RankLocal()
     reorder = RankLocal()
@@ -98,13 +100,13 @@ class ShardOps:
         self._reduce_fn = reduce_fn
         self._row_parallel: dict[int, bool] = {}  # whether each matrix is row-parallel, by the id of its handle
 
-    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0, image_token: int | None = None) -> Tensor:
         """Gives every rank the token embeddings that rank 0 looks up.
 
         The other ranks' embedding tables are all zeros, so the all-reduce's sum equals rank 0's result, and those ranks
         need not know the tokens.
         """
-        return self.local_ops.all_reduce(self.local_ops.embed(context, table, scale), self._reduce_fn)
+        return self.local_ops.all_reduce(self.local_ops.embed(context, table, scale, image_token), self._reduce_fn)
 
     def deepstack_features(self, context: Context, level: int, width: int) -> Tensor:
         """Gives every rank the features of rank 0. Only rank 0 encodes images, so the other ranks' are zeros."""

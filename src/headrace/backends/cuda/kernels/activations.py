@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Activation functions, and the other elementwise kernels."""
 
 import torch
 import triton
@@ -29,8 +29,12 @@ def _activation(x, ACTIVATION: tl.constexpr):
         x /= 1 + tl.exp(-(x + 0.044715 * x * x * x) * ROOT_8_OVER_PI)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
-    else:
+    elif ACTIVATION == "tanh":
         x = tanh(x)
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     return x
 
 
@@ -66,4 +70,45 @@ def activate(x: torch.Tensor, activation: UngatedActivation, scale: float = 1.0)
     """Returns `scale * activation(x / scale)`."""
     (count, width), block, out = x.shape, 1024, torch.empty_like(x)
     _activate[count, ceil_div(width, block)](out, x, float(scale), width, block, activation)
+    return out
+
+
+@triton.jit
+def _apply_gate(
+    out, x, gates, WIDTH: tl.constexpr, GATE_WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+):
+    index = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    factors = _activation(tl.load(gates + index * GATE_WIDTH + columns % GATE_WIDTH).to(tl.float32), ACTIVATION)
+    values = tl.load(x + index * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + index * WIDTH + columns, factors * values, inside)
+
+
+def apply_gate(x: torch.Tensor, gates: torch.Tensor, activation: UngatedActivation) -> torch.Tensor:
+    """Returns `activation(gates) * x`. `gates` is as wide as `x`, or is a single column."""
+    (count, width), block, out = x.shape, 1024, torch.empty_like(x)
+    _apply_gate[count, ceil_div(width, block)](out, x, gates, width, gates.shape[1], block, activation)
+    return out
+
+
+@triton.jit
+def _scale_add(out, x, scale, scales, residual, WIDTH: tl.constexpr, NUM_SCALES: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + at, inside).to(tl.float32)
+    if scales is None:
+        values *= scale
+    else:
+        values *= tl.load(scales + columns % NUM_SCALES)
+    if residual is not None:
+        values += tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, values, inside)
+
+
+def scale_add(x: torch.Tensor, scale: float | torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    """Returns `x * scale + residual` in float32. A tensor holds a scale for each column, or a single one."""
+    (count, width), block, out = x.shape, 1024, torch.empty_like(x, dtype=torch.float32)
+    scalar, scales, num_scales = (1.0, scale, len(scale)) if isinstance(scale, torch.Tensor) else (scale, None, 1)
+    _scale_add[count, ceil_div(width, block)](out, x, float(scalar), scales, residual, width, num_scales, block)
     return out

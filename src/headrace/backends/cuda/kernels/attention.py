@@ -14,6 +14,7 @@ import triton.language as tl
 
 from headrace.backends.cuda.kernels.activations import tanh
 from headrace.backends.cuda.kernels.rope import PAGE
+from headrace.backends.cuda.kernels.rowwise import LOOKAHEAD, TOKEN_COLUMNS
 from headrace.backends.ops import HeadShape
 
 # The columns of a split: first token, token count, first position, batch slot, first key, end of keys, index of its
@@ -65,15 +66,16 @@ def _is_visible(keys, oldest, prompt_length):
 
 @triton.jit
 def _online_softmax(
-    acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end, scale,
-    cap_scale,
+    acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values, pages, start,
+    end, scale, cap_scale,
     KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
     WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Continues an online softmax over keys `start` to `end`. `start` is a multiple of `BLOCK_N`.
 
     `oldest` is the first key that any row's window covers. Earlier slots may hold garbage, except for the first
-    `prompt_length`, which every row sees.
+    `prompt_length`, which every row sees. A row sees keys up to its entry of `last_keys`, and its window counts back
+    from its entry of `positions`.
     """
     key_offsets = tl.arange(0, BLOCK_N)
     dims = tl.arange(0, query.shape[1])[None, :]
@@ -98,7 +100,7 @@ def _online_softmax(
         if cap_scale is not None:
             scores = tanh(scores * cap_scale)
         if MASKED:
-            seen = (first + key_offsets)[None, :] <= positions[:, None]
+            seen = (first + key_offsets)[None, :] <= last_keys[:, None]
             if WINDOW:
                 seen &= _is_visible((first + key_offsets)[None, :], positions[:, None] - WINDOW + 1, prompt_length)
             scores = tl.where(seen, scores, -float("inf"))
@@ -117,7 +119,7 @@ def _online_softmax(
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
     out, partials, lse, queries, keys, values, splits, page_tables, table_width, scale, cap_scale, sinks,
-    answer_starts,
+    answer_starts, token_table,
     NUM_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -158,6 +160,9 @@ def _attend(
         positions = position + tl.full((BLOCK_M,), 0, tl.int32)
     if DIFFUSION_BLOCK > 1:
         positions = tl.minimum((positions // DIFFUSION_BLOCK + 1) * DIFFUSION_BLOCK, end) - 1
+    last_keys = positions
+    if token_table is not None:
+        last_keys += tl.load(token_table + (first_token + tokens) * TOKEN_COLUMNS + LOOKAHEAD, tokens < count, 0)
     scale *= LOG2_E
 
     acc = tl.full((BLOCK_M, BLOCK), 0.0, tl.float32)
@@ -181,33 +186,34 @@ def _attend(
                 start, tl.minimum(tl.minimum(end, prompt_length), position + 1) // BLOCK_N * BLOCK_N
             )
             acc, denominator, row_max = _online_softmax(
-                acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
-                unmasked_end, scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
+                acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values,
+                pages, start, unmasked_end, scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
             )  # fmt: skip
         prompt_end = tl.maximum(unmasked_end, (tl.minimum(end, prompt_length) + BLOCK_N - 1) // BLOCK_N * BLOCK_N)
         acc, denominator, row_max = _online_softmax(
-            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, unmasked_end,
-            tl.minimum(prompt_end, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, True,
+            acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values, pages,
+            unmasked_end, tl.minimum(prompt_end, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N,
+            WINDOW, True,
         )  # fmt: skip
         start = tl.maximum(prompt_end, tl.maximum(oldest, 0) // BLOCK_N * BLOCK_N)
     elif SKIPS_MASKS:
         if WINDOW:
             unmasked_start = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + BLOCK_N - 1) // BLOCK_N * BLOCK_N)
             acc, denominator, row_max = _online_softmax(
-                acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
-                tl.minimum(unmasked_start, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW,
-                True,
+                acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values,
+                pages, start, tl.minimum(unmasked_start, end), scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE,
+                BLOCK_N, WINDOW, True,
             )  # fmt: skip
             start = unmasked_start
         seen = tl.maximum(start, tl.minimum(end, position + 1) // BLOCK_N * BLOCK_N)
         acc, denominator, row_max = _online_softmax(
-            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, seen,
-            scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
+            acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values, pages,
+            start, seen, scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, False,
         )  # fmt: skip
         start = seen
     acc, denominator, row_max = _online_softmax(
-        acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end,
-        scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, True,
+        acc, denominator, row_max, query, tail, positions, last_keys, oldest, prompt_length, keys, values, pages, start,
+        end, scale, cap_scale, KV_HEADS, HEAD_SIZE, VALUE_SIZE, BLOCK_N, WINDOW, True,
     )  # fmt: skip
 
     denominator = tl.where(denominator == 0, 1.0, denominator)
@@ -267,12 +273,16 @@ def attend(
     scale: float,
     cap: float | None = None,
     sinks: torch.Tensor | None = None,
+    token_table: torch.Tensor | None = None,
 ) -> None:
-    """Writes the rows of `out` that `work` covers. `scale` and `cap` must be positive."""
+    """Writes the rows of `out` that `work` covers. `scale` and `cap` must be positive.
+
+    With the step's `token_table`, each token also attends to as many later tokens as its `LOOKAHEAD` column says.
+    """
     tile, size, block = work.tile, heads.value_size, padded_size(heads.value_size)
     _attend[(work.splits.shape[0] * (heads.query // tile.heads),)](
         out, work.partials, work.lse, queries, *pool, work.splits, page_tables, page_tables.shape[1],
-        float(cap or scale), scale / cap if cap else None, sinks, work.answer_starts,
+        float(cap or scale), scale / cap if cap else None, sinks, work.answer_starts, token_table,
         heads.query, heads.kv, heads.size, size, block, padded_size(heads.size - size),
         tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.bidirectional, tile.block,
         num_warps=tile.warps, num_stages=tile.stages,

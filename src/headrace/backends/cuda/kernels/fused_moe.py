@@ -52,7 +52,7 @@ def _best_groups(biased_scores, present, GROUPS: tl.constexpr, KEPT_GROUPS: tl.c
 
 @triton.jit(do_not_specialize=["count"])
 def _route(
-    lengths, lists, weights, logits, bias, num_valid, count, scale,
+    lengths, lists, weights, logits, bias, expert_scales, num_valid, count, scale,
     GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr,
     SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr, GROUP_SIZE_BLOCK: tl.constexpr, TOP_K_BLOCK: tl.constexpr,
@@ -94,6 +94,8 @@ def _route(
         present, biased_scores = present & ~taken, tl.where(taken, -float("inf"), biased_scores)
     if RENORMALIZE:
         top_k_weights /= tl.sum(top_k_weights) + 1e-20
+    if expert_scales is not None:
+        top_k_weights *= tl.load(expert_scales + chosen)
     pairs, inside = token * TOP_K + choices, choices < TOP_K
     tl.store(weights + pairs, top_k_weights * scale + nan_if_broken, inside)
     list_indexes = tl.atomic_add(lengths + chosen, 1, inside, sem="relaxed")
@@ -101,7 +103,11 @@ def _route(
 
 
 def route(
-    logits: torch.Tensor, num_valid: torch.Tensor, routing: MoeRouting, bias: torch.Tensor | None
+    logits: torch.Tensor,
+    num_valid: torch.Tensor,
+    routing: MoeRouting,
+    bias: torch.Tensor | None,
+    expert_scales: torch.Tensor | None,
 ) -> ExpertAssignment:
     """Chooses each token's experts. `num_valid[0]` is the number of rows that are not padding."""
     count, experts = logits.shape
@@ -111,7 +117,7 @@ def route(
     )
     members = experts // routing.num_groups
     _route[(count,)](
-        *assignment, logits, bias, num_valid, count, float(routing.scale),
+        *assignment, logits, bias, expert_scales, num_valid, count, float(routing.scale),
         routing.num_groups, routing.top_k_groups, members, routing.top_k, routing.scoring == "softmax",
         routing.renormalize,
         *map(triton.next_power_of_2, (routing.num_groups, members, routing.top_k)), num_warps=1,

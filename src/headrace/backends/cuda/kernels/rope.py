@@ -110,7 +110,7 @@ def _rotate(
 
 @triton.jit
 def _rope_store(
-    queries, keys, values, qkv, slots, cos_sin, query_weight, query_eps, key_weight, key_eps,
+    queries, keys, values, qkv, slots, cos_sin, query_weight, query_eps, key_weight, key_eps, value_weight, value_eps,
     NUM_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, PAIRS_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -139,10 +139,11 @@ def _rope_store(
         else:
             dims = tl.arange(0, BLOCK)[None, :]
             inside = (heads < KV_HEADS) & (dims < HEAD_SIZE)
-            value = _saturated(
-                tl.load(qkv + (NUM_HEADS + KV_HEADS + heads) * HEAD_SIZE + dims, inside).to(tl.float32), values
-            )
-            tl.store(values + at + dims, _finite(value), inside)
+            value = tl.load(qkv + (NUM_HEADS + KV_HEADS + heads) * HEAD_SIZE + dims, inside, 0.0).to(tl.float32)
+            if value_weight is not None:
+                value *= tl.rsqrt(tl.sum(value * value, 1) / HEAD_SIZE + value_eps)[:, None]
+                value *= tl.load(value_weight + dims, dims < HEAD_SIZE)
+            tl.store(values + at + dims, _finite(_saturated(value, values)), inside)
 
 
 def rope_store(
@@ -153,6 +154,7 @@ def rope_store(
     heads: HeadShape,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
+    value_norm: HeadNorm = (None, 0.0),
     queries_only: bool = False,
 ) -> torch.Tensor:
     """Stores keys and values in `pool`, and returns the rotated queries in its dtype.
@@ -164,7 +166,7 @@ def rope_store(
     queries = pool[0].new_empty((count, heads.query * heads.size))
     blocks = ceil_div(heads.query, block_heads) + (0 if queries_only else 2 * ceil_div(heads.kv, block_heads))
     _rope_store[count, blocks](
-        queries, *pool, qkv, slots, cos_sin, *query_norm, *key_norm,
+        queries, *pool, qkv, slots, cos_sin, *query_norm, *key_norm, *value_norm,
         heads.query, heads.kv, block_heads, qkv.shape[1],
         heads.size, pairs, _next_power_of_2(pairs), _next_power_of_2(heads.size), num_warps=2,
     )  # fmt: skip

@@ -11,8 +11,10 @@ from headrace.utils.integers import ceil_div
 
 # The token table has a row for each token of the step. Its columns are the token's id, its position, 1 if it uses
 # LongRoPE's long frequencies, and its batch slot. From `AXES` on, it holds a position for each of M-RoPE's three axes.
+# The last column is the token's entry of `Batch.image_lookahead`.
 TOKEN, POSITION, LONG_ROPE, BATCH_SLOT, AXES = map(tl.constexpr, range(5))
-TOKEN_COLUMNS = tl.constexpr(8)  # padded, so that a row is a multiple of 16 bytes
+LOOKAHEAD = tl.constexpr(7)
+TOKEN_COLUMNS = tl.constexpr(8)  # a row must be a multiple of 16 bytes
 PENDING = tl.constexpr(PENDING_TOKEN)
 
 
