@@ -56,12 +56,11 @@ def moe_layer(
         return ops.vector(weights_in(np.float32, 1, size, seed)[0]) if extras else None
 
     def expert(seed):
-        up = ops.gated_matrix(
-            weights_in(weight_format, inner, width, seed), weights_in(weight_format, inner, width, seed + 20)
-        )
-        return Expert(
-            up, ops.matrix([weights_in(weight_format, width, inner, seed)]), bias(2 * inner, seed), bias(width, seed)
-        )
+        gate, up = (weights_in(weight_format, inner, width, each) for each in (seed, seed + 20))
+        down = ops.matrix([weights_in(weight_format, width, inner, seed)])
+        if activation == "relu2":
+            return Expert(ops.matrix([up]), down, bias(inner, seed), bias(width, seed))
+        return Expert(ops.gated_matrix(gate, up), down, bias(2 * inner, seed), bias(width, seed))
 
     experts = list(map(expert, range(EXPERTS)))
     change(experts)
@@ -86,6 +85,13 @@ def assert_right_and_the_same_in_any_batch(found, expected, tolerance):
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_each_routing(backend, routing):
     assert_right_and_the_same_in_any_batch(moe_layer(backend, routing), moe_layer(ReferenceBackend(), routing), 2e-6)
+
+
+def test_experts_without_a_gate(backend):
+    found, expected = (
+        moe_layer(each, MoeRouting(3), activation="relu2", extras=True) for each in (backend, ReferenceBackend())
+    )
+    assert_right_and_the_same_in_any_batch(found, expected, 2e-6)
 
 
 @pytest.mark.parametrize("weight_format", [DTYPES[0], FP8_32, MXFP4, INT4_OFFSET], ids=format_name)

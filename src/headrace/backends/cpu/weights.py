@@ -59,9 +59,8 @@ class CpuWeights:
         native_routing = native.MoeRouting(
             routing.top_k, scoring, routing.renormalize, routing.scale, bias, *groups, scales
         )
-        return MoeWeights(
-            native.MoeWeights(list(map(_expert, experts)), native_routing, native.GatedActivation[activation])
-        )
+        function = native.UngatedActivation.relu2 if activation == "relu2" else native.GatedActivation[activation]
+        return MoeWeights(native.MoeWeights(list(map(_expert, experts)), native_routing, function))
 
     def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """Packs `values`, and returns a callable that swaps them into the matrix.
