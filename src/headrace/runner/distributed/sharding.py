@@ -89,11 +89,12 @@ class RankShardSpec(ShardSpec):
         return available // self._num_local_ranks
 
     def agree_on_limits(self, limits: Limits) -> Limits:
-        """Returns rank 0's limits, with the smallest KV pools and chunked prefill size of any rank."""
+        """Returns rank 0's limits, with the smallest pools, batch and chunked prefill size of any rank."""
         offers = self._group.all_gather_object(limits)
         by_group = zip(*(offer.pools for offer in offers), strict=True)
         return replace(
             offers[0],
-            pools=tuple(min(pools, key=lambda pool: pool.tokens) for pools in by_group),
+            pools=tuple(min(pools, key=lambda pool: (pool.tokens, pool.state_slots)) for pools in by_group),
+            max_running_requests=min(offer.max_running_requests for offer in offers),
             chunked_prefill_size=min(offer.chunked_prefill_size for offer in offers),
         )
