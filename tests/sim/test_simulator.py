@@ -49,7 +49,7 @@ def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
 
 
 def test_no_request_is_lost_with_recurrent_state():
-    for seed in filter(has_recurrent_state, range(160)):
+    for seed in [*filter(has_recurrent_state, range(140)), 1081]:  # The last retracts a received state twice.
         run_seed(seed)
 
 

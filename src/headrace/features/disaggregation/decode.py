@@ -166,8 +166,11 @@ class DecodeConnector(PdConnector):
         if req.serial in self._awaited:
             # The prefill worker will still send the first token, so the request goes on waiting for it.
             return self._prealloc
-        # Restore the namespace, so that pages that are still cached are reused when the request resumes.
-        allocation_of(req).namespace = self._scheduler.kv_cache.namespace(req)
+        # Restore the namespace, so that pages that are still cached are reused when the request resumes. A received
+        # recurrent state has no checkpoints, so its pages could only be paired with a state that this worker computes
+        # later, perhaps with other weights.
+        if not self._scheduler.kv_cache.recurrent:
+            allocation_of(req).namespace = self._scheduler.kv_cache.namespace(req)
         return self._resume_list()
 
     def on_finish(self, req: Request, reason: FinishReason) -> None:
