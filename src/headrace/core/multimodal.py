@@ -71,7 +71,28 @@ class TileRowLayout(Struct, frozen=True, tag=True):
     background: tuple[int, int, int] | None  # the color that pads the global view; None stretches the image instead
 
 
-ImageLayout = TileLayout | DynamicResolutionLayout | TileRowLayout
+class SquareLayout(Struct, frozen=True, tag=True):
+    """The image is stretched to a square, whatever its aspect ratio."""
+
+    side: int
+
+
+class TokenBudgetLayout(Struct, frozen=True, tag=True):
+    """The image keeps roughly its aspect ratio, and is scaled up or down to as many tokens as `max_tokens` allows."""
+
+    max_tokens: int
+
+
+ImageLayout = TileLayout | DynamicResolutionLayout | TileRowLayout | SquareLayout | TokenBudgetLayout
+
+
+class ImageFrame(Struct, frozen=True):
+    """What the server puts around an image's placeholders, for a model whose chat template does not."""
+
+    start: int
+    end: int
+    start_is_marker: bool = False  # whether a prompt marks an image with `start`, and not with the placeholder
+    margin: str = ""  # text that goes on both sides before tokenizing, so it may merge with the text next to it
 
 
 class ImageInfo(Struct, frozen=True, kw_only=True):
@@ -86,6 +107,22 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     bare_chat: bool = False  # whether the model expects images and then an instruction, with no chat template
     # The layouts that a request may choose by name, in place of `layout`.
     modes: tuple[tuple[str, ImageLayout], ...] = ()
+    frame: ImageFrame | None = None
+    # Whether an item's tokens attend to each other in both directions. A prefill chunk then cannot end inside an item.
+    bidirectional: bool = False
+
+    @property
+    def marker(self) -> int:
+        """The token that stands for a whole image in a prompt that is not yet expanded."""
+        return self.frame.start if self.frame and self.frame.start_is_marker else self.placeholder
+
+    @property
+    def max_item_tokens(self) -> int:
+        """The most tokens that an item takes. Only a `SquareLayout` and a `TokenBudgetLayout` have this property."""
+        if isinstance(self.layout, SquareLayout):
+            return (self.layout.side // self.cell) ** 2
+        assert isinstance(self.layout, TokenBudgetLayout)
+        return self.layout.max_tokens
 
     @property
     def cell(self) -> int:

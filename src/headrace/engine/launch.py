@@ -32,7 +32,7 @@ from headrace.runner.distributed.launch_check import check_leader
 from headrace.runner.limits import max_draft_tokens
 from headrace.runner.load import ModelLoader, load_model
 from headrace.runner.model import LoadedModel
-from headrace.scheduler.chunk_rules import EncoderScheduling
+from headrace.scheduler.chunk_rules import EncoderScheduling, WholeImages
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
@@ -87,6 +87,7 @@ def make_loop(
         scheduler,
         hisparse,
         diffusion,
+        WholeImages() if info.model.images and info.model.images.bidirectional else None,
         encoder_scheduling,
         parking,
         build_pd_connector(args, model, scheduler),

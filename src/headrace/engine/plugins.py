@@ -11,7 +11,7 @@ from headrace.features.hicache.connector import HiCache
 from headrace.features.hisparse.connector import HiSparse
 from headrace.features.speculative.draft_slots import SpeculativeDecoding
 from headrace.scheduler.answer_window import AnswerStarts
-from headrace.scheduler.chunk_rules import EncoderScheduling, WholePrompts
+from headrace.scheduler.chunk_rules import EncoderScheduling, WholeImages, WholePrompts
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
@@ -28,6 +28,8 @@ ORDER: Final[tuple[type[Plugin], ...]] = (
     SpeculativeDecoding,
     HiSparse,
     Diffusion,
+    # After any other plugin that shortens a prefill chunk, whose new end could fall inside an image.
+    WholeImages,
     # After the plugins that shorten a prefill chunk, so that a request waits only for the images in the shortened
     # chunk.
     EncoderScheduling,

@@ -13,7 +13,7 @@ from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo, Pooling
 from headrace.models.quantization.methods import read_quantization_config
-from headrace.models.rope import LongRope, Rope, read_rope
+from headrace.models.rope import LongRope, ProportionalRope, Rope, read_rope
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, canonical_name, map_tensor
 
@@ -142,6 +142,18 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """
         return layer
 
+    def shares_kv_projection(self, layer: int) -> bool:
+        """Whether the layer has no v_proj, and takes its values from k_proj before the key's norm and RoPE."""
+        return False
+
+    def is_bidirectional_in_images(self, layer: int) -> bool:
+        """Whether a token of an image also attends to the later tokens of that image, in this layer."""
+        return False
+
+    def mlp_width_factor(self, layer: int) -> int:
+        """Returns the size of the layer's dense MLP, as a multiple of `intermediate_size`."""
+        return 1
+
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         """Returns the model's cache groups, with the sliding-window groups last.
 
@@ -175,7 +187,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def kv(self) -> KvShape:
-        return KvShape(self.rank_groups or self.cache_groups(), block=self.diffusion.size if self.diffusion else 1)
+        return KvShape(
+            self.rank_groups or self.cache_groups(),
+            block=self.diffusion.size if self.diffusion else 1,
+            bidirectional_image_layers=frozenset(
+                filter(self.is_bidirectional_in_images, range(self.num_hidden_layers))
+            ),
+        )
 
     @property
     def rope(self) -> Rope:
@@ -296,7 +314,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def _check_ropes(self) -> None:
         for (rope, _), layer in self.rotary_layers().items():
-            if rope.partial_rotary_factor != 1 and not self.partial_rotary:
+            if rope.partial_rotary_factor != 1 and not (self.partial_rotary or isinstance(rope, ProportionalRope)):
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported")
             if not self.rotary_args(layer)[0].size:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves no dimensions to rotate")

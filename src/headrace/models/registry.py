@@ -7,7 +7,10 @@ from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.families.bert import Bert, BertClassifier
 from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
-from headrace.models.families.gemma import Gemma2, Gemma3, Gemma3Multimodal
+from headrace.models.families.gemma import Gemma2, Gemma3
+from headrace.models.families.gemma3_vl import Gemma3Multimodal
+from headrace.models.families.gemma4 import Gemma4, Gemma4Unified
+from headrace.models.families.gemma4_vl import Gemma4Multimodal, Gemma4UnifiedMultimodal
 from headrace.models.families.glm import Glm, Glm4, Glm4Moe
 from headrace.models.families.gpt_oss import GptOss
 from headrace.models.families.granite import Granite, GraniteMoe
@@ -47,6 +50,10 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3Multimodal,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4Multimodal,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4UnifiedMultimodal,
     "Phi3ForCausalLM": Phi3,
     "SmolLM3ForCausalLM": SmolLm3,
     "Olmo2ForCausalLM": Olmo2,

@@ -68,6 +68,17 @@ class LinearRope(Rope, frozen=True, kw_only=True):
         return inv_freq / self.factor
 
 
+class ProportionalRope(Rope, frozen=True, kw_only=True):
+    """Gemma 4's RoPE. It has the pairs and frequencies of a whole head, but rotates only the fastest of those pairs."""
+
+    factor: Factor = 1.0
+
+    def inv_freq(self, head_dim: int) -> NDArray[np.float32]:
+        inv_freq = Rope(rope_theta=self.rope_theta, max_position_embeddings=1).inv_freq(head_dim)
+        inv_freq[int(self.partial_rotary_factor * head_dim // 2) :] = 0
+        return inv_freq / np.float32(self.factor)
+
+
 class _Llama3Rope(Rope, frozen=True, kw_only=True):
     """Llama 3's scaling: divides the low frequencies by `factor`, keeps the high ones, and blends those in between."""
 
@@ -182,6 +193,7 @@ _ROPE_TYPES: Final[dict[str, type[Rope]]] = {
     "default": Rope,
     "linear": LinearRope,
     "llama3": _Llama3Rope,
+    "proportional": ProportionalRope,
     "yarn": _YarnRope,
     "longrope": LongRope,
     "mrope": Rope,

@@ -18,8 +18,10 @@ from headrace.core.multimodal import (
     ImageInfo,
     ImageLayout,
     MultiModalItem,
+    SquareLayout,
     TileLayout,
     TileRowLayout,
+    TokenBudgetLayout,
 )
 from headrace.utils.integers import ceil_div
 
@@ -99,6 +101,10 @@ def plan_preprocessing(size: Size, info: ImageInfo, layout: ImageLayout | None =
         return _plan_tile_rows(size, layout)
     if isinstance(layout, DynamicResolutionLayout):
         return PreprocessPlan((), _smart_resize(size, layout, info.cell))
+    if isinstance(layout, SquareLayout):
+        return PreprocessPlan((), (layout.side, layout.side))
+    if isinstance(layout, TokenBudgetLayout):
+        return PreprocessPlan((), _fill_token_budget(size, layout.max_tokens, info.cell))
     return _plan_tiles(size, layout)
 
 
@@ -153,6 +159,19 @@ def _smart_resize(size: Size, layout: DynamicResolutionLayout, cell: int) -> Siz
         grow = math.sqrt(layout.min_pixels / math.prod(size))
         sides = [math.ceil(side * grow / cell) * cell for side in size]
     return sides[0], sides[1]
+
+
+def _fill_token_budget(size: Size, max_tokens: int, cell: int) -> Size:
+    """Scales a size to the area of `max_tokens` cells, and rounds each side down to whole cells.
+
+    An image that is too thin for that becomes a single line of cells.
+    """
+    scale = math.sqrt(max_tokens * cell**2 / math.prod(size))
+    columns, rows = (math.floor(scale * side / cell) for side in size)
+    if not (columns and rows):
+        length = min(max(size) // min(size), max_tokens)
+        columns, rows = (length, 1) if columns else (1, length)
+    return columns * cell, rows * cell
 
 
 def _plan_tiles(size: Size, layout: TileLayout) -> PreprocessPlan:

@@ -127,6 +127,14 @@ def with_room_for_whole_prompts(args: ModelArgs, model_context: int) -> ModelArg
     return replace(args, chunked_prefill_size=max(chunk, context))
 
 
+def with_room_for_whole_images(args: ModelArgs, image_tokens: int, defaults: BatchDefaults) -> ModelArgs:
+    """Raises the chunked prefill size to `image_tokens`, for a model that must see each image in one step."""
+    if not 0 < (defaults.chunk if args.chunked_prefill_size is None else args.chunked_prefill_size) < image_tokens:
+        return args
+    logger.info("The chunked prefill size is raised to %d, because this model cannot split an image", image_tokens)
+    return replace(args, chunked_prefill_size=image_tokens)
+
+
 def _chunked_prefill_size(requested: int | None, context: int, default: int) -> int:
     if requested is None:
         return default

@@ -27,6 +27,7 @@ from headrace.runner.diffusion import check_diffusion_args, with_diffusion_block
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
+    CPU_DEFAULTS,
     MemoryEstimate,
     check_pools_fit,
     format_bytes,
@@ -35,6 +36,7 @@ from headrace.runner.limits import (
     resolve_limits,
     unconstrained_limits,
     with_lora_limits,
+    with_room_for_whole_images,
     with_room_for_whole_prompts,
 )
 from headrace.runner.model import CompileRunner, LoadedModel
@@ -107,6 +109,8 @@ def load_model(
     check_compatibility(args, traits_of(config), config.name, on_cuda)
     check_diffusion_args(args, config)
     images = image_info(args, config)
+    if images and images.bidirectional:
+        args = with_room_for_whole_images(args, images.max_item_tokens, gpu_defaults(0) if on_cuda else CPU_DEFAULTS)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)

@@ -49,6 +49,8 @@ class MultiModalInputBuilder:
                 embeddings.append(self.encoder_cache.embeddings(mm_item)[low - mm_item.start : high - mm_item.start])
         if embeddings:
             batch.input_embeddings = InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings))
+        if self._info.bidirectional:
+            batch.image_lookahead = _image_lookahead(batch, scheduled_reqs)
         if self._uses_mrope:
             batch.rotary_positions = self._mrope_positions(batch, scheduled_reqs)
 
@@ -79,3 +81,14 @@ class MultiModalInputBuilder:
                 )
             positions += ((position - shift,) * 3 for position in range(next_index, end))
         return np.ascontiguousarray(np.array(positions, np.int32).T)
+
+
+def _image_lookahead(batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> NDArray[np.int32] | None:
+    """Returns `Batch.image_lookahead`. The scheduler's `WholeImages` keeps a chunk from ending inside an image."""
+    lookahead = np.zeros(len(batch.tokens), np.int32)
+    for scheduled_req, first in zip(scheduled_reqs, batch.query_start_loc.tolist(), strict=False):
+        start = scheduled_req.start
+        for mm_item in overlapping(scheduled_req.mm_items, start, start + len(scheduled_req.tokens)):
+            count, end = mm_item.end - max(mm_item.start, start), first + mm_item.end - start
+            lookahead[end - count : end] = np.arange(count)[::-1]
+    return lookahead if lookahead.any() else None

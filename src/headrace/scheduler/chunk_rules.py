@@ -23,6 +23,19 @@ class WholePrompts(ChunkLimit):
         return max_tokens if max_tokens >= len(req.tokens) else 0
 
 
+class WholeImages(ChunkLimit):
+    """Ends a prefill chunk before an image that it would cut, for a model whose image tokens attend to later ones.
+
+    A chunk may still begin inside an image, after a prefix cache hit. The cached tokens were computed together with the
+    rest of that same image, because their pseudo-token is a hash of all of it.
+    """
+
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        end = req.scheduled + max_tokens
+        cut = next((mm_item for mm_item in req.params.mm_items if mm_item.start < end < mm_item.end), None)
+        return max(cut.start - req.scheduled, 0) if cut else max_tokens
+
+
 class EncoderScheduling(ChunkLimit, StepObserver):
     """Delays a prefill chunk until its images are encoded. Images within a prefix cache hit are never encoded."""
 

@@ -21,6 +21,7 @@ _FORMAT_DEPENDENT: Final = frozenset({
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
     "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
     "mlp_layer_types", "full_attention_interval", "full_attn_idxs", "output_gate_type",
+    "global_head_dim", "num_global_key_value_heads", "per_layer_config",
 })  # fmt: skip
 
 

@@ -1,7 +1,6 @@
-"""Gemma 2, Gemma 3, and the text side of Gemma 3's multimodal checkpoints."""
+"""The decoders of Gemma 2 and Gemma 3."""
 
-import re
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -12,9 +11,6 @@ from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, build_decoder
 from headrace.models.rope import Factor, LinearRope, Rope, read_rope
 from headrace.models.weights.loader import Weights
-from headrace.models.weights.mapping import MappedTensor, Shape
-
-_VISION: Final = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Gemma2(Architecture, frozen=True, kw_only=True):
@@ -97,12 +93,3 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
 
     def is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern > 0
-
-
-class Gemma3Multimodal(Gemma3, frozen=True, kw_only=True):
-    model_type = "gemma3"
-
-    final_logit_softcapping: None = None  # transformers does not apply this field in the multimodal class
-
-    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
-        return [] if _VISION.match(name) else super().map_weights(name, shape)

@@ -1,6 +1,6 @@
 """The pre-norm transformer decoder that all generative families share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +20,7 @@ class DecoderOptions(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False  # whether each query and key head gets an RMSNorm before RoPE
+    value_norm: bool = False  # whether each value head gets an RMSNorm that has no weight
     output_gate: bool = False  # whether attention's output is multiplied by the sigmoid of a projection of its input
     interleaved_rope: bool = False  # whether RoPE pairs adjacent elements; it excludes query and key norms
     query_scale: PositionScale | None = None  # a factor on each query that grows with its position
@@ -63,6 +64,9 @@ class LayerSpec(Struct, frozen=True):
 # adds the residual itself.
 Sublayer = Callable[[Context, Tensor], Tensor]
 SublayerFactory = Callable[[LayerSpec], Sublayer | None]  # returns None for a layer that has no such sublayer
+Epilogue = Callable[[Tensor], Tensor]  # is applied to a layer's output
+# Takes the token embeddings at the start of a forward pass, and returns the epilogue of each layer.
+Epilogues = Callable[[Context, Tensor], Sequence[Epilogue]]
 
 
 class OutputProjection:
@@ -95,10 +99,13 @@ class SelfAttention:
         self._stores_kv = self._kv_layer == layer.index
         self._scale, self._softcap = options.attention_scale or heads.size**-0.5, options.attn_logit_softcapping
         self._norm = layer.norm("input_layernorm") if options.pre_norms else None
-        kv_parts = {f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size} if self._stores_kv else {}
+        self._has_v_proj = not layer.config.shares_kv_projection(layer.index)
+        kv_modules = ("k_proj", "v_proj") if self._has_v_proj else ("k_proj",)
+        kv_parts = {f"{prefix}.{module}": kv_size for module in kv_modules if self._stores_kv}
         self._qkv_proj = weights.linear({f"{prefix}.q_proj": q_size} | kv_parts, hidden, options.qkv_bias)
         self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.qk_norm else None
         self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm and self._stores_kv else None
+        self._v_norm = weights.unweighted_norm(heads.size, layer.config.rms_norm_eps) if options.value_norm else None
         self._qk_norms = None
         if layer.config.qk_norm_spans_heads:
             self._qk_norms = layer.norm("self_attn.q_norm", q_size), layer.norm("self_attn.k_norm", kv_size)
@@ -117,12 +124,14 @@ class SelfAttention:
         ops, layer, heads = self._ops, self._kv_layer, self._heads
         normed = ops.rms_norm(x, self._norm) if self._norm else x
         qkv = self._qkv_proj(normed)  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        if self._stores_kv and not self._has_v_proj:
+            qkv = ops.concat_columns([qkv, ops.slice_columns(qkv, heads.query * heads.size, heads.kv * heads.size)])
         if self._qk_norms:
             qkv = ops.qk_norm(qkv, *self._qk_norms)
         if self._rope_order is not None:
             qkv = ops.reorder(qkv, self._rope_order)
         if self._stores_kv:
-            queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
+            queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm, self._v_norm)
         else:
             queries = ops.rope_queries(context, qkv, layer, heads, self._rotary, self._q_norm)
         if self._query_scale:
@@ -169,7 +178,7 @@ class DenseMlp:
         self._ops = layer.weights.ops
         norm = "pre_feedforward_layernorm" if layer.options.post_norms else "post_attention_layernorm"
         self._norm = layer.norm(norm) if layer.options.pre_norms else None
-        self._mlp = GatedMlp(layer, "mlp", layer.config.intermediate_size)
+        self._mlp = GatedMlp(layer, "mlp", layer.config.intermediate_size * layer.config.mlp_width_factor(layer.index))
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         return self._mlp(self._ops.rms_norm(x, self._norm) if self._norm else x, x)
@@ -181,6 +190,7 @@ def build_decoder(
     weights: Weights,
     attention: SublayerFactory = SelfAttention,
     mlp: SublayerFactory = DenseMlp,
+    epilogues: Epilogues | None = None,
 ) -> Forward:
     """Loads a decoder and returns its forward pass, which yields [logits requests, vocab] or pooled vectors."""
     # A checkpoint saved without its LM head has no "model." prefix on its tensor names.
@@ -192,19 +202,23 @@ def build_decoder(
         for key, index in config.rotary_layers().items()
     }
     kv = config.kv
-    sublayers: list[Sublayer] = []
+    layers: list[list[Sublayer]] = []
     for index in range(config.num_hidden_layers):
         rotary = rotaries[config.rotary_key(index)]
         layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary, kv)
-        sublayers += filter(None, (attention(layer), mlp(layer)))
+        layers.append(list(filter(None, (attention(layer), mlp(layer)))))
         if index < config.deepstack_levels:
-            sublayers.append(_add_deepstack_features(layer))
+            layers[-1].append(_add_deepstack_features(layer))
     norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
 
     def hidden_states(context: Context) -> Tensor:
         x = ops.embed(context, embed_tokens, options.embedding_scale)
-        for sublayer in sublayers:
-            x = sublayer(context, x)
+        layer_epilogues = epilogues(context, x) if epilogues else None
+        for index, sublayers in enumerate(layers):
+            for sublayer in sublayers:
+                x = sublayer(context, x)
+            if layer_epilogues:
+                x = layer_epilogues[index](x)
         return x
 
     if pooling := config.pooling:

@@ -27,6 +27,7 @@ from headrace.models.weights.mapping import MappedTensor, Shape
 logger = logging.getLogger(__name__)
 
 Channels = float | tuple[float, float, float]
+Resample = Annotated[int, Meta(ge=0, le=5)]  # Pillow's number for a filter
 
 PREPROCESSOR_FILES: Final = ("processor_config.json", "preprocessor_config.json")
 _ALL_COLUMNS: Final = slice(None)
@@ -62,8 +63,10 @@ class ImageProcessorConfig(Struct, frozen=True, kw_only=True):
 
     # Whether `processor_config.json` may be the only file, with these fields at its top level.
     may_be_flat: ClassVar[bool] = False
+    # Whether the defaults are those of the published checkpoints, so that a fine-tune needs neither file.
+    may_be_absent: ClassVar[bool] = False
 
-    resample: Annotated[int, Meta(ge=0, le=5)]
+    resample: Resample
     image_mean: Channels
     image_std: Channels
     do_rescale: bool = True
@@ -102,6 +105,8 @@ def read_image_processor(family: MultiModalModel, folder: Path) -> ImageProcesso
     if not isinstance(fields, dict):
         flat = family.image_processor_class.may_be_flat and path.is_file() and not older.is_file()
         path = path if flat else older
+        if not path.is_file() and family.image_processor_class.may_be_absent:
+            return ImageProcessorFields({}, path)
         if not path.is_file():
             raise LaunchError(
                 f"{folder} has no {path.name}, which images need; to serve only text, add --language-model-only"
@@ -137,6 +142,13 @@ def normalize_patches(patches: np.ndarray[Any, np.dtype[np.uint8]], info: ImageI
     """Rescales and normalizes `patches`, [patches, channels, pixels]."""
     scale, offset = (np.array(each, np.float32)[:, None] for each in (info.scale, info.offset))
     return patches * scale + offset
+
+
+def average_pool(x: FloatArray, columns: int, side: int) -> FloatArray:
+    """Averages each square of `side` by `side` patches. `x` is a grid of `columns` columns, as [patches, width]."""
+    squares = x.reshape(-1, side, columns // side, side, x.shape[1])
+    pooled: FloatArray = squares.mean(axis=(1, 3))
+    return pooled.reshape(-1, x.shape[1])
 
 
 class EncoderBlock(Struct, frozen=True, kw_only=True):

@@ -72,7 +72,7 @@ class Weights:
         self.ops = ops
         # The parameters by tensor name. Both names of a tied pair map to the same object.
         self.parameters: dict[str, Parameter] = {}
-        self.min_inv_freqs: list[float] = []  # the lowest frequency of each RoPE, for `fingerprint`
+        self.min_inv_freqs: list[float] = []  # the lowest nonzero frequency of each RoPE, for `fingerprint`
         self._source = source
         self._precision = precision
         self._bytes_by_dtype: Counter[str] = Counter()
@@ -121,6 +121,10 @@ class Weights:
     def norm(self, module: str, size: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self.vector({f"{module}.weight": size}, offset), eps)
 
+    def unweighted_norm(self, size: int, eps: float) -> Norm:
+        """Makes an RMSNorm that has no weight in the checkpoint."""
+        return Norm(self.ops.vector(np.ones(size, np.float32)), eps)
+
     def layer_norm(self, module: str, size: int, eps: float) -> LayerNorm:
         return LayerNorm(self.norm(module, size, eps), self.vector({f"{module}.bias": size}))
 
@@ -140,7 +144,7 @@ class Weights:
         return cast(VectorParameter, self.parameters[name]).values
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None) -> Rotary:
-        self.min_inv_freqs.append(float(frequencies.min()))
+        self.min_inv_freqs.append(float(min(frequencies[frequencies > 0], default=0)))
         return self.ops.rotary(frequencies, scale, axes)
 
     def _read_floats(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

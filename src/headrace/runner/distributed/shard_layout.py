@@ -18,7 +18,7 @@ from headrace.models.hybrid import Hybrid
 from headrace.models.layers.recurrent import RECURRENT_MODULES
 from headrace.runner.distributed.recurrent_layout import split_axis
 
-_VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
+_VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "embed_tokens_per_layer.weight", "lm_head.weight")
 _LAYER: Final = re.compile(r"(?:model\.)?layers\.(\d+)\.")
 _RECURRENT_TENSOR: Final = re.compile(rf"\blayers\.\d+\.(?:{'|'.join(RECURRENT_MODULES.values())})\.(.+)")
 _SHARED_EXPERT: Final = re.compile(r"\.shared_experts?\.")
@@ -120,7 +120,8 @@ class Shard(Struct, frozen=True):
         is_in_model = int(layer[1]) < full_model.num_hidden_layers
         heads = full_model.layer_heads(int(layer[1])) if is_in_model else full_model.heads
         query_head_size = value_head_size = heads.size
-        inner = self.inner, full_model.intermediate_size
+        factor = full_model.mlp_width_factor(int(layer[1])) if is_in_model else 1
+        inner = _scaled(self.inner, factor), full_model.intermediate_size * factor
         if ".experts." in name:
             inner = self.expert, _expert_intermediate_size(full_model)
         if _SHARED_EXPERT.search(name):

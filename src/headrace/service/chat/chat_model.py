@@ -114,8 +114,8 @@ class ChatModel:
         # plain text and cannot forge a chat turn. A model without a chat template is exempt, because it has no turns,
         # and its clients select its task by writing a special token in the text.
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
-            placeholder = tokenizer.token_text(images.placeholder) if images else ""
-            markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, placeholder)
+            image_tokens = map(tokenizer.token_text, (images.marker, images.placeholder) if images else ())
+            markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, *image_tokens)
             self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
         self._renderer = Renderer(self._template, self._tool_messages, self._control_tokens, self._harmony)
 

@@ -51,7 +51,7 @@ class DocumentProcessor:
         self.workers = workers
         self.images = images
         self.input_processor = input_processor
-        self.marker = input_processor.tokenizer.token_text(images.placeholder)
+        self.marker = input_processor.tokenizer.token_text(images.marker)
         self._is_disaggregated = args.disaggregation_mode != "null"
         self._replicas = replicas
         self._placement = placement

@@ -52,7 +52,7 @@ class ImageInputs:
             raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
         self._fetcher = ImageFetcher(args.server.allowed_media_domains, args.server.max_image_bytes)
         self._reader = ImageReader(info, args.server.max_image_bytes, args.server.max_image_pixels)
-        self.placeholder = info.placeholder
+        self.marker = info.marker
         self.memory = ImageMemory()
         self._max_bytes = args.server.max_image_bytes
         self._info = info

@@ -130,7 +130,7 @@ class InputProcessor:
         assert isinstance(prompt.source, Conversation)
         text, chosen = find_images(self.chat.render(prompt.source), mm_inputs.marker, len(prompt.images))
         check_limit("messages", len(text), limits.MAX_TOKENIZE_SIZE, "characters")
-        return mm_inputs.expand(prompt, self.chat.encode(text), chosen)[0]
+        return mm_inputs.expand(prompt, self.chat.encode(mm_inputs.with_margins(text, chosen)), chosen)[0]
 
     def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         require_tokenizer(self.tokenizer, "tokens")
@@ -185,8 +185,10 @@ class InputProcessor:
         source, image_placeholders = prompt.source, None
         if prompt.query and self.rerank_inputs:
             ids = self.rerank_inputs.tokens(prompt)
+        elif isinstance(source, list):
+            ids = source
         elif not isinstance(source, Conversation):
-            ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
+            ids = self._encode(mm_inputs.with_margins(source, None) if mm_inputs else source, prompt, truncate)
         elif source.ids is not None:
             ids = source.ids
         else:
@@ -195,6 +197,7 @@ class InputProcessor:
             text = self.chat.render(source)
             if mm_inputs:
                 text, image_placeholders = find_images(text, mm_inputs.marker, len(prompt.images))
+                text = mm_inputs.with_margins(text, image_placeholders)
             ids = self._encode(text, prompt, truncate)
         return mm_inputs.expand(prompt, ids, image_placeholders) if mm_inputs else (ids, [])
 

@@ -52,7 +52,7 @@ class MultiModalInputs:
     def __init__(
         self, images: dict[Hashable, OpenImage], reader: ImageReader, info: ImageInfo, tokenizer: Tokenizer
     ) -> None:
-        self.marker = tokenizer.token_text(info.placeholder)
+        self.marker = tokenizer.token_text(info.marker)
         self._images = images
         # An object that is unique to this call. It is part of the key of an image that other calls must not share.
         self._nonce = object()
@@ -61,21 +61,39 @@ class MultiModalInputs:
         self._tokenizer = tokenizer
         self._uses: dict[Hashable, tuple[Prompt, int]] = {}  # the first use of each image, for each cache salt
 
+    def with_margins(self, text: str, chosen: Sequence[int] | None) -> str:
+        """Puts the model's `ImageFrame.margin` around each image's marker, unless the client has expanded the prompt.
+
+        `chosen` is as in `expand`.
+        """
+        margin = self._info.frame.margin if self._info.frame else ""
+        if not margin or (chosen is None and self._tokenizer.token_text(self._info.placeholder) in text):
+            return text
+        first, *rest = text.split(self.marker)
+        images, padded = set(range(len(rest)) if chosen is None else chosen), margin + self.marker + margin
+        return first + "".join(
+            (padded if number in images else self.marker) + after for number, after in enumerate(rest)
+        )
+
     def expand(self, prompt: Prompt, ids: list[int], chosen: Sequence[int] | None) -> tuple[list[int], list[int]]:
-        """Repeats each image's placeholder token as often as the image needs, without decoding any pixels.
+        """Replaces each image's marker with as many placeholders as the image needs, without decoding any pixels.
 
         Returns the new token ids and the offset of each multimodal item. If `chosen` is given, it says which of the
-        placeholders in `ids` stand for images, numbered in order of appearance.
+        markers in `ids` stand for images, numbered in order of appearance.
 
-        `ids` normally has one placeholder for each image. Otherwise the client must have expanded the placeholders
+        `ids` normally has one marker for each image. Otherwise the client must have expanded the markers
         already, and `ids` is checked and returned unchanged.
         """
         images = [self._images[image_key(source)] for source in prompt.images]
-        positions = [at for at, token in enumerate(ids) if token == self._info.placeholder]
+        positions = [at for at, token in enumerate(ids) if token == self._info.marker]
         if chosen is not None:
             positions = [positions[number] for number in chosen if number < len(positions)]
-        if len(positions) != len(images):
-            return ids, self._starts_in_expanded(prompt, images, positions)
+        # If the marker is the start of a frame, an expanded prompt still has one for each image.
+        has_placeholders = (
+            chosen is None and self._info.marker != self._info.placeholder and self._info.placeholder in ids
+        )
+        if has_placeholders or len(positions) != len(images):
+            return ids, self._starts_in_expanded(prompt, images, ids, len(positions))
         expanded: list[int] = []
         starts = []
         for image, previous, position in zip(images, [-1, *positions], positions, strict=False):
@@ -140,13 +158,16 @@ class MultiModalInputs:
 
     def _image_tokens(self, image: OpenImage) -> list[int]:
         """Returns the tokens that stand for `image`, with one placeholder for each of its multimodal items."""
+        if frame := self._info.frame:
+            return [frame.start, self._info.placeholder, frame.end]
         if not isinstance(self._info.layout, TileLayout):
             return [self._info.placeholder] * image.plan.num_items
         require_tokenizer(self._tokenizer, "image_data")
         return self._tokenizer.encode(image.plan.prompt_text(self.marker), add_special_tokens=False)
 
-    def _starts_in_expanded(self, prompt: Prompt, images: list[OpenImage], positions: list[int]) -> list[int]:
+    def _starts_in_expanded(self, prompt: Prompt, images: list[OpenImage], ids: list[int], markers: int) -> list[int]:
         """Returns the offset of each item in a prompt that the client has expanded already."""
+        positions = [at for at, token in enumerate(ids) if token == self._info.placeholder]
         lengths = [length for image in images for length in image.plan.token_counts(self._info)]
         starts, taken = [], 0
         # Each item needs a run of `length` consecutive placeholders.
@@ -156,7 +177,7 @@ class MultiModalInputs:
             taken += length
         if len(starts) != len(lengths):
             problem = (
-                f" has {len(images)} images, but the prompt has {len(positions)} of the token {self.marker}. "
+                f" has {len(images)} images, but the prompt has {markers} of the token {self.marker}. "
                 f"It needs one for each image, or all {sum(lengths)} in the places that the model's processor gives."
             )
             raise InvalidRequestError((Field(image_field(prompt)), problem))
