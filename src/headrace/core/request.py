@@ -78,6 +78,7 @@ class Request:
         "stop_matcher",
         "timeline",
         "tokens",
+        "tokens_at_join",
         "transferred",
         "version",
         "version_starts",
@@ -99,6 +100,7 @@ class Request:
         self.params = params
         self.serial = params.serial
         self.owner: ListKind | None = None  # the list that the request is in
+        self.tokens_at_join = 0  # the tokens that the request added to that list's count when it joined
         self.timeline = Timeline()
         self.fairness_turn = _NO_TURN  # `Intake` sets this on arrival.
 

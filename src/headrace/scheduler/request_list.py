@@ -34,7 +34,6 @@ class RequestList(ABC):
         # Maps a name to one serial, or to a dict that serves as an ordered set of serials. Most names belong to a
         # single request, and a bare int takes far less memory than a dict.
         self._serials_by_name: dict[str, int | dict[int, None]] = {}
-        self._tokens_at_join: dict[int, int] = {}
         self._tokens = 0
         self._priority_labels: Counter[str] = Counter()
         self._stats: ListStats | None = None
@@ -77,8 +76,8 @@ class RequestList(ABC):
                 serials[req.serial] = None
             elif serials != req.serial:
                 self._serials_by_name[name] = dict.fromkeys((serials, req.serial))
-        self._tokens_at_join[req.serial] = len(req.tokens)
-        self._count(req, len(req.tokens), 1)
+        req.tokens_at_join = len(req.tokens)
+        self._count(req, req.tokens_at_join, 1)
 
     def leave(self, req: Request) -> None:
         self.expect([req])
@@ -90,7 +89,7 @@ class RequestList(ABC):
                 del self._serials_by_name[name]
             else:
                 del serials[req.serial]
-        self._count(req, -self._tokens_at_join.pop(req.serial), -1)
+        self._count(req, -req.tokens_at_join, -1)
 
     def expect(self, reqs: Collection[Request]) -> None:
         """Raises `ListError` unless all of `reqs` are in this list."""
