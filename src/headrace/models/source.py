@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Final
+from typing import BinaryIO, Final, cast
 
 from msgspec import Struct
 
@@ -103,6 +103,29 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
     return ModelSource(name, snapshot, on_hub=True)
 
 
+def must_download(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> bool:
+    """Returns whether `name` is a hub id whose cached snapshot lacks a file that `needed` returns."""
+    if not _HUB_ID.fullmatch(name) or Path(name).exists():
+        return False
+    snapshot = _cached_snapshot(name, revision or "main")
+    return bool(_missing(snapshot, needed(snapshot)))
+
+
+@contextmanager
+def open_on_hub(repo: str, revision: str | None, file: str) -> Iterator[tuple[BinaryIO, int]]:
+    """Yields a hub file and its size. Only the parts of the file that are read are downloaded."""
+    from huggingface_hub import HfFileSystem
+
+    with _hub_errors(repo, revision, file):
+        try:
+            remote = HfFileSystem().open(f"{repo}/{file}", "rb", revision=revision, cache_type="none")
+        except FileNotFoundError as error:
+            # The file system reports a missing repository or revision in this way too, with the hub's error as cause.
+            raise error.__cause__ or LaunchError(f"{repo} has no file {file!r}") from None
+        with remote:
+            yield cast(BinaryIO, remote), remote.size
+
+
 def tokenizer_folder(name: str, revision: str | None) -> Path:
     source = locate(name, revision, _tokenizer_files)
     source.fetch_optional(["tokenizer_config.json"], _RARE_TOKENIZER_FILES, _EXTRA_TEMPLATES)
@@ -173,6 +196,8 @@ def _hub_errors(repo: str, revision: str | None, wanted: str = "it") -> Iterator
 
     try:
         yield
+    except LaunchError:
+        raise
     except errors.GatedRepoError as error:
         raise LaunchError(f"{repo} is gated: request access on its Hugging Face page, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -82,7 +82,7 @@ ModelLoader = Callable[[ModelArgs, Backend | None, Footprint], LoadedModel]
 def footprint(args: ModelArgs, state_slots: int) -> Footprint:
     """Returns a draft model's footprint. If it has recurrent layers, their `state_slots` count among the weights."""
     checkpoint = open_checkpoint(args)
-    kv = _kv_shape(args, checkpoint.config.architecture)
+    kv = kv_shape(args, checkpoint.config.architecture)
     states = state_slots * sum(group.bytes_per_slot for group in kv.groups)
     return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)) + states, kv.bytes_per_token)
 
@@ -126,8 +126,8 @@ def load_model(
     if vision_encoder:
         weight_bytes = max(weight_bytes - weights.nbytes, 0)
         reserved = replace(reserved, weights=reserved.weights + vision_encoder.working_bytes)
-    kv = _kv_shape(args, architecture, offload)
-    costs = _group_costs(kv, reserved, offload, max_draft_tokens(args), state_slots)
+    kv = kv_shape(args, architecture, offload)
+    costs = group_costs(kv, reserved, offload, max_draft_tokens(args), state_slots)
     if isinstance(backend, Accelerator):
         limits, compile_runner = _load_on_gpu(
             args, architecture, weights, weight_bytes, reserved, kv, costs, backend, shard_spec, vision_encoder
@@ -232,7 +232,7 @@ def _compile_vision(vision_encoder: VisionEncoder | None, limits: Limits) -> Mul
     return vision_encoder.compile(limits) if vision_encoder else None
 
 
-def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload | None = None) -> KvShape:
+def kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload | None = None) -> KvShape:
     kv = replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
     if offload is None or kv.sparse_group is None:
         return kv
@@ -240,7 +240,7 @@ def _kv_shape(args: ModelArgs, architecture: Architecture, offload: HostOffload 
     return replace(kv, groups=(*kv.groups, device))
 
 
-def _group_costs(
+def group_costs(
     kv: KvShape, reserved: Footprint, offload: HostOffload | None, draft_tokens: int = 0, state_slots: int = 0
 ) -> list[GroupCost]:
     """Returns the memory cost of each cache group.

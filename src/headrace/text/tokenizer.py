@@ -255,7 +255,7 @@ def served_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
     """Loads the launch's tokenizer. With `--load-format dummy`, a checkpoint that has none gets a dummy one."""
     may_lack_tokenizer = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)
-    if may_lack_tokenizer and path.is_dir() and not _has_tokenizer(path):
+    if may_lack_tokenizer and path.is_dir() and not has_tokenizer(path):
         return dummy_tokenizer(info.model.vocab_size)
     return load_tokenizer(info.tokenizer_folder)
 
@@ -275,14 +275,14 @@ def load_tokenizer(folder: str) -> Tokenizer:
     path = Path(folder).resolve()
     if path.is_file():
         return _load_gguf(path, path.stat().st_mtime_ns)
-    if not _has_tokenizer(path):
+    if not has_tokenizer(path):
         raise LaunchError(
             f"{folder} has no tokenizer.json or {TEKKEN_FILE}. Name a model that has one with --tokenizer-path."
         )
     return _load(path, max(file.stat().st_mtime_ns for file in (*path.glob("*token*.json"), *path.glob(TEKKEN_FILE))))
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() or uses_tekken(folder)
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 MAGIC: Final = b"GGUF"
 
 _VERSIONS: Final = (2, 3)
-_MAX_BYTES: Final = 64 << 20  # a vocabulary of 260,000 tokens takes about 15 MiB
+MAX_HEADER_BYTES: Final = 64 << 20  # a vocabulary of 260,000 tokens takes about 15 MiB
 _MAX_DIMENSIONS: Final = 4
 _DEFAULT_ALIGNMENT: Final = 32
 
@@ -77,7 +77,7 @@ class _Parser:
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data = path, data
-        self._offset, self._end = len(MAGIC), min(len(data), _MAX_BYTES)
+        self._offset, self._end = len(MAGIC), min(len(data), MAX_HEADER_BYTES)
         self._current_key = "the header"  # what an error message names
 
     def header(self) -> GgufHeader:
@@ -160,7 +160,7 @@ class _Parser:
         if self._offset + size > len(self._data):
             raise self._error("runs past the end of the file")
         if self._offset + size > self._end:
-            raise self._error(f"runs past the {_MAX_BYTES >> 20} MiB that a header may take")
+            raise self._error(f"runs past the {MAX_HEADER_BYTES >> 20} MiB that a header may take")
 
     def _error(self, problem: str) -> LaunchError:
         return damaged(self._path, f"{self._current_key} {problem}")

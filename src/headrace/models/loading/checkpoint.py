@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Final, get_args
 
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
@@ -19,16 +19,18 @@ from headrace.models.architecture import Architecture
 from headrace.models.config import ConfigFiles, ModelConfig, make_config, read_config
 from headrace.models.loading.dummy import DummyTensors
 from headrace.models.loading.gguf.config import config_fields, family_of, generation_fields
-from headrace.models.loading.gguf.files import find_gguf
+from headrace.models.loading.gguf.files import find_gguf, uncached_hub_model
 from headrace.models.loading.gguf.raw_tensors import read_raw_tensors
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.traits import traits_of
 from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
-from headrace.models.source import ModelSource, locate, tokenizer_folder
+from headrace.models.source import ModelSource, locate, must_download, tokenizer_folder
 from headrace.models.vision.encoder import PREPROCESSOR_FILES
 from headrace.models.weights.tensors import Safetensors, Tensors, weight_files
+
+_WEIGHT_SUFFIXES: Final = (".safetensors", ".bin", ".pth", ".pt")
 
 
 class Checkpoint(Struct, frozen=True):
@@ -48,6 +50,23 @@ def open_checkpoint(args: ModelArgs) -> Checkpoint:
     if args.load_format == "dummy":
         return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
     return checkpoint
+
+
+def needs_download(args: ModelArgs) -> bool:
+    """Returns whether loading the model would download weights. This itself makes no network call."""
+    if uncached_hub_model(args.model_path, args.revision):
+        return True
+    return args.load_format != "dummy" and must_download(args.model_path, args.revision, _weight_files)
+
+
+def has_weights(args: ModelArgs) -> bool:
+    """Returns whether any of the model's weights are on disk, and none are left to download."""
+    if needs_download(args):
+        return False
+    if args.load_format == "dummy" or _find_gguf(args):
+        return True
+    folder = locate(args.model_path, args.revision, _weight_files).folder
+    return any(path.suffix in _WEIGHT_SUFFIXES for path in folder.iterdir())
 
 
 def find_tokenizer(args: ModelArgs) -> Path:

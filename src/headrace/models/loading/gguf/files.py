@@ -8,7 +8,7 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import MAGIC
-from headrace.models.source import locate
+from headrace.models.source import locate, must_download
 
 _SUFFIX: Final = ".gguf"
 _ON_HUB: Final = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>(\w[^/]*/)*[^/]+)")
@@ -38,6 +38,15 @@ def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | 
         if not (source.folder / file).is_file():
             raise LaunchError(f"{on_hub['repo']} has no file {file!r}")
     return source.folder / files[0]
+
+
+def uncached_hub_model(name: str, revision: str | None) -> tuple[str, list[str]] | None:
+    """Returns the repository and the files of the GGUF model that `find_gguf` would download, if there is one."""
+    on_hub = _ON_HUB.fullmatch(name) if name.endswith(_SUFFIX) and not os.path.exists(name) else None  # noqa: PTH110
+    if on_hub is None:
+        return None
+    files = [str(part) for part in split_paths(Path(on_hub["file"]))]
+    return (on_hub["repo"], files) if must_download(on_hub["repo"], revision, lambda _: files) else None
 
 
 def split_paths(path: Path) -> list[Path]:
