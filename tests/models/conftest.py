@@ -1,7 +1,6 @@
-import huggingface_hub
 import pytest
 
-from tests.models.hub import Hub
+from tests.models.hub import install_hub
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
 # No size is a multiple of a SIMD width, and heads * head_dim differs from the hidden size.
@@ -26,9 +25,4 @@ def hub(tmp_path, config, monkeypatch):
     folder = write_checkpoint(tmp_path / "hub", config, random_weights(config), shards=2)
     for file in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin", "modeling.py"):
         (folder / file).touch()
-    hub = Hub(folder, tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
-    return hub
+    return install_hub(folder, tmp_path / "cache", monkeypatch)

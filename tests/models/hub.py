@@ -1,6 +1,8 @@
+import io
 import shutil
 
 import httpx2
+import huggingface_hub
 from huggingface_hub import errors
 
 COMMIT = "c0ffee" + "0" * 34
@@ -14,6 +16,7 @@ class Hub:
         self.sent = []
         self.error = None
         self.breaks_at = None
+        self.bytes_read = 0
 
     def snapshot_download(self, repo, revision, allow_patterns):
         if self.error:
@@ -42,6 +45,31 @@ class Hub:
         if not (self.folder / file).exists():
             raise refusal(errors.RemoteEntryNotFoundError)
         self.snapshot_download(repo, revision, [file])
+
+    def open(self, path, mode, revision, cache_type):
+        """Stands in for `HfFileSystem.open`."""
+        return _RemoteFile(self, (self.folder / path.split("/", 2)[2]).read_bytes())
+
+
+class _RemoteFile(io.BytesIO):
+    def __init__(self, hub, data):
+        super().__init__(data)
+        self.hub, self.size = hub, len(data)
+
+    def read(self, size):
+        data = super().read(size)
+        self.hub.bytes_read += len(data)
+        return data
+
+
+def install_hub(folder, cache, monkeypatch):
+    hub = Hub(folder, cache)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: hub)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    return hub
 
 
 def refusal(kind):
