@@ -35,16 +35,17 @@ class Step(Struct):
         assert self.states
         return self.states.scan(self.batch, layer, rows, advance)
 
-    def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
+    def slots(
+        self, layer: int, block: int = 1, lookahead: NDArray[np.int32] | None = None
+    ) -> Iterator[NDArray[np.int64]]:
         """Yields, for each token, the KV slots that it attends to.
 
         A token sees the positions of its sequence below the next multiple of `block`, so a `block` of 1 is causal. The
-        sliding window or answer window of the layer's cache group removes some of the earlier positions. In a
-        layer that is bidirectional within images, a token also sees the rest of its image.
+        sliding window or answer window of the layer's cache group removes some of the earlier positions. With
+        `lookahead`, each token instead sees that many positions after its own.
         """
         batch, (group, _) = self.batch, self.shape.place(layer)
         window, answers = self.shape.groups[group].sliding_window, batch.group_inputs.get(group)
-        lookahead = batch.image_lookahead if layer in self.shape.bidirectional_image_layers else None
         sequences = zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)
         for sequence, (batch_slot, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
@@ -109,7 +110,8 @@ def attend(
         if bidirectional
         else step.shape.block
     )
-    for row, slots in zip(queries, step.slots(layer, block), strict=True):
+    lookahead = step.batch.image_lookahead if layer in step.shape.bidirectional_image_layers else None
+    for row, slots in zip(queries, step.slots(layer, block, lookahead), strict=True):
         keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
         values = kv.values[index, slots].transpose(1, 0, 2)  # [kv heads, positions, value size]
         query = row.reshape(heads.kv, -1, heads.size)  # [kv heads, query heads of each, size]
