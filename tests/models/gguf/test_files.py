@@ -50,7 +50,7 @@ def test_random_weights_take_a_files_shape():
 
 
 def test_another_tokenizer_stands_in_for_an_unsupported_one(edited, tiny_model):
-    path = edited({"tokenizer.ggml.model": "t5"})
+    path = edited({"tokenizer.ggml.model": "rwkv"})
     for other in (tiny_model, str(sample("qwen2"))):
         assert load(path, tokenizer_path=other)[1].tokenizer_folder == other
 

@@ -20,7 +20,7 @@ ABSURD = struct.pack("<Q", 2**62)
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"general.architecture": "gemma3"}, r"general.architecture 'gemma3' is not supported \(supported: llama"),
+        ({"general.architecture": "falcon"}, r"general.architecture 'falcon' is not supported \(supported: llama"),
         ({"general.type": "adapter"}, "general.type 'adapter'"),
         ({"qwen3.expert_count": 8}, "qwen3.expert_count = 8 is not supported"),
         ({"qwen3.attention.sliding_window": 64}, "sliding_window = 64"),
@@ -34,7 +34,7 @@ ABSURD = struct.pack("<Q", 2**62)
         ({"qwen3.attention.head_count": 0}, "head_count = 0"),
         ({"qwen3.block_count": 2**30}, "block_count is 1073741824, but it has tensors for 1"),
         ({"qwen3.block_count": None}, "it has no qwen3.block_count"),
-        ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model 't5'.*--tokenizer-path"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer.ggml.model 'rwkv'.*--tokenizer-path"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "falcon"}, "tokenizer.ggml.pre 'falcon'"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2"}, "merges is empty"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, "remove_extra_whitespaces"),
@@ -57,8 +57,8 @@ def quantized(name, rows, fill=0):
 @pytest.mark.parametrize(
     ("tensors", "named"),
     [
-        ({"blk.0.ffn_up.weight": quantized("Q3_K", [32])}, "type Q3_K, which blk.0.ffn_up.weight has, is not supp"),
-        ({"blk.0.ffn_up.weight": quantized("IQ4_XS", [32])}, r"IQ4_XS.*\(supported: F32, F16, BF16, Q8_0"),
+        ({"blk.0.ffn_up.weight": quantized("TQ1_0", [32])}, "type TQ1_0, which blk.0.ffn_up.weight has, is not supp"),
+        ({"blk.0.ffn_up.weight": quantized("IQ1_S", [32])}, r"IQ1_S.*\(supported: F32, F16, BF16, Q8_0"),
         ({"blk.0.ffn_up.weight": quantized("Q4_K", [32], 255)}, "ffn_up.weight has a scale that is not finite"),
         ({"blk.0.ffn_up.weight": quantized("Q4_K", [16])}, r"ffn_up.weight has shape \[16, 256\].*\[32, 256\]"),
         ({"output_norm.weight": quantized("Q8_0", [])}, "output_norm.weight, which is not a matrix"),
