@@ -112,7 +112,8 @@ def _read_pooling(source: ModelSource, architecture: Architecture, modules: list
     if architecture.labels:
         return "first", False
     if not modules:
-        return ("last" if architecture.causal else "mean"), True
+        # A GGUF file has no modules, but states its pooling mode.
+        return architecture.pooling or ("last" if architecture.causal else "mean"), True
     if len(modules) == 1:
         raise LaunchError(f"{_MODULES_FILE} has no Pooling module, so the model gives no single vector for a text")
     return _read_pooling_mode(source, modules[1].path), len(modules) == len(pipeline)

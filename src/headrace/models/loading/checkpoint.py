@@ -18,9 +18,8 @@ from headrace.formats.gguf.tokenizer import GgufTokenizer
 from headrace.models.architecture import Architecture
 from headrace.models.config import ConfigFiles, ModelConfig, make_config, read_config
 from headrace.models.loading.dummy import DummyTensors
-from headrace.models.loading.gguf.config import config_fields, family_of, generation_fields
 from headrace.models.loading.gguf.files import find_gguf, uncached_hub_model
-from headrace.models.loading.gguf.raw_tensors import read_raw_tensors
+from headrace.models.loading.gguf.registry import generation_fields, open_family
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.traits import traits_of
@@ -92,15 +91,15 @@ def _find_gguf(args: ModelArgs) -> Path | None:
 
 def _open_gguf(path: Path, args: ModelArgs) -> Checkpoint:
     header = read_header(path)
-    family, raw_tensors = family_of(header), read_raw_tensors(header)
-    files = ConfigFiles(config_fields(header, family, raw_tensors), path, generation_fields(header), path)
+    family = open_family(header)
+    files = ConfigFiles(family.config, path, generation_fields(header), path)
     # The GGUF file's path is given as the model's folder. No optional config file can exist under that path, so the
     # files that lie beside the GGUF file are never read.
     source = ModelSource(args.model_path, path)
     config = make_config(source, files, args.json_model_override_args, args.is_embedding, args.context_length)
     if not (args.tokenizer_path or args.skip_tokenizer_init):
         GgufTokenizer(header)  # rejects an unsupported tokenizer before the weights are read
-    return Checkpoint("gguf", config, partial(GgufTensors, path, raw_tensors, config.architecture))
+    return Checkpoint("gguf", config, partial(GgufTensors, path, family.tensors, config.architecture))
 
 
 def _open_folder(args: ModelArgs) -> Checkpoint:

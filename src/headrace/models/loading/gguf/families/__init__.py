@@ -1,0 +1,1 @@
+"""One class for each GGUF architecture. Each undoes what llama.cpp's converter does to that family."""
