@@ -5,7 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    AutoModel,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    Mistral3Config,
+    Mistral3ForConditionalGeneration,
+)
 
 from headrace import Engine
 from headrace.core.errors import LaunchError
@@ -26,6 +32,15 @@ VARIANTS = FAMILIES | {
         "norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1],
     },
     "gemma2-uncapped": FAMILIES["gemma2"] | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "smollm3-window": FAMILIES["smollm3"] | SLIDING | {
+        "no_rope_layers": None, "layer_types": None, "no_rope_layer_interval": 2,
+    },
+    "granite": FAMILIES["granitemoe"] | {
+        "architectures": ["GraniteForCausalLM"], "model_type": "granite", "attention_bias": True, "mlp_bias": True,
+    },
+    "glm": FAMILIES["glm4"] | {
+        "architectures": ["GlmForCausalLM"], "model_type": "glm", "attention_bias": False, "partial_rotary_factor": 1.0,
+    },
     "deepseek_v3-plain": FAMILIES["deepseek_v3"] | {
         "q_lora_rank": None, "rope_scaling": None, "rope_interleave": False, "norm_topk_prob": False,
         "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0,
@@ -75,7 +90,7 @@ def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
     for folder, original in zip(folders[1:], (True, False), strict=True):
         oracle.save_pretrained(folder, save_original_format=original)
     for folder in folders:
-        model, info = load(folder, FLOAT32_SET, skip_tokenizer_init=True, dtype="bfloat16")
+        model, info = load(folder, FLOAT32_SET, skip_tokenizer_init=True, dtype="bfloat16", language_model_only=True)
         assert generate(model, PROMPT, 2) == answer(decoder)
         assert (info.model.eos_token_ids, info.limits.context_length) == ((1, 106), 256)
     assert "no use" not in caplog.text
@@ -83,6 +98,20 @@ def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
     adapted = write_with_peft(tmp_path / "adapter", oracle.eval(), target_modules=["q_proj", "v_proj"])
     set_slot(model, 1, tmp_path / "adapter")
     assert compare(adapted, Adapted(model, 1), PROMPT, 2, allocation=1)[0].mean() < 0.004
+
+
+@pytest.mark.parametrize("family", ["ministral3", "mistral"])
+def test_the_text_side_of_a_mistral3(tmp_path, family, caplog):
+    text, decoder = TINY_LLAMA | ODD_SHAPE | FAMILIES[family], write(tmp_path / "text", family)
+    vision_config = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Mistral3Config(text_config=dict(text), vision_config=vision_config, tie_word_embeddings=False)
+    oracle, text_oracle = Mistral3ForConditionalGeneration(config).float(), load_oracle(decoder)
+    oracle.model.language_model.load_state_dict(text_oracle.model.state_dict())
+    oracle.lm_head.load_state_dict(text_oracle.lm_head.state_dict())
+    for original in True, False:
+        oracle.save_pretrained(tmp_path / str(original), save_original_format=original)
+        assert answer(tmp_path / str(original), dtype="bfloat16") == answer(decoder)
+    assert "no use" not in caplog.text
 
 
 @pytest.mark.parametrize(("family", "name"), [("mistral", "MistralModel"), ("deepseek_v32", "DeepseekV32ForCausalLM")])
@@ -95,8 +124,9 @@ def test_a_decoder_with_a_sliding_window_or_an_indexer_embeds(tmp_path, family, 
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=0.01)
 
 
-def test_deepseeks_mtp_layer_is_ignored(tmp_path, caplog):
-    folder = write(tmp_path, "deepseek_v3", num_hidden_layers=3)
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_the_mtp_layer_is_ignored(tmp_path, caplog, family):
+    folder = write(tmp_path, family, num_hidden_layers=3)
     load(folder, json_model_override_args={"num_hidden_layers": 2})
     assert "no use" not in caplog.text
 

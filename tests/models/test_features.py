@@ -20,6 +20,9 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TARGETS = {
     "gemma3": "all-linear",
     "phi3": "all-linear",
+    "olmo2": "all-linear",
+    "glm4": "all-linear",
+    "granitemoe": ATTENTION,
     "gpt_oss": ATTENTION,
     "qwen3_moe": ATTENTION,
     "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],

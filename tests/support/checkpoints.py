@@ -56,6 +56,32 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0}, "tie_word_embeddings": True,
     },
     "phi3": {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "sliding_window": 21},
+    "smollm3": {
+        "architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3", "no_rope_layers": [0, 1],
+        "layer_types": ["full_attention"] * 2, "tie_word_embeddings": True,
+    },
+    "olmo2": {"architectures": ["Olmo2ForCausalLM"], "model_type": "olmo2"},
+    "granitemoe": {
+        "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "num_local_experts": 5,
+        "num_experts_per_tok": 2, "embedding_multiplier": 3.0, "attention_multiplier": 0.17, "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+    },
+    "glm4": {
+        "architectures": ["Glm4ForCausalLM"], "model_type": "glm4", "attention_bias": True,
+        "partial_rotary_factor": 0.5,
+    },
+    "glm4_moe": {
+        "architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True,
+        "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "moe_intermediate_size": 19, "n_shared_experts": 2,
+        "n_routed_experts": 7, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5,
+    },
+    "ministral3": {
+        "architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3", "sliding_window": None,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 3, "llama_4_scaling_beta": 0.2,
+        },
+    },
     "gpt_oss": {
         "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "sliding_window": 21, "attention_bias": True,
         "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 7.0,

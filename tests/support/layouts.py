@@ -1,5 +1,13 @@
 """The names and shapes of the tensors that each family's published checkpoints hold."""
 
+_POST_NORMS = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+_NORMS = {
+    "gemma2": _POST_NORMS,
+    "gemma3_text": _POST_NORMS,
+    "olmo2": ["post_attention", "post_feedforward"],
+    "glm4": ["input", "post_attention", "post_self_attn", "post_mlp"],
+}
+
 
 def published_shapes(config):
     if config["model_type"] == "llada2_moe":
@@ -7,7 +15,7 @@ def published_shapes(config):
     config = config | {"model_type": config["model_type"].replace("sdar", "qwen3")}
     hidden = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * ("gemma" in config["model_type"])]
+    norms = _NORMS.get(config["model_type"], ["input", "post_attention"])
     attention = _latent_attention(config) if "kv_lora_rank" in config else _attention(config)
     for index in range(config["num_hidden_layers"]):
         layer = {f"{norm}_layernorm.weight": (hidden,) for norm in norms}
@@ -55,9 +63,11 @@ def _attention(config):
     if family == "phi3":
         return _linears(qkv_proj=(query + 2 * kv, hidden), o_proj=(hidden, query))
     shapes = _linears(bias or family == "qwen2", q_proj=(query, hidden), k_proj=(kv, hidden), v_proj=(kv, hidden))
-    shapes |= _linears(bias, o_proj=(hidden, query))
-    if family in ("qwen3", "qwen3_moe", "gemma3_text"):
+    shapes |= _linears(bias and not family.startswith("glm"), o_proj=(hidden, query))
+    if family in ("qwen3", "qwen3_moe", "gemma3_text") or (family == "glm4_moe" and config.get("use_qk_norm")):
         shapes |= {"q_norm.weight": (head_dim,), "k_norm.weight": (head_dim,)}
+    if family == "olmo2":
+        shapes |= {"q_norm.weight": (query,), "k_norm.weight": (kv,)}
     return shapes | ({"sinks": (config["num_attention_heads"],)} if family == "gpt_oss" else {})
 
 
@@ -99,7 +109,7 @@ def _feed_forward(config, layer):
         return shapes
 
     match config["model_type"]:
-        case "phi3":
+        case "phi3" | "glm" | "glm4":
             return _under("mlp", _linears(gate_up_proj=(2 * intermediate, hidden), down_proj=(hidden, intermediate)))
         case "mixtral":
             return _under(
@@ -113,9 +123,12 @@ def _feed_forward(config, layer):
                 if (layer + 1) % config.get("decoder_sparse_step", 1)
                 else experts(mlp(moe_intermediate)),
             )
-        case "deepseek_v3" | "deepseek_v32" if layer >= config["first_k_dense_replace"]:
+        case "deepseek_v3" | "deepseek_v32" | "glm4_moe" if layer >= config["first_k_dense_replace"]:
             shared = _under("shared_experts", mlp(moe_intermediate * config["n_shared_experts"]))
             return _under("mlp", experts(mlp(moe_intermediate)) | shared | {"gate.e_score_correction_bias": (count,)})
+        case "granitemoe":
+            stacks = {"input_linear": (count, 2 * intermediate, hidden), "output_linear": (count, hidden, intermediate)}
+            return _under("block_sparse_moe", _linears(**stacks, **{"router.layer": (count, hidden)}))
         case "gpt_oss":
             stacks = {"gate_up_proj": (count, hidden, 2 * intermediate), "down_proj": (count, intermediate, hidden)}
             stacks |= {f"{name}_bias": (count, shape[2]) for name, shape in stacks.items()}

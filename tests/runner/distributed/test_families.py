@@ -15,12 +15,16 @@ def difference(first, second):
     return np.abs(run_logprobs(first) - run_logprobs(second)).mean()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v32"])
-def test_the_answer_matches_one_rank_before_and_after_an_update(tmp_path, family):
+TWO_RANKS = ["gemma3", "phi3", "qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v32", "granitemoe", "glm4", "glm4_moe"]
+
+
+# With three ranks, one of OLMo 2's KV heads is on two of them, and must count once in the norm over all heads.
+@pytest.mark.parametrize(("family", "size"), [*((family, 2) for family in TWO_RANKS), ("olmo2", 3)])
+def test_the_answer_matches_one_rank_before_and_after_an_update(tmp_path, family, size):
     config = TINY_LLAMA | ODD_SHAPE | FAMILIES[family] | {"torch_dtype": "float16"}
     old, new = (write_checkpoint(tmp_path / str(seed), config, random_weights(config, seed)) for seed in (0, 1))
     unsharded = [load(each, "cpu", threads=1, skip_tokenizer_init=True)[0] for each in (old, new)]
-    with tensor_parallel(old, 2) as ranks:
+    with tensor_parallel(old, size) as ranks:
         assert difference(ranks.model, unsharded[0]) < 1e-3
         for name, parameter in unsharded[1].weights.parameters.items():
             values = (
