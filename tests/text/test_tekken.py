@@ -8,8 +8,8 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from headrace.core.errors import LaunchError
+from headrace.formats.byte_level import BYTE_OF_CHAR
 from headrace.models.source import tokenizer_folder
-from headrace.text.byte_level import BYTE_OF_CHAR
 from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.conftest import config, hub  # noqa: F401

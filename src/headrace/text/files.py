@@ -8,7 +8,7 @@ from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import read_object
 from headrace.formats.gguf.header import read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
-from headrace.text.tekken import NAMED_TOKENS, uses_tekken
+from headrace.formats.tekken import NAMED_TOKENS, uses_tekken
 
 
 def read_text(path: Path) -> str:

@@ -16,12 +16,12 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import EngineInfo
+from headrace.formats.byte_level import BYTE_OF_CHAR
 from headrace.formats.gguf.header import damaged, read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
-from headrace.text.byte_level import BYTE_OF_CHAR
+from headrace.formats.tekken import TEKKEN_FILE, convert_tekken, uses_tekken
 from headrace.text.chunked_encoding import ChunkedText
 from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
-from headrace.text.tekken import TEKKEN_FILE, convert_tekken, uses_tekken
 from headrace.utils.cancellation import check_cancelled
 
 _MAX_UNCHUNKED_CHARS: Final = 1 << 15  # A longer text is encoded in chunks.

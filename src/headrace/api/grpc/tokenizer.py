@@ -13,9 +13,9 @@ from smg_grpc_proto.generated import common_pb2 as common
 
 from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import LaunchError, RequestError
+from headrace.formats.checkpoint_json import read_optional
 from headrace.formats.gguf.tokenizer import tokenizer_files
-from headrace.text.files import read_tokenizer_config
-from headrace.text.tekken import convert_tekken, uses_tekken
+from headrace.formats.tekken import NAMED_TOKENS, convert_tekken, uses_tekken
 
 _FILES: Final = (
     "tokenizer.json",
@@ -65,7 +65,8 @@ class TokenizerArchive:
             files = {path.name: path.read_bytes() for path in paths if path.is_file()}
             if uses_tekken(self._source):
                 files["tokenizer.json"] = convert_tekken(self._source)
-                files["tokenizer_config.json"] = json.dumps(read_tokenizer_config(self._source)).encode()
+                config = NAMED_TOKENS | read_optional(self._source / "tokenizer_config.json")
+                files["tokenizer_config.json"] = json.dumps(config).encode()
             if "tokenizer.json" not in files:
                 raise RequestError("The server has no tokenizer.json to send.", 404)
         if self._template_override:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.core.errors import LaunchError
-from headrace.text.byte_level import BYTE_OF_CHAR
+from headrace.formats.byte_level import BYTE_OF_CHAR
 
 TEKKEN_FILE: Final = "tekken.json"
 NAMED_TOKENS: Final = {"bos_token": "<s>", "eos_token": "</s>"}
