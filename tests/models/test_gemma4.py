@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from headrace.core.errors import LaunchError
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import ScheduledRequest
 from headrace.core.weight_messages import UpdateFromDiskReq, UpdateFromFileReq
 from headrace.models.config import read_config
 from tests.features.weight_update.rig import PROMPT, Engine
@@ -14,7 +16,7 @@ from tests.runner.distributed.rig import run_logprobs, tensor_parallel
 from tests.support.adapters import LINEAR, Adapted, set_slot, write_with_peft
 from tests.support.gemma import FORMS, FULL, SLIDING, add_tensors, text_config, write_text
 from tests.support.oracle import compare, load_oracle
-from tests.support.plans import FLOAT32_SET, generate, load
+from tests.support.plans import FLOAT32_SET, generate, load, page_tables, run
 
 PER_LAYER = ["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]
 
@@ -47,6 +49,12 @@ def test_layers_that_share_kv_cache_nothing_and_ignore_their_saved_key_weights(t
     model, info = load(folder, "cpu")
     assert [group.layers for group in model.config.architecture.cache_groups()] == [(1,), (0, 2)]
     assert load(folder, "cpu", load_format="dummy")[1].model.weight_bytes == info.model.weight_bytes
+
+
+def test_layers_that_share_kv_give_the_same_bits_when_they_run_only_for_the_last_token(tmp_path):
+    model, info = load(write_text(tmp_path, "embeddings"), "cpu")
+    request = ScheduledRequest(0, 1, 0, PROMPT[:40], page_tables(info.limits, 41, 40), Sampler(), LogprobOptions(top=2))
+    assert run(model, request).logprobs[0] == generate(model, PROMPT[:40], 1)[1]
 
 
 @pytest.mark.parametrize("form", ["embeddings", "experts"])

@@ -19,6 +19,7 @@ from headrace.core.multimodal import ImageInfo, TokenBudgetLayout
 from headrace.models.vision import chunking
 from headrace.multimodal.preprocessing import plan_preprocessing
 from tests.support import gemma, vision
+from tests.support.adapters import adapter_weights, write_adapter
 from tests.support.vision import PLACEHOLDER, noise
 
 # The second image lies across position 256, where attention begins a new block of keys.
@@ -152,6 +153,24 @@ def test_new_weights_reach_the_vision_encoder_under_any_names(engine, form, fold
     assert answer(ask(engine, text)) == expected != updated
     assert engine.update_weights_from_disk(folder)[0]
     assert answer(ask(engine, text)) == expected
+
+
+def test_an_adapter_may_have_untrained_vision_modules(engine, folder, text, tmp_path):
+    targets = ["self_attn.q_proj", "self_attn.q_proj.linear"]
+    weights = adapter_weights(folder, targets)
+    is_vision = {name: "vision_tower" in name for name in weights}
+    adapters = {
+        "text": {name: values for name, values in weights.items() if not is_vision[name]},
+        "untrained": {name: values * (not (is_vision[name] and "lora_B" in name)) for name, values in weights.items()},
+        "trained": weights,
+    }
+    loaded = [
+        engine.load_lora_adapter(name, write_adapter(tmp_path / name, None, targets, weights=each)).success
+        for name, each in adapters.items()
+    ]
+    assert loaded == [True, True, not any(is_vision.values())]
+    plain, *adapted = (answer(ask(engine, text, lora_path=name)) for name in (None, "text", "untrained"))
+    assert plain != adapted[0] == adapted[1]
 
 
 def test_audio_weights_are_skipped_and_so_is_an_absent_vision_encoder(tmp_path, caplog):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
@@ -42,10 +43,12 @@ class ModelShape:
     vocabulary_scheme: Scheme | None = None
     block: int = 1
     answer_window: int = 0
+    is_gemma4: bool = False  # adds value norms, scales, a gate and bidirectional images
 
     @property
     def kv(self):
-        return windowed_shape(2, self.heads, self.window, (0,), self.answer_window, block=self.block)
+        kv = windowed_shape(2, self.heads, self.window, (0,), self.answer_window, block=self.block)
+        return replace(kv, bidirectional_image_layers=frozenset((0,) if self.is_gemma4 else ()))
 
     def build(self, ops):
         hidden, heads = self.hidden, self.heads
@@ -59,16 +62,18 @@ class ModelShape:
         up = ops.gated_matrix(*[blank(self.inner, hidden, self.scheme)] * 2)
         down, router = ops.matrix([blank(hidden, self.inner, self.scheme)]), ops.matrix([blank(self.experts, hidden)])
         biases = (vector(ops, 2 * self.inner), vector(ops, hidden)) if self.sinks else ()
+        routing = replace(self.routing, expert_scales=vector(ops, self.experts)) if self.is_gemma4 else self.routing
         moe_weights = self.experts and ops.moe_weights(
-            [Expert(up, down, *biases)] * self.experts, self.routing, self.activation
+            [Expert(up, down, *biases)] * self.experts, routing, self.activation
         )
+        head_norms = [key_norm] * 3 * self.is_gemma4
 
         def attend(context, x, layer):
             queries = ops.linear(x, project)
             if heads.latent:
                 queries = ops.latent_store(context, queries, ops.linear(x, key), layer, heads, rotary, key_norm)
             else:
-                queries = ops.rope_store(context, queries, layer, heads, rotary)
+                queries = ops.rope_store(context, queries, layer, heads, rotary, *head_norms)
             mixed = ops.attention(context, queries, layer, heads, 0.1, self.cap, sinks)
             return ops.head_linear(mixed, narrow) if heads.latent else mixed
 
@@ -81,6 +86,8 @@ class ModelShape:
                 x = ops.fused_moe(normed, ops.linear(normed, router), moe_weights, x)
             else:
                 x = ops.rms_norm(ops.linear(ops.gated_linear(normed, up, self.activation), down), norm, x)
+            if self.is_gemma4:
+                x = ops.scale_add(ops.apply_gate(ops.scale_add(x, 0.5), normed, "gelu_tanh"), norm.weight, x)
             logits = ops.linear(ops.rms_norm(ops.select_logits_rows(context, x), norm), table)
             return ops.soft_cap(logits, self.cap) if self.cap else logits
 
@@ -90,6 +97,9 @@ class ModelShape:
 MODEL_SHAPES = {
     "gemma-2-9b-int4": ModelShape(
         3584, 14336, HeadShape(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
+    ),
+    "gemma-4-26b-a4b": ModelShape(
+        2816, 704, HeadShape(16, 2, 512), "gelu_tanh", 1024, experts=128, routing=MoeRouting(8), is_gemma4=True
     ),
     "gpt-oss-20b": ModelShape(
         2880, 2880, HeadShape(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=MoeRouting(4), scheme=MXFP4

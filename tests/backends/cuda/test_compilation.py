@@ -67,6 +67,7 @@ def test_kernels_compile_fit_the_gpu_and_are_all_warmed_up(gpu, model, mode):
     ("gpu", "model", "mode", "needed"),
     [
         ("sm_90", "gemma-2-9b-int4", "fast", {"_quantized_matmul", "_activate"}),
+        ("sm_90", "gemma-4-26b-a4b", "fast", EXPERT_KERNELS | {"_apply_gate", "_scale_add"}),
         ("sm_90", "llada2-mini", "fast", EXPERT_KERNELS),
         ("sm_89", "gemma-2-9b-int4", "deterministic", {"_quantized_matmul"}),
         ("sm_90", "gpt-oss-20b", "fast", EXPERT_KERNELS),

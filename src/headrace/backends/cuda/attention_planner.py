@@ -71,7 +71,9 @@ class AttentionPlanner:
         if heads.latent:
             self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
         elif deterministic:
-            self._narrow = self._wide = tile(64, wide_keys, 4, 3, False, None)
+            # Above a head size of 256, the accumulators of 64 rows would not fit in the registers of four warps.
+            rows, warps = (64, 4) if head_size_factor <= 2 else (32, 8)
+            self._narrow = self._wide = tile(rows, wide_keys, warps, 3, False, None)
         else:
             self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
             self._wide = tile(max(16, 128 // head_size_factor), wide_keys, 8, 5, True, 1024)

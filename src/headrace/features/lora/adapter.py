@@ -57,10 +57,7 @@ class Adapter:
         shapes = self._tensors.shapes()
         self._saved_names = _by_peft_name(path, shapes)
         saved = {name: shapes[saved_name] for name, saved_name in self._saved_names.items()}
-        # Ignore adapter tensors for modules that the model never loads, such as an unused vision encoder.
-        saved = {
-            name: shape for name, shape in saved.items() if architecture.map_weights(name.removeprefix(_WRAPPER), shape)
-        }
+        saved = {name: shape for name, shape in saved.items() if self._has_effect(name, saved, architecture)}
         # An embedding model does not load the pooler, so the pooler's tensors are ignored too.
         if not any(name.endswith("pooler.dense.weight") for name in params):
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
@@ -93,6 +90,18 @@ class Adapter:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
         lora_a, lora_b = self._values(lora_a_name), self._values(lora_b_name)
         return LoraWeights(lora_a, lora_b[row_index(rows, len(lora_b))], scale)
+
+    def _has_effect(self, name: str, saved: Mapping[str, tuple[int, ...]], architecture: Architecture) -> bool:
+        """Returns False for a tensor of a module that is not loaded, or of a vision module that was never trained.
+
+        Targets such as "q_proj" also select a vision encoder's modules. Training on text leaves their `lora_B` at zero.
+        """
+        targets = architecture.parameters_in(name.removeprefix(_WRAPPER), saved[name])
+        lora_b = name.replace(".lora_A.", ".lora_B.")
+        is_vision = any(target.name.startswith(architecture.vision_prefixes) for target in targets)
+        if is_vision and ".lora_B." in lora_b and lora_b in saved:
+            return bool(widen(self._tensors.read(self._saved_names[lora_b], saved[lora_b])).any())
+        return bool(targets)
 
     def _base_shapes(self, params: Mapping[str, Parameter]) -> dict[str, tuple[int, int]]:
         """Returns (out_features, in_features) for each module, as Transformers names and fuses it."""
