@@ -43,7 +43,7 @@ def magnitude_indexes(name: str) -> NDArray[np.uint8]:
     base, bits = (16, 2) if codebook.weights_per_entry == 8 else (8, 3)
     digits = "".join(codebook.digits.split())
     entries = np.array([int(digits[start : start + 4], base) for start in range(0, len(digits), 4)])
-    return (entries[:, None] >> bits * np.arange(codebook.weights_per_entry) & (1 << bits) - 1).astype(np.uint8)
+    return np.asarray(entries[:, None] >> bits * np.arange(codebook.weights_per_entry) & (1 << bits) - 1, np.uint8)
 
 
 @cache

@@ -30,7 +30,8 @@ def adapt():
             each
             for projection in moe_weights._projections
             for matrix, bias in projection
-            for each in (*matrix.slabs[0], bias)
+            for slab in matrix.slabs
+            for each in (*slab, bias)
         )
         addressed.update({id(tensor): tensor for tensor in tensors if tensor is not None})
 

@@ -23,14 +23,19 @@ class DeviceMoe:
         )
         shape = len(experts), fused_moe.ADDRESS_COLUMNS.value
         torch_device = cast(DeviceMatrix, experts[0].up).values.device
-        self._addresses = [torch.empty(shape, dtype=torch.int64, device=torch_device) for _ in self._projections]
+        # Each projection has a table for each of its slabs. A gate and an up matrix of different schemes are two slabs.
+        self._addresses = [
+            [torch.empty(shape, dtype=torch.int64, device=torch_device) for _ in projection[0][0].slabs]
+            for projection in self._projections
+        ]
         self.update_addresses()
 
     def update_addresses(self) -> None:
         """Rewrites the address tables. Call it whenever the matrices have moved."""
-        for table, projection in zip(self._addresses, self._projections, strict=True):
-            tensors = ((*matrix.slabs[0], bias) for matrix, bias in projection)
-            table.copy_(torch.tensor([[0 if each is None else each.data_ptr() for each in row] for row in tensors]))
+        for tables, projection in zip(self._addresses, self._projections, strict=True):
+            for slab, table in enumerate(tables):
+                tensors = ((*matrix.slabs[slab], bias) for matrix, bias in projection)
+                table.copy_(torch.tensor([[0 if each is None else each.data_ptr() for each in row] for row in tensors]))
 
     def add_to(
         self, residual: torch.Tensor, spec: GpuSpec, x: torch.Tensor, logits: torch.Tensor, num_valid: torch.Tensor
@@ -43,9 +48,8 @@ class DeviceMoe:
 
         def multiply(projection: int, inputs: torch.Tensor) -> torch.Tensor:
             matrix, bias = self._projections[projection][0]
-            expert_weights = fused_moe.ExpertWeights(
-                self._addresses[projection], matrix.slabs[0], matrix.schemes[0], bias
-            )
+            slabs = zip(self._addresses[projection], matrix.slabs, matrix.schemes, strict=True)
+            expert_weights = [fused_moe.ExpertWeights(*slab, bias) for slab in slabs]
             return fused_moe.multiply_experts(spec, inputs.to(matrix.dtype or inputs.dtype), assignment, expert_weights)
 
         up, activation = multiply(_UP, x), self._activation

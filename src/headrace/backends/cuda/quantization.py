@@ -10,6 +10,7 @@ from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import Quantized, Scheme
 
 DTYPES: Final = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "uint8")}
+DTYPES["uint16"] = torch.int16  # for codebook indexes, which are small; torch cannot shift a uint16
 
 # A matrix is processed about this many weights at a time, because a weight update has only the little GPU memory that
 # steps leave free.
@@ -30,12 +31,15 @@ def empty_slab(like: HostMatrix, rows: int, torch_device: torch.device) -> Weigh
     inputs = like.shape[1]
     if not isinstance(like, Quantized):
         return WeightSlab(empty(inputs, DTYPES[like.dtype.name]))
-    bits, blocks = like.scheme.bits, inputs // like.scheme.block
+    scheme, codes, factors = like.scheme, like.codes.shape[1], like.factors
+    low_bits, factor_bytes = _low_bits(scheme), inputs // scheme.block * scheme.factor_bits // 8
     return WeightSlab(
-        empty(inputs if bits == 8 else inputs // 2),
-        empty(inputs * (bits - 4) // 8) if 4 < bits < 8 else None,
-        empty(blocks, DTYPES[like.scales.dtype.name]),
-        empty(blocks, torch.float16) if like.scheme.offsets else None,
+        empty(codes * low_bits // 8),
+        empty(codes * (scheme.bits - low_bits) // 8) if scheme.bits > low_bits else None,
+        empty(like.scales.shape[1], DTYPES[like.scales.dtype.name]),
+        None if like.offsets is None else empty(like.offsets.shape[1], DTYPES[like.offsets.dtype.name]),
+        None if factors is None else empty(factor_bytes // factors.itemsize, DTYPES[factors.dtype.name]),
+        None if like.signs is None else empty(inputs // 8),
     )
 
 
@@ -43,19 +47,27 @@ def fill(slab: WeightSlab, values: HostMatrix) -> None:
     if not isinstance(values, Quantized):
         slab.values.copy_(on_host(values))
         return
+    scheme, low_bits = values.scheme, _low_bits(values.scheme)
     for start, end in _slices(values):
         codes = on_host(values.codes[start:end]).to(slab.values.device)
-        slab.values[start:end] = codes if values.scheme.bits == 8 else _pack_bits(codes & 15, 4)
+        slab.values[start:end] = _pack_bits(codes & (1 << low_bits) - 1, low_bits)
         if slab.highs is not None:
-            slab.highs[start:end] = _pack_bits(codes >> 4, values.scheme.bits - 4)
-    for target, source in (slab.scales, values.scales), (slab.offsets, values.offsets):
+            slab.highs[start:end] = _pack_bits(codes >> low_bits, scheme.bits - low_bits)
+    if slab.factors is not None and values.factors is not None:
+        slab.factors.copy_(_pack_bits(on_host(values.factors), scheme.factor_bits))
+    for target, source in (slab.scales, values.scales), (slab.offsets, values.offsets), (slab.signs, values.signs):
         if target is not None and source is not None:
             target.copy_(on_host(source))
 
 
+def _low_bits(scheme: Scheme) -> int:
+    """Returns how many bits of each code are in `WeightSlab.values`: the largest power of two that it has."""
+    return 1 << scheme.bits.bit_length() - 1
+
+
 def _pack_bits(fields: torch.Tensor, bits: int) -> torch.Tensor:
     """Packs `bits`-wide fields into bytes, lowest bits first."""
-    return fields if bits == 8 else _pack_bits(fields[:, 0::2] | fields[:, 1::2] << bits, 2 * bits)
+    return fields if bits >= 8 else _pack_bits(fields[:, 0::2] | fields[:, 1::2] << bits, 2 * bits)
 
 
 def _slices(values: HostMatrix) -> list[tuple[int, int]]:

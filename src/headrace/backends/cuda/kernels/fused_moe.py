@@ -5,6 +5,7 @@ program of the grouped matmul finds its expert and tile from the lists' lengths.
 deterministic, which is harmless because no row affects another.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,12 +13,12 @@ import triton
 import triton.language as tl
 
 from headrace.backends.cuda.device import GpuSpec
-from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, multiply_tile, scheme_constants, tile_for
+from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, multiply_tile, scheme_arguments, tile_for
 from headrace.backends.ops import MoeRouting
 from headrace.backends.quantized import Scheme
 from headrace.utils.integers import ceil_div
 
-ADDRESS_COLUMNS = tl.constexpr(5)  # int64 addresses per expert: its `WeightSlab`'s tensors, then its bias
+ADDRESS_COLUMNS = tl.constexpr(7)  # int64 addresses per expert: its `WeightSlab`'s tensors, then its bias
 
 
 class ExpertAssignment(NamedTuple):
@@ -29,7 +30,7 @@ class ExpertAssignment(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """The up or the down matrix of every expert. The first expert's tensors give the kernel its pointer types."""
+    """One slab of every expert's up or down matrix. The first expert's tensors give the kernel its pointer types."""
 
     addresses: torch.Tensor
     first: WeightSlab
@@ -133,16 +134,18 @@ def _pointer(address, like):
 
 @triton.jit(do_not_specialize=["count"])
 def _multiply_experts(
-    out, x, lengths, lists, addresses, values, highs, scales, offsets, bias, count,
+    out, x, lengths, lists, addresses, values, highs, scales, offsets, factors, signs, bias, count,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
-    OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr,
+    WIDTH: tl.constexpr, FIRST: tl.constexpr, OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
+    codebook, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr, FACTOR: tl.constexpr,
+    SUPERBLOCK: tl.constexpr,
 ):  # fmt: skip
     """The grouped matmul: multiplies a tile of one expert's pairs by `BLOCK_N` outputs of that expert's matrix.
 
     The experts' tiles are numbered consecutively, and a program finds its expert from their cumulative counts. The grid
-    is sized for the worst case, so programs past the last tile return at once.
+    is sized for the worst case, so programs past the last tile return at once. The slab starts at column `FIRST` of
+    `out`, which has `WIDTH` columns.
     """
     COLUMNS: tl.constexpr = (OUT_FEATURES + BLOCK_N - 1) // BLOCK_N
     tile, experts = tl.program_id(0) // COLUMNS, tl.arange(0, EXPERTS_BLOCK)
@@ -162,32 +165,37 @@ def _multiply_experts(
         scales = _pointer(addresses + 2, scales)
     if offsets is not None:
         offsets = _pointer(addresses + 3, offsets)
+    if factors is not None:
+        factors = _pointer(addresses + 4, factors)
+    if signs is not None:
+        signs = _pointer(addresses + 5, signs)
     if bias is not None:
-        bias = _pointer(addresses + 4, bias)
+        bias = _pointer(addresses + 6, bias) + FIRST
     multiply_tile(
-        out + pairs.to(tl.int64) * OUT_FEATURES, x + (pairs // PAIRS_PER_ROW).to(tl.int64) * IN_FEATURES, valid,
-        values, highs, scales, offsets, bias,
-        tl.program_id(0) % COLUMNS * BLOCK_N, OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE,
+        out + pairs.to(tl.int64) * WIDTH + FIRST, x + (pairs // PAIRS_PER_ROW).to(tl.int64) * IN_FEATURES, valid,
+        values, highs, scales, offsets, factors, signs, codebook, bias, tl.program_id(0) % COLUMNS * BLOCK_N,
+        OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE, FACTOR, SUPERBLOCK,
     )  # fmt: skip
 
 
 def multiply_experts(
-    spec: GpuSpec, x: torch.Tensor, assignment: ExpertAssignment, expert_weights: ExpertWeights
+    spec: GpuSpec, x: torch.Tensor, assignment: ExpertAssignment, slabs: Sequence[ExpertWeights]
 ) -> torch.Tensor:
-    """Returns a row for each pair. `x` has a row for each token or for each pair."""
+    """Returns a row for each pair, with the slabs' outputs side by side. `x` has a row for each token or each pair."""
     count, top_k = assignment.weights.shape
-    experts, outputs = len(assignment.lengths), len(expert_weights.first.values)
-    pairs = count * top_k
-    tile = tile_for(spec, triton.next_power_of_2(count) * top_k // experts, x, expert_weights.scheme)
-    max_tiles = min(pairs, pairs // tile.rows + experts)
-    out = x.new_empty((pairs, outputs))
-    _multiply_experts[(max_tiles * ceil_div(outputs, tile.outputs),)](
-        out, x, assignment.lengths, assignment.lists, expert_weights.addresses, *expert_weights.first,
-        expert_weights.first_bias, count,
-        experts, triton.next_power_of_2(experts), pairs // len(x), outputs, x.shape[1],
-        tile.rows, tile.outputs, tile.block_k, *scheme_constants(expert_weights.scheme),
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    experts, pairs = len(assignment.lengths), count * top_k
+    out, first = x.new_empty((pairs, sum(len(slab.first.values) for slab in slabs))), 0
+    for slab in slabs:
+        outputs = len(slab.first.values)
+        tile = tile_for(spec, triton.next_power_of_2(count) * top_k // experts, x, slab.scheme)
+        max_tiles = min(pairs, pairs // tile.rows + experts)
+        _multiply_experts[(max_tiles * ceil_div(outputs, tile.outputs),)](
+            out, x, assignment.lengths, assignment.lists, slab.addresses, *slab.first, slab.first_bias, count,
+            experts, triton.next_power_of_2(experts), pairs // len(x), out.shape[1], first, outputs, x.shape[1],
+            tile.rows, tile.outputs, tile.block_k, *scheme_arguments(slab.scheme, x.device),
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        first += outputs
     return out
 
 

@@ -4,14 +4,16 @@ The weights are the left operand, which tensor cores take from registers, so a t
 `matmul`, every tile walks the inner dimension in the same steps, so results are batch-invariant.
 """
 
+from functools import cache
 from typing import Final, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from headrace.backends.codebooks import CODEBOOKS, codebook_entries
 from headrace.backends.cuda.device import GpuSpec
-from headrace.backends.quantized import Scheme
+from headrace.backends.quantized import CODE_VALUES, Scheme
 from headrace.utils.integers import ceil_div
 
 
@@ -22,10 +24,12 @@ class WeightSlab(NamedTuple):
     bits first.
     """
 
-    values: torch.Tensor  # unquantized weights, 8-bit codes, or the low 4 bits of narrower codes
-    highs: torch.Tensor | None = None  # the remaining bits of 5-bit and 6-bit codes
+    values: torch.Tensor  # unquantized weights, or the low 8, 4 or 2 bits of codes
+    highs: torch.Tensor | None = None  # the remaining bits of codes whose width is not a power of two
     scales: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
+    factors: torch.Tensor | None = None  # see `Quantized` for these two
+    signs: torch.Tensor | None = None
 
 
 class QuantizedTile(NamedTuple):
@@ -38,11 +42,24 @@ class QuantizedTile(NamedTuple):
 
 # The tokens, outputs and warps of each tile, smallest first.
 _TILES: Final = (16, 64, 4), (64, 64, 4), (128, 128, 8)
+# The 16 values of IQ4's codes, as the bytes of four words.
+IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, CODE_VALUES["iq4"].astype("i1").view("i4").tolist())
 
 
-def scheme_constants(scheme: Scheme | None) -> tuple[int, int, str]:
-    """Returns the kernel constants `BITS`, `QUANT_BLOCK` and `CODE`."""
-    return (scheme.bits, scheme.block, scheme.code) if scheme else (0, 0, "")
+def scheme_arguments(scheme: Scheme | None, torch_device: torch.device) -> tuple[torch.Tensor | int | str | None, ...]:
+    """Returns the kernel arguments `codebook`, `BITS`, `QUANT_BLOCK`, `CODE`, `FACTOR` and `SUPERBLOCK`."""
+    if scheme is None:
+        return None, 0, 0, "", "none", 0
+    codebook = _codebook(scheme.code, torch_device) if scheme.code in CODEBOOKS else None
+    # The kernels treat all codebooks with entries of one length alike.
+    code = scheme.code if codebook is None else f"codebook{scheme.weights_per_code}"
+    return codebook, scheme.bits, scheme.block, code, scheme.factor, scheme.superblock
+
+
+@cache
+def _codebook(name: str, torch_device: torch.device) -> torch.Tensor:
+    """Returns a codebook's magnitudes, four to a word. It is never freed, since CUDA graphs capture its address."""
+    return torch.tensor(codebook_entries(name).view("i4"), device=torch_device)
 
 
 @triton.jit
@@ -63,6 +80,10 @@ def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
     if CODE == "integer":
         # 0x4B000000 is the float32 2**23, whose lowest mantissa bit is worth 1. The OR therefore gives 2**23 + code.
         numbers = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+    elif CODE == "iq4":
+        wide = codes.to(tl.int32)
+        words = tl.where(wide < 8, tl.where(wide < 4, IQ4_0, IQ4_1), tl.where(wide < 12, IQ4_2, IQ4_3))
+        numbers = (words << 24 - 8 * (wide & 3) >> 24).to(tl.float32)
     else:
         SHIFT: tl.constexpr = 7 if CODE == "e4m3" else 9
         UNIT: tl.constexpr = 256.0 if CODE == "e4m3" else 16384.0  # corrects for float16's larger exponent bias
@@ -74,9 +95,65 @@ def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
 
 
 @triton.jit
+def _look_up(
+    values, highs, signs, codebook, rows, step,
+    IN_FEATURES: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, WEIGHTS_PER_CODE: tl.constexpr,
+):  # fmt: skip
+    """Returns the signed codebook entries of `BLOCK_K` columns of `rows`."""
+    ROW_CODES: tl.constexpr = IN_FEATURES // WEIGHTS_PER_CODE
+    CODES: tl.constexpr = BLOCK_K // WEIGHTS_PER_CODE
+    indexes = _unpack_bits(values, rows, step, ROW_CODES, CODES, 8).to(tl.int32)
+    if highs is not None:
+        indexes |= _unpack_bits(highs, rows, step, ROW_CODES, CODES, BITS - 8).to(tl.int32) << 8
+    if WEIGHTS_PER_CODE == 8:
+        indexes = tl.interleave(2 * indexes, 2 * indexes + 1)
+    words = tl.load(codebook + indexes)
+    halves = tl.interleave(words & 0xFFFF, words >> 16)
+    magnitudes = _decode(tl.interleave(halves & 0xFF, halves >> 8), 8, "integer", 0)
+    return tl.where(_unpack_bits(signs, rows, step, IN_FEATURES, BLOCK_K, 1) != 0, -magnitudes, magnitudes)
+
+
+@triton.jit
+def _block_scales(
+    scales, offsets, factors, rows, step,
+    IN_FEATURES: tl.constexpr, BLOCK_K: tl.constexpr, QUANT_BLOCK: tl.constexpr, FACTOR: tl.constexpr,
+    SUPERBLOCK: tl.constexpr,
+):  # fmt: skip
+    """Returns the scale and the offset of each block in `BLOCK_K` columns of `rows`. Both are zero past the end."""
+    ROW_BLOCKS: tl.constexpr = IN_FEATURES // QUANT_BLOCK
+    SPAN: tl.constexpr = QUANT_BLOCK if factors is None else (SUPERBLOCK if SUPERBLOCK > 0 else IN_FEATURES)
+    blocks = step * (BLOCK_K // QUANT_BLOCK) + tl.arange(0, BLOCK_K // QUANT_BLOCK)[None, :]
+    at, inside = rows * (IN_FEATURES // SPAN) + blocks // (SPAN // QUANT_BLOCK), blocks < ROW_BLOCKS
+    scale = tl.load(scales + at, inside, 0.0).to(tl.float32)
+    offset = tl.zeros_like(scale)
+    if offsets is not None:
+        offset = tl.load(offsets + at, inside, 0.0).to(tl.float32)
+    if factors is not None:
+        if FACTOR == "odd" and QUANT_BLOCK == 16:
+            stored = _unpack_bits(factors, rows, step, ROW_BLOCKS, BLOCK_K // QUANT_BLOCK, 4)
+        else:
+            stored = tl.load(factors + rows * ROW_BLOCKS + blocks, inside, 0)
+        if FACTOR == "int8":
+            scale *= stored.to(tl.int8, bitcast=True).to(tl.float32)
+        elif FACTOR == "odd":
+            scale *= 2 * stored.to(tl.float32) + 1
+        elif FACTOR == "nibbles":
+            scale *= (stored & 15).to(tl.float32)
+            offset *= (stored >> 4).to(tl.float32)
+        elif FACTOR == "e4m3":
+            scale *= _decode(stored, 8, "e4m3", 0)
+        elif FACTOR == "e8m0":
+            scale *= (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        else:
+            scale *= stored.to(tl.float32)
+    return scale, offset
+
+
+@triton.jit
 def load_weights(
-    values, highs, scales, offsets, rows, step,
+    values, highs, scales, offsets, factors, signs, codebook, rows, step,
     IN_FEATURES: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
+    FACTOR: tl.constexpr, SUPERBLOCK: tl.constexpr,
 ):  # fmt: skip
     """Loads and dequantizes `BLOCK_K` columns of `rows`, from column `step * BLOCK_K`.
 
@@ -86,27 +163,31 @@ def load_weights(
         at = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         weights = tl.load(values + rows * IN_FEATURES + at, at < IN_FEATURES, 0.0)
     else:
-        codes = _unpack_bits(values, rows, step, IN_FEATURES, BLOCK_K, 8 if BITS == 8 else 4)
-        if highs is not None:
-            codes |= _unpack_bits(highs, rows, step, IN_FEATURES, BLOCK_K, BITS - 4) << 4
-        numbers = _decode(codes, BITS, CODE, 1 << BITS - 1 if offsets is None else 0)
-        blocks = step * (BLOCK_K // QUANT_BLOCK) + tl.arange(0, BLOCK_K // QUANT_BLOCK)[None, :]
-        at, inside = rows * (IN_FEATURES // QUANT_BLOCK) + blocks, blocks < IN_FEATURES // QUANT_BLOCK
-        scaled = tl.reshape(
-            numbers, (rows.shape[0], BLOCK_K // QUANT_BLOCK, QUANT_BLOCK)
-        )  # [rows, blocks, weights of a block]
-        scaled *= tl.load(scales + at, inside, 0.0).to(tl.float32)[:, :, None]
+        if codebook is not None:
+            WEIGHTS_PER_CODE: tl.constexpr = 8 if CODE == "codebook8" else 4
+            numbers = _look_up(values, highs, signs, codebook, rows, step, IN_FEATURES, BLOCK_K, BITS, WEIGHTS_PER_CODE)
+        else:
+            LOW_BITS: tl.constexpr = 8 if BITS == 8 else (4 if BITS >= 4 else 2)
+            codes = _unpack_bits(values, rows, step, IN_FEATURES, BLOCK_K, LOW_BITS)
+            if highs is not None:
+                codes |= _unpack_bits(highs, rows, step, IN_FEATURES, BLOCK_K, BITS - LOW_BITS) << LOW_BITS
+            numbers = _decode(codes, BITS, CODE, 1 << BITS - 1 if offsets is None else 0)
+        scale, offset = _block_scales(
+            scales, offsets, factors, rows, step, IN_FEATURES, BLOCK_K, QUANT_BLOCK, FACTOR, SUPERBLOCK
+        )
+        # [rows, blocks, weights of a block]
+        scaled = tl.reshape(numbers, (rows.shape[0], BLOCK_K // QUANT_BLOCK, QUANT_BLOCK)) * scale[:, :, None]
         if offsets is not None:
-            scaled += tl.load(offsets + at, inside, 0.0).to(tl.float32)[:, :, None]
+            scaled += offset[:, :, None]
         weights = tl.reshape(scaled, (rows.shape[0], BLOCK_K))
     return weights
 
 
 @triton.jit
 def multiply_tile(
-    out, x, valid, values, highs, scales, offsets, bias, first_output,
+    out, x, valid, values, highs, scales, offsets, factors, signs, codebook, bias, first_output,
     OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
+    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr, FACTOR: tl.constexpr, SUPERBLOCK: tl.constexpr,
 ):  # fmt: skip
     """Computes one output tile. `out` and `x` are `[1, tokens]` pointers to the start of each token's row."""
     outputs = first_output + tl.arange(0, BLOCK_N)[:, None]
@@ -116,8 +197,9 @@ def multiply_tile(
         at = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
         activations = tl.load(x + at, valid & (at < IN_FEATURES), 0.0)
         weights = load_weights(
-            values, highs, scales, offsets, rows, step, IN_FEATURES, BLOCK_K, BITS, QUANT_BLOCK, CODE
-        )
+            values, highs, scales, offsets, factors, signs, codebook, rows, step,
+            IN_FEATURES, BLOCK_K, BITS, QUANT_BLOCK, CODE, FACTOR, SUPERBLOCK,
+        )  # fmt: skip
         acc = tl.dot(weights.to(activations.dtype), activations, acc, input_precision="ieee")
     if bias is not None:
         acc += tl.load(bias + rows)
@@ -126,18 +208,20 @@ def multiply_tile(
 
 @triton.jit(do_not_specialize=["count"])
 def _quantized_matmul(
-    out, x, values, highs, scales, offsets, bias, count,
+    out, x, values, highs, scales, offsets, factors, signs, bias, count,
     WIDTH: tl.constexpr, FIRST: tl.constexpr, OUT_FEATURES: tl.constexpr, IN_FEATURES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
+    codebook, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr, FACTOR: tl.constexpr,
+    SUPERBLOCK: tl.constexpr,
 ):  # fmt: skip
     """Computes one tile of a slab's outputs. The slab starts at column `FIRST` of `out`, which has `WIDTH` columns."""
     rows = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]).to(tl.int64)
     if bias is not None:
         bias += FIRST
     multiply_tile(
-        out + rows * WIDTH + FIRST, x + rows * IN_FEATURES, rows < count, values, highs, scales, offsets, bias,
-        tl.program_id(0) * BLOCK_N, OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE,
+        out + rows * WIDTH + FIRST, x + rows * IN_FEATURES, rows < count,
+        values, highs, scales, offsets, factors, signs, codebook, bias, tl.program_id(0) * BLOCK_N,
+        OUT_FEATURES, IN_FEATURES, BLOCK_N, BLOCK_K, BITS, QUANT_BLOCK, CODE, FACTOR, SUPERBLOCK,
     )  # fmt: skip
 
 
@@ -170,5 +254,5 @@ def quantized_matmul(
     tile = tile_for(spec, count, x, scheme)
     _quantized_matmul[ceil_div(outputs, tile.outputs), ceil_div(count, tile.rows)](
         out, x, *slab, bias, count, out.shape[1], first, outputs, inputs, tile.rows, tile.outputs, tile.block_k,
-        *scheme_constants(scheme), num_warps=tile.warps, num_stages=tile.stages,
+        *scheme_arguments(scheme, x.device), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

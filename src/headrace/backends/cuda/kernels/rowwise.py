@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, load_weights, scheme_constants
+from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, load_weights, scheme_arguments
 from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
 from headrace.utils.integers import ceil_div
@@ -20,8 +20,9 @@ PENDING = tl.constexpr(PENDING_TOKEN)
 
 @triton.jit
 def _embed(
-    out, values, highs, scales, offsets, tokens, last_tokens, scale,
-    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr, CODE: tl.constexpr,
+    out, values, highs, scales, offsets, factors, signs, tokens, last_tokens, scale,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, codebook, BITS: tl.constexpr, QUANT_BLOCK: tl.constexpr,
+    CODE: tl.constexpr, FACTOR: tl.constexpr, SUPERBLOCK: tl.constexpr,
 ):  # fmt: skip
     index, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + index * TOKEN_COLUMNS + TOKEN)
@@ -30,7 +31,10 @@ def _embed(
         # failed. The request then fails too, so token 0 can stand in.
         token = tl.maximum(tl.load(last_tokens + tl.load(tokens + index * TOKEN_COLUMNS + BATCH_SLOT)), 0)
     row = token + tl.full((1, 1), 0, tl.int64)
-    weights = load_weights(values, highs, scales, offsets, row, step, WIDTH, BLOCK_K, BITS, QUANT_BLOCK, CODE)
+    weights = load_weights(
+        values, highs, scales, offsets, factors, signs, codebook, row, step,
+        WIDTH, BLOCK_K, BITS, QUANT_BLOCK, CODE, FACTOR, SUPERBLOCK,
+    )  # fmt: skip
     columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + index * WIDTH + columns, weights.to(tl.float32) * scale, columns < WIDTH)
 
@@ -45,7 +49,7 @@ def embed(
     count, step = tokens.shape[0], 1024
     out = tokens.new_empty((count, width), dtype=torch.float32)
     _embed[count, ceil_div(width, step)](
-        out, *table, tokens, last_tokens, float(scale), width, step, *scheme_constants(scheme)
+        out, *table, tokens, last_tokens, float(scale), width, step, *scheme_arguments(scheme, tokens.device)
     )
     return out
 
