@@ -20,6 +20,7 @@ from headrace.models.vision import chunking
 from headrace.multimodal.preprocessing import plan_preprocessing
 from tests.support import gemma, vision
 from tests.support.adapters import adapter_weights, write_adapter
+from tests.support.server import Server
 from tests.support.vision import PLACEHOLDER, noise
 
 # The second image lies across position 256, where attention begins a new block of keys.
@@ -209,3 +210,21 @@ def test_gemma4s_sizes_equal_transformers(budget):
     for width, height in [*sizes, (700, 10), (1, 1), (960, 672)]:
         expected = get_aspect_ratio_preserving_size(height, width, 16, budget * 9, 3)[::-1]
         assert plan_preprocessing((width, height), info).item_size == expected
+
+
+def test_a_chat_frames_its_images_and_refuses_audio(tmp_path, tokenizer):
+    folder, url = gemma.write_multimodal(tmp_path, "gemma3"), vision.data_url(IMAGES[0])
+    image, audio = {"type": "image_url", "image_url": {"url": url}}, {"type": "input_audio", "input_audio": {}}
+    with Server(folder, "--max-total-tokens", 4096) as server:
+
+        def chat(*parts, **fields):
+            body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1, "return_token_ids": True}
+            return server.post("/v1/chat/completions", body | fields)
+
+        ids = chat(image, {"type": "text", "text": "<global-img>?"}).json()["choices"][0]["prompt_token_ids"]
+        refusal, document = chat(audio), chat(image, image, document={}, max_tokens=2)
+    frame = f"\n\n<global-img>{'<image>' * gemma.GEMMA3_IMAGE_TOKENS}<fake_token_around_image>\n\n"
+    assert tokenizer.decode(ids).startswith(f"<|im_start|>user\n{frame}<global-img>?<|im_end|>")
+    assert ids.count(gemma.START) == 1  # The marker in the message's text stayed text.
+    assert refusal.status_code == 400 and "audio" in refusal.text
+    assert document.status_code == 200
