@@ -2,15 +2,12 @@
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from headrace.backends.backend import LogitsRequest
 from headrace.backends.cuda import CudaBackend
-from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN, MultiModalItem
-from headrace.core.sampling import LogprobOptions, Sampler, StopRule
-from tests.backends.cpu.rig import Shape, limits_for, make_batch, page_tables, prompt, windowed_shape
+from headrace.core.sampling import Sampler, StopRule
+from tests.backends.cpu.test_image_attention import attended
 from tests.backends.cuda.rig import ColdBackend, device
 from tests.backends.cuda.test_engine import LOGPROBS, Engine, assert_same
 from tests.support import gemma, vision
@@ -30,35 +27,6 @@ def test_an_image_prompt_matches_the_reference(tmp_path, form):
     found, expected = (Engine(folder, backend, **flags).answers([request]) for backend in backends)
     assert len(expected[0].tokens) == 2
     assert_same(found, expected)
-
-
-def attended(backend, steps):
-    """Runs a full-attention layer and a sliding-window layer, and returns the logprobs of some tokens of the last step.
-
-    A step is `(start, count, images)`, and each image is a range of positions.
-    """
-    ops, heads, rng = backend.ops, HeadShape(2, 1, 16), np.random.default_rng(0)
-    table, qkv = (ops.matrix([rng.normal(0, 0.4, (rows, 32)).astype(np.float16)]) for rows in (Shape.vocabulary, 64))
-    rotary = ops.rotary(np.full(8, 0.1, np.float32), 1)
-    kv = replace(windowed_shape(2, heads, 20, (1,)), bidirectional_image_layers=frozenset((0, 1)))
-
-    def forward(context):
-        x = ops.embed(context, table)
-        projected = ops.linear(x, qkv)
-        for layer in range(2):
-            queries = ops.rope_store(context, projected, layer, heads, rotary)
-            x = ops.scale_add(ops.attention(context, queries, layer, heads, 0.25), residual=x)
-        return ops.linear(ops.select_logits_rows(context, x), table)
-
-    compiled, tables = backend.compile(forward, kv, limits_for(kv)), np.concatenate([page_tables(1), page_tables(2)])
-    for start, count, images in steps:
-        asked = [LogitsRequest(row, 5, LogprobOptions()) for row in range(0, count, 9)]
-        batch = make_batch([(0, start, prompt(start + count)[start:])], asked, tables)
-        batch.image_lookahead = np.zeros(count, np.int32)
-        for image in images:
-            batch.image_lookahead[image.start - start : image.stop - start] = np.arange(len(image))[::-1]
-        output = compiled.launch(batch).wait()
-    return [each.logprob for each in output.logprobs.values()]
 
 
 @pytest.mark.slow
