@@ -229,7 +229,6 @@ def test_a_prompt_is_measured_before_decoding_and_never_truncated(tiny_qwen):
     ("options", "cause"),
     [
         ({"is_embedding": True}, "--is-embedding"),
-        ({"tp_size": 2}, "--tp-size"),
         ({"mm_process_config": {"image": {"do_resize": False}}}, "do_resize"),
         ({"mm_process_config": {"image": {"merge_size": 3}}}, "merge_size"),
         ({"mm_process_config": {"max_pixels": 1000}}, "must look like"),

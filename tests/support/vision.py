@@ -112,7 +112,9 @@ def write_model(folder, model, seed):
 
 
 def load_oracle(folder):
-    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def smol_inputs(tokenizer, text, images, preprocessor=SMOL_PREPROCESSOR, tile_tokens=4):
@@ -133,7 +135,7 @@ def expected_logprobs(oracle, inputs, output_ids):
     ids = torch.cat([inputs["input_ids"][0], torch.tensor(output_ids)])
     extra = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     if "image_grid_thw" in extra:
-        extra["mm_token_type_ids"] = (ids[None, :-1] == PLACEHOLDER).int()
+        extra["mm_token_type_ids"] = (ids[None, :-1] == oracle.config.image_token_id).int()
     with torch.no_grad():
         return (
             oracle(input_ids=ids[None, :-1], **extra).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].numpy()

@@ -24,6 +24,8 @@ FAMILY_TITLES: Final = {
     "Qwen3Next": "Qwen3-Next",
     "Qwen35": "Qwen3.5, Qwen3.6",
     "Qwen35Moe": "Qwen3.5, Qwen3.6",
+    "Qwen35Vl": "Qwen3.5, Qwen3.6",
+    "Qwen35VlMoe": "Qwen3.5, Qwen3.6",
     "Mistral": "Mistral, Ministral",
     "Ministral3": "Ministral 3, Mistral Small 3.1 and 3.2",
     "Mistral3": "Ministral 3, Mistral Small 3.1 and 3.2",

@@ -60,7 +60,6 @@ EXCLUSIONS: Final = (
     Exclusion(Feature.INT8_KV, Trait.LATENT_ATTENTION, "its KV is compressed already"),
     Exclusion(Feature.CUDA, Trait.EMBEDDING, "pooling runs only on a CPU; use --device cpu"),
     Exclusion(Feature.CUDA, Trait.INDEXER, "there are no CUDA kernels for an indexer; use --device cpu"),
-    Exclusion(Feature.TENSOR_PARALLEL, Trait.IMAGES, "a vision encoder is not split among ranks; use --dp-size"),
     Exclusion(Feature.TENSOR_PARALLEL, Trait.ENCODER, "only decoders are split among ranks; use --dp-size"),
     Exclusion(Feature.HICACHE, Trait.EMBEDDING, "HiCache is only for models that generate text"),
     Exclusion(Feature.SPECULATION, Trait.EMBEDDING, "the model generates no tokens"),
@@ -71,7 +70,7 @@ EXCLUSIONS: Final = (
     Exclusion(Feature.PREFILL_VERSIONS, Trait.DIFFUSION, "a prompt's last tokens are computed in denoising steps"),
     Exclusion(Trait.EMBEDDING, Trait.DIFFUSION, "pooling is not implemented for block attention"),
     Exclusion(Trait.SLIDING_WINDOW, Trait.DIFFUSION, "block attention is not implemented with a window"),
-    Exclusion(Trait.EMBEDDING, Trait.IMAGES, "embeddings are computed only from text"),
+    Exclusion(Trait.EMBEDDING, Trait.IMAGES, "embeddings are computed only from text; add --language-model-only"),
 )
 
 

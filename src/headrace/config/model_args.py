@@ -90,6 +90,9 @@ class ModelArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     allow_auto_truncate: Annotated[bool, flag("API", "truncate requests that exceed the context length")] = False
 
+    mmproj: Annotated[
+        str | None, flag("Images", "the GGUF file of a GGUF model's vision encoder (found beside the model)")
+    ] = None
     language_model_only: Annotated[bool, flag("Images", "load no vision encoder, and serve only text")] = False
     limit_mm_data_per_request: Annotated[
         dict[str, Any], flag("Images", "JSON whose `image` is the maximum number of images in a prompt (16)")

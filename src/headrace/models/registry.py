@@ -26,6 +26,7 @@ from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from headrace.models.families.qwen2_5_vl import Qwen2Vl, Qwen25Vl
 from headrace.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from headrace.models.families.qwen3_5_vl import Qwen35Vl, Qwen35VlMoe
 from headrace.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from headrace.models.families.sdar import Sdar, SdarMoe
 from headrace.models.families.smollm3 import SmolLm3
@@ -38,9 +39,9 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "Qwen3NextForCausalLM": Qwen3Next,
-    "Qwen3_5ForConditionalGeneration": Qwen35,
+    "Qwen3_5ForConditionalGeneration": Qwen35Vl,
     "Qwen3_5ForCausalLM": Qwen35,
-    "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35VlMoe,
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
     "MistralForCausalLM": Mistral,
     "MinistralForCausalLM": Mistral,

@@ -56,6 +56,10 @@ class ModelSource(Struct, frozen=True):
             logger.info("Downloading %s from %s", file, self.name)
             _download_file(self.name, self.folder.name, file)  # a snapshot's folder is named after its commit
 
+    def list_files(self) -> list[str]:
+        """Lists the files that the hub has for this snapshot."""
+        return _list_files(self.name, self.folder.name)
+
     def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
         """Downloads files that a model may lack, and remembers which it lacks, so that later launches need no network.
 

@@ -64,7 +64,7 @@ class EncoderCache:
         return all(mm_item.token in self._cached for mm_item in mm_items)
 
     def embeddings(self, mm_item: MultiModalItem) -> FloatArray:
-        """Returns a cached image's embeddings, `[tokens, hidden size]`, and marks it as recently used."""
+        """Returns a cached image's rows of `InputEmbeddings`, and marks it as recently used."""
         self._cached.move_to_end(mm_item.token)
         return self._cached[mm_item.token]
 

@@ -104,11 +104,12 @@ def load_model(
     check_compatibility(args, on_cuda=on_cuda)
     if on_cuda:
         backend = backend or _cuda_backend(args)
-    checkpoint = shard_spec.checkpoint(open_checkpoint(args))
+    unsharded = open_checkpoint(args)
+    checkpoint = shard_spec.checkpoint(unsharded)
     config, architecture = checkpoint.config, checkpoint.config.architecture
     check_compatibility(args, traits_of(config), config.name, on_cuda)
     check_diffusion_args(args, config)
-    images = image_info(args, config)
+    images = image_info(args, unsharded.config)
     if images and images.bidirectional:
         args = with_room_for_whole_images(args, images.max_item_tokens, gpu_defaults(0) if on_cuda else CPU_DEFAULTS)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
@@ -120,9 +121,12 @@ def load_model(
         backend.set_activation_dtype(precision.dtype)
     source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
     weights, weight_bytes = Weights(backend.ops, source, precision), tensors.nbytes(precision)
-    weights.ops = shard_spec.ops(backend.ops, weights.parameters)
     with _if_out_of_memory("the vision encoder's weights do not fit"):
-        vision_encoder = VisionEncoder(args, architecture, images, weights, backend) if images else None
+        vision_encoder = (
+            VisionEncoder(args, architecture, images, weights, backend, shard_spec.embeds_inputs) if images else None
+        )
+    # This comes after the vision encoder, which is not sharded.
+    weights.ops = shard_spec.ops(backend.ops, weights.parameters)
     if vision_encoder:
         weight_bytes = max(weight_bytes - weights.nbytes, 0)
         reserved = replace(reserved, weights=reserved.weights + vision_encoder.working_bytes)

@@ -58,6 +58,7 @@ class LoadedModel:
     def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
         """Returns whether the encoder cache holds all of `mm_items`. See `EncoderCache.has_all` for `epoch`."""
         assert isinstance(self._runner, ModelRunner) and self._runner.multimodal
+        assert self._runner.multimodal.encoder_cache
         return self._runner.multimodal.encoder_cache.has_all(mm_items, epoch)
 
     def fingerprint(self) -> str:

@@ -156,7 +156,8 @@ class ModelRunner:
             if plan.scheduled_reqs
             else FinishedStep(StepResult([]))
         )
-        self.multimodal.encoder_cache.encode(plan.encoder_inputs)
+        if self.multimodal.encoder_cache:
+            self.multimodal.encoder_cache.encode(plan.encoder_inputs)
         return step
 
     def _launch(self, plan: StepPlan, scheduled_reqs: list[ScheduledRequest]) -> LaunchedStep:

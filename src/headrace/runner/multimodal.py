@@ -18,9 +18,12 @@ class MultiModalInputBuilder:
 
     In a request, an image's positions hold a pseudo-token that identifies the image, so that the prefix cache can tell
     images apart. The model instead gets its placeholder token there, along with the image's embeddings.
+
+    A tensor-parallel rank other than 0 has no `encoder_cache`. It needs only the positions, because an all-reduce
+    brings it the embeddings.
     """
 
-    def __init__(self, encoder_cache: EncoderCache, info: ImageInfo, uses_mrope: bool) -> None:
+    def __init__(self, encoder_cache: EncoderCache | None, info: ImageInfo, uses_mrope: bool) -> None:
         self.encoder_cache: Final = encoder_cache
         self._info = info
         self._uses_mrope = uses_mrope
@@ -40,15 +43,8 @@ class MultiModalInputBuilder:
         """Sets the input embeddings and the rotary positions of `batch`, if any of its requests has images."""
         if not any(scheduled_req.mm_items for scheduled_req in scheduled_reqs):
             return
-        indexes, embeddings = [], []
-        for scheduled_req, first in zip(scheduled_reqs, batch.query_start_loc.tolist(), strict=False):
-            end = scheduled_req.start + len(scheduled_req.tokens)
-            for mm_item in overlapping(scheduled_req.mm_items, scheduled_req.start, end):
-                low, high = max(mm_item.start, scheduled_req.start), min(mm_item.end, end)
-                indexes.append(np.arange(low, high, dtype=np.int32) + (first - scheduled_req.start))
-                embeddings.append(self.encoder_cache.embeddings(mm_item)[low - mm_item.start : high - mm_item.start])
-        if embeddings:
-            batch.input_embeddings = InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings))
+        if self.encoder_cache:
+            batch.input_embeddings = _input_embeddings(self.encoder_cache, batch, scheduled_reqs)
         if self._info.bidirectional:
             batch.image_lookahead = _image_lookahead(batch, scheduled_reqs)
         if self._uses_mrope:
@@ -81,6 +77,19 @@ class MultiModalInputBuilder:
                 )
             positions += ((position - shift,) * 3 for position in range(next_index, end))
         return np.ascontiguousarray(np.array(positions, np.int32).T)
+
+
+def _input_embeddings(
+    encoder_cache: EncoderCache, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]
+) -> InputEmbeddings | None:
+    indexes, embeddings = [], []
+    for scheduled_req, first in zip(scheduled_reqs, batch.query_start_loc.tolist(), strict=False):
+        end = scheduled_req.start + len(scheduled_req.tokens)
+        for mm_item in overlapping(scheduled_req.mm_items, scheduled_req.start, end):
+            low, high = max(mm_item.start, scheduled_req.start), min(mm_item.end, end)
+            indexes.append(np.arange(low, high, dtype=np.int32) + (first - scheduled_req.start))
+            embeddings.append(encoder_cache.embeddings(mm_item)[low - mm_item.start : high - mm_item.start])
+    return InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings)) if embeddings else None
 
 
 def _image_lookahead(batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> NDArray[np.int32] | None:

@@ -12,6 +12,11 @@ from headrace.models.weights.parameters import Parameter
 class ShardSpec:
     """The default hooks, which load the whole model. A tensor-parallel rank's subclass overrides every method."""
 
+    @property
+    def embeds_inputs(self) -> bool:
+        """Whether this shard is the one that embeds the tokens and encodes the images."""
+        return True
+
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
 

@@ -31,6 +31,8 @@ _ACTIVATION_COPIES: Final = 16  # an encoder pass's activations per token, in mu
 def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
     """Returns the model's image preprocessing settings, or None for a text-only model."""
     architecture, vocab_size = config.architecture, config.architecture.vocab_size
+    if args.mmproj and not (args.language_model_only or config.image_processor):
+        raise LaunchError(f"--mmproj is only for a GGUF model, and {args.model_path} is not one")
     if not reads_images(architecture):
         if args.mm_process_config:
             logger.warning("--mm-process-config has no effect, because %s reads no images here", config.name)
@@ -40,6 +42,8 @@ def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
         newer, usual = PREPROCESSOR_FILES
         source.fetch_optional([usual], rare=[newer])
         saved = read_image_processor(architecture, source.folder)
+    else:
+        logger.info("Vision encoder: %s", saved.origin)
     info = make_image_info(architecture, saved, args.mm_process_config)
     if info.placeholder >= vocab_size:
         raise LaunchError(f"image_token_id {info.placeholder} is outside the vocabulary of {vocab_size}")
@@ -56,10 +60,19 @@ class VisionEncoder:
 
     A stage is a part of the encoder that runs as one forward pass. The stages that have the same head shape are
     compiled together, as a `StageGroup`.
+
+    Under tensor parallelism every rank loads the whole encoder, so that weight updates and a GPU's choice of dtype work
+    alike on all of them. Only rank 0 runs it, which is what `encodes` says.
     """
 
     def __init__(
-        self, args: ModelArgs, architecture: Architecture, info: ImageInfo, weights: Weights, backend: Backend
+        self,
+        args: ModelArgs,
+        architecture: Architecture,
+        info: ImageInfo,
+        weights: Weights,
+        backend: Backend,
+        encodes: bool,
     ) -> None:
         assert isinstance(architecture, MultiModalModel)
         assert isinstance(backend, EncodingBackend)
@@ -68,6 +81,8 @@ class VisionEncoder:
         )
         self._info = info
         self._backend = backend
+        self._encodes = encodes
+        self._deepstack_bytes_per_token = architecture.deepstack_levels * architecture.hidden_size * 4
         heads = architecture.heads
         # Estimate the language model's multiply-accumulates per token, from its attention projections and its MLP. The
         # encoder may then do about one prefill chunk's work in each step.
@@ -76,14 +91,23 @@ class VisionEncoder:
 
     @property
     def working_bytes(self) -> int:
-        return sum(map(_working_bytes, self._model.stage_groups))
+        """The memory to leave free for encoding, and for the DeepStack features of the largest image.
+
+        Those features can outgrow the encoder cache, which keeps an image of any size while a prompt needs it.
+        """
+        if not self._encodes:
+            return 0
+        groups = self._model.stage_groups
+        max_tokens = max(group.limits.context_length for group in groups) // self._info.merge_size**2
+        return sum(map(_working_bytes, groups)) + max_tokens * self._deepstack_bytes_per_token
 
     def compile(self, limits: Limits) -> MultiModalInputBuilder:
+        uses_mrope = isinstance(self._info.layout, DynamicResolutionLayout)
+        if not self._encodes:
+            return MultiModalInputBuilder(None, self._info, uses_mrope)
         encoders = {
             each: self._backend.compile_encoder(each.forwards, each.kv, each.limits)
             for each in self._model.stage_groups
         }
         encoder_cache = EncoderCache(self._model, encoders, limits.chunked_prefill_size * self._macs_per_token)
-        return MultiModalInputBuilder(
-            encoder_cache, self._info, uses_mrope=isinstance(self._info.layout, DynamicResolutionLayout)
-        )
+        return MultiModalInputBuilder(encoder_cache, self._info, uses_mrope)

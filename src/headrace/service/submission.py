@@ -247,7 +247,7 @@ class Submitter:
         self, call: Call, sampling: Sampling, defer: DeferHook | None, check_accepting: Callable[[], None]
     ) -> Generation:
         if self._documents is None:
-            raise InvalidRequestError((Field("document"), " is given, but this model takes only text."))
+            raise self._input_processor.text_only_error("document")
         chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
         await self._wait_for_predecessor(chain.generation.all_ids[0], call.session)
         check_accepting()

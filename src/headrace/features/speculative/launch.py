@@ -47,6 +47,7 @@ def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoad
         kv_cache_dtype=args.kv_cache_dtype,
         load_format="dummy" if args.load_format == "dummy" else "auto",
         skip_tokenizer_init=True,
+        language_model_only=True,
     )
     context = _check_draft(args, draft)
     state_slots = STATES_PER_DRAFT * min(args.max_running_requests or _MAX_RECURRENT_DRAFTS, _MAX_RECURRENT_DRAFTS)

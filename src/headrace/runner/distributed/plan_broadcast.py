@@ -22,9 +22,9 @@ _GREEDY: Final = Sampler()
 class StrippedRequest(Struct, array_like=True, gc=False):
     """A scheduled request with only what shapes the forward pass.
 
-    Its token ids are all 0, its sampler is greedy, and it has no logit edits or logprob options. Only rank 0 embeds
-    tokens and samples, so the other ranks need none of those. Its page tables omit their first `known_pages` pages,
-    which were sent in earlier steps.
+    Its token ids are all 0, its sampler is greedy, and it has no pixels, logit edits or logprob options. Only rank 0
+    embeds inputs and samples, so the other ranks need none of those. Its page tables omit their first `known_pages`
+    pages, which were sent in earlier steps.
     """
 
     scheduled_req: ScheduledRequest
@@ -54,6 +54,7 @@ class PlanEncoder:
             prompt_logprobs=prompt_logprobs
             and PromptLogprobsRequest(prompt_logprobs.first, [0] * len(prompt_logprobs.targets)),
             draft_tokens=[DraftToken(0, None)] * len(scheduled_req.draft_tokens),
+            mm_items=[replace(mm_item, pixels=b"") for mm_item in scheduled_req.mm_items],
             denoising=denoising
             and DenoisingStep(_GREEDY, [MaskedPosition(each.index, None) for each in denoising.masked_positions]),
         )

@@ -78,6 +78,10 @@ class RankShardSpec(ShardSpec):
         self._group = group
         self._num_local_ranks = num_local_ranks
 
+    @property
+    def embeds_inputs(self) -> bool:
+        return self._shard.rank == 0
+
     def checkpoint(self, full: Checkpoint) -> Checkpoint:
         config = replace(full.config, architecture=self._shard.architecture)
         return replace(full, config=config, open_tensors=lambda: ShardTensors(full.open_tensors(), self._shard))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvLayout, KvStore, PageBytes
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.step import LaunchedStep, StepPlan
 from headrace.models.loading.checkpoint import Checkpoint
 from headrace.runner.distributed import rpc
@@ -95,6 +96,9 @@ class TensorParallelModel(LoadedModel):
     @property
     def pools(self) -> Sequence[KvStore]:
         return [_GatheredKvStore(self._workers, group, pool.layout) for group, pool in enumerate(self._local.pools)]
+
+    def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
+        return self._local.has_encoded(mm_items, epoch)
 
     def spare_memory(self) -> int:
         """Estimates the spare memory of all ranks from rank 0's. A rank with less fails when it prepares a change."""

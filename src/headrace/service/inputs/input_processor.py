@@ -24,7 +24,7 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import check_token_ids
 from headrace.service.protocol.sampling import Sampling
 from headrace.service.resources.workers import LARGE, InputSize
-from headrace.text.chat.image_parts import find_images
+from headrace.text.chat.image_parts import find_images, has_images
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids, require_tokenizer
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer
@@ -67,6 +67,15 @@ def tokenize_size(prompts: list[Prompt], samplings: list[Sampling], history: Ses
     return InputSize(items=len(prompts), costly_values=chars, cheap_values=ids)
 
 
+def _images_advice(args: ModelArgs, info: EngineInfo) -> str:
+    """Says what keeps the server from taking images, if that may be the launch and not the model."""
+    if args.language_model_only:
+        return " The server was started with --language-model-only."
+    if info.model.load_format == "gguf":
+        return " For images, a GGUF model needs its mmproj file: put it beside the model, or name it with --mmproj."
+    return ""
+
+
 class InputProcessor:
     """Turns each `Prompt` into a `ProcessedPrompt`, which is ready for the engine.
 
@@ -82,6 +91,7 @@ class InputProcessor:
         self._max_tokens = info.limits.max_request_tokens
         self._is_diffusion = info.model.diffusion is not None
         self._truncate = args.allow_auto_truncate
+        self._images_advice = _images_advice(args, info)
         embedding = info.model.embedding
         self._embedding_inputs = embedding and EmbeddingInputs(
             self.tokenizer, embedding, self._max_tokens, self._truncate
@@ -137,6 +147,15 @@ class InputProcessor:
         check_token_ids("tokens", ids, self._vocab_size)
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
+    def text_only_error(self, field: str, problem: str = "is given") -> InvalidRequestError:
+        return InvalidRequestError((Field(field), f" {problem}, but this model takes only text.{self._images_advice}"))
+
+    def _refuse_images(self, prompt: Prompt) -> None:
+        if prompt.images:
+            raise self.text_only_error("image_data")
+        if self._images_advice and isinstance(prompt.source, Conversation) and has_images(prompt.source.messages):
+            raise self.text_only_error("messages", "has an image")
+
     def _prepare(
         self,
         prompt: Prompt,
@@ -145,8 +164,8 @@ class InputProcessor:
         history_items: tuple[MultiModalItem, ...],
         mm_inputs: "MultiModalInputs | None",
     ) -> ProcessedPrompt:
-        if prompt.images and mm_inputs is None:
-            raise InvalidRequestError((Field("image_data"), " is given, but this model takes only text."))
+        if mm_inputs is None:
+            self._refuse_images(prompt)
         if field := _field_needing_tokenizer(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
         namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()

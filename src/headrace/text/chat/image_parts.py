@@ -6,7 +6,7 @@ from typing import Final
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.text.chat.message import IMAGE_MARK, Message
 
-__all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "take_images"]
+__all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "has_images", "take_images"]
 
 # The fallback for a model that has no chat template: each message's images, and then its text.
 BARE_TEMPLATE: Final = (
@@ -17,6 +17,11 @@ BARE_TEMPLATE: Final = (
     " | select | join('\\n') }}"
     "{% endif %}{% endfor %}"
 )
+
+
+def has_images(messages: list[Message]) -> bool:
+    contents = (content for message in messages if isinstance(content := message.get("content"), list))
+    return any(isinstance(part, dict) and part.get("type") == "image_url" for parts in contents for part in parts)
 
 
 def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:

@@ -8,7 +8,7 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import MAGIC
-from headrace.models.source import locate, must_download
+from headrace.models.source import ModelSource, locate, must_download
 
 _SUFFIX: Final = ".gguf"
 _ON_HUB: Final = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>(\w[^/]*/)*[^/]+)")
@@ -49,6 +49,18 @@ def uncached_hub_model(name: str, revision: str | None) -> tuple[str, list[str]]
     return (on_hub["repo"], files) if must_download(on_hub["repo"], revision, lambda _: files) else None
 
 
+def hub_source(name: str, path: Path) -> ModelSource | None:
+    """Returns the hub snapshot that holds `path`, which `find_gguf` gave for `name`, or None for a local model."""
+    if os.path.exists(os.path.expanduser(name)) or not (on_hub := _ON_HUB.fullmatch(name)):  # noqa: PTH110, PTH111
+        return None
+    return ModelSource(on_hub["repo"], path.parents[on_hub["file"].count("/")], on_hub=True)
+
+
+def is_mmproj(path: Path) -> bool:
+    """Whether the file is named like an mmproj file, which holds a model's vision encoder."""
+    return "mmproj" in path.name.lower() and path.suffix == _SUFFIX and not path.name.startswith(".")
+
+
 def split_paths(path: Path) -> list[Path]:
     """Returns all parts of the split model that `path` belongs to, as llama-gguf-split names them."""
     if not (part := _PART.fullmatch(path.name)):
@@ -64,7 +76,7 @@ def _first_part(path: Path) -> Path:
 
 
 def _only_model(folder: Path) -> Path | None:
-    models = sorted({_first_part(path) for path in folder.glob(f"[!.]*{_SUFFIX}")})
+    models = sorted({_first_part(path) for path in folder.glob(f"[!.]*{_SUFFIX}") if not is_mmproj(path)})
     if len(models) > 1:
         raise LaunchError(
             f"{folder} holds several GGUF models, such as {models[0].name} and {models[1].name}; name one"
