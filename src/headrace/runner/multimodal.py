@@ -23,9 +23,10 @@ class MultiModalInputBuilder:
     brings it the embeddings.
     """
 
-    def __init__(self, encoder_cache: EncoderCache | None, info: ImageInfo, uses_mrope: bool) -> None:
+    def __init__(self, encoder_cache: EncoderCache | None, info: ImageInfo, width: int, uses_mrope: bool) -> None:
         self.encoder_cache: Final = encoder_cache
         self._info = info
+        self._width = width  # the size of a row of `InputEmbeddings`
         self._uses_mrope = uses_mrope
 
     def with_placeholders(self, scheduled_req: ScheduledRequest) -> ScheduledRequest:
@@ -45,6 +46,9 @@ class MultiModalInputBuilder:
             return
         if self.encoder_cache:
             batch.input_embeddings = _input_embeddings(self.encoder_cache, batch, scheduled_reqs)
+        elif any(overlapping(req.mm_items, req.start, req.start + len(req.tokens)) for req in scheduled_reqs):
+            # A GPU replays no padded graph for a step with input embeddings, and the ranks must agree on that.
+            batch.input_embeddings = InputEmbeddings(np.zeros(0, np.int32), np.zeros((0, self._width), np.float32))
         if self._info.bidirectional:
             batch.image_lookahead = _image_lookahead(batch, scheduled_reqs)
         if self._uses_mrope:

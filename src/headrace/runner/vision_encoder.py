@@ -82,6 +82,7 @@ class VisionEncoder:
         self._info = info
         self._backend = backend
         self._encodes = encodes
+        self._width = (1 + architecture.deepstack_levels) * architecture.hidden_size
         self._deepstack_bytes_per_token = architecture.deepstack_levels * architecture.hidden_size * 4
         heads = architecture.heads
         # Estimate the language model's multiply-accumulates per token, from its attention projections and its MLP. The
@@ -104,10 +105,10 @@ class VisionEncoder:
     def compile(self, limits: Limits) -> MultiModalInputBuilder:
         uses_mrope = isinstance(self._info.layout, DynamicResolutionLayout)
         if not self._encodes:
-            return MultiModalInputBuilder(None, self._info, uses_mrope)
+            return MultiModalInputBuilder(None, self._info, self._width, uses_mrope)
         encoders = {
             each: self._backend.compile_encoder(each.forwards, each.kv, each.limits)
             for each in self._model.stage_groups
         }
         encoder_cache = EncoderCache(self._model, encoders, limits.chunked_prefill_size * self._macs_per_token)
-        return MultiModalInputBuilder(encoder_cache, self._info, uses_mrope)
+        return MultiModalInputBuilder(encoder_cache, self._info, self._width, uses_mrope)

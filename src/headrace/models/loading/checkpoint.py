@@ -22,6 +22,7 @@ from headrace.models.loading.gguf.files import find_gguf, uncached_hub_model
 from headrace.models.loading.gguf.registry import generation_fields, open_family
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
+from headrace.models.loading.mmproj.pairing import find_mmproj
 from headrace.models.loading.traits import traits_of
 from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
@@ -92,14 +93,18 @@ def _find_gguf(args: ModelArgs) -> Path | None:
 def _open_gguf(path: Path, args: ModelArgs) -> Checkpoint:
     header = read_header(path)
     family = open_family(header)
-    files = ConfigFiles(family.config, path, generation_fields(header), path)
+    mmproj = find_mmproj(args, header, family.config)
+    files = ConfigFiles(mmproj.config if mmproj else family.config, path, generation_fields(header), path)
     # The GGUF file's path is given as the model's folder. No optional config file can exist under that path, so the
     # files that lie beside the GGUF file are never read.
     source = ModelSource(args.model_path, path)
     config = make_config(source, files, args.json_model_override_args, args.is_embedding, args.context_length)
     if not (args.tokenizer_path or args.skip_tokenizer_init):
         GgufTokenizer(header)  # rejects an unsupported tokenizer before the weights are read
-    return Checkpoint("gguf", config, partial(GgufTensors, path, family.tensors, config.architecture))
+    tensors = family.tensors
+    if mmproj:
+        config, tensors = replace(config, image_processor=mmproj.image_processor), tensors | mmproj.tensors
+    return Checkpoint("gguf", config, partial(GgufTensors, path, tensors, config.architecture))
 
 
 def _open_folder(args: ModelArgs) -> Checkpoint:

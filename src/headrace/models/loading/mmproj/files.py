@@ -1,0 +1,55 @@
+"""Finds the mmproj files that may belong to a GGUF model: beside it, or in its repository on the hub."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Final
+
+from headrace.models.loading.gguf.files import is_mmproj, split_paths
+from headrace.models.source import ModelSource
+
+# A vision encoder is held in 16 bits whatever its file's type, so these types give the best results for their size.
+_BEST_TYPES: Final = ("bf16", "f16", "f32")
+
+
+def mmproj_beside(model: Path) -> list[Path]:
+    """Returns the mmproj files in the model's folder, the most likely first.
+
+    Publishers give each split model a folder of its own, so for such a model the folder above is searched too.
+    """
+    folders = model.parents[: 2 if len(split_paths(model)) > 1 else 1]
+    return _ranked(model, (path for folder in folders for path in folder.glob("*.gguf") if is_mmproj(path)))
+
+
+def mmproj_on_hub(source: ModelSource, model: Path) -> list[Path]:
+    """Like `mmproj_beside`, for a model in the hub's cache. If none is cached, it downloads the most likely one."""
+    relative = model.relative_to(source.folder)
+
+    def candidates(paths: Iterable[Path]) -> list[Path]:
+        return _ranked(relative, (path for path in paths if is_mmproj(path) and path.parent in relative.parents))
+
+    cached = candidates(path.relative_to(source.folder) for path in source.folder.rglob("*.gguf"))
+    if not cached:
+        cached = candidates(map(Path, source.list_files()))[:1]
+        source.fetch([path.as_posix() for path in cached])
+    return [source.folder / path for path in cached]
+
+
+def _ranked(model: Path, paths: Iterable[Path]) -> list[Path]:
+    """Sorts by the nearest folder, then the most words in common with the model's name, then the best type."""
+
+    def rank(path: Path) -> tuple[int, int, int, Path]:
+        words = _words(path)
+        type_rank = next((index for index, name in enumerate(_BEST_TYPES) if name in words), len(_BEST_TYPES))
+        return -len(path.parts), -len(_name_words(path) & _name_words(model)), type_rank, path
+
+    return sorted(paths, key=rank)
+
+
+def _words(path: Path) -> set[str]:
+    return set(re.split(r"[-.]", path.stem.lower()))
+
+
+def _name_words(path: Path) -> set[str]:
+    """The words of a file's name, without its tensor type, such as Q8_0."""
+    return {word for word in _words(path) if not re.fullmatch(r"b?f\d+|i?q\d_.*", word)}
