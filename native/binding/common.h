@@ -42,6 +42,7 @@ void bind_operations(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_sparse(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_compiled_models(nb::module_& module);
 
 }  // namespace headrace

@@ -85,13 +85,16 @@ class BatchView {
     return span_of(integers_.emplace_back(nb::cast<Integers>(array)));
   }
 
-  // Reads an `AnswerWindows` or a `BufferedDecodes`, which are told apart by the field `starts`. Any new kind of group
-  // input needs its own branch here, or it would be read as a `BufferedDecodes`.
+  // Reads an `AnswerWindows`, a `RecurrentInputs` or a `BufferedDecodes`, which are told apart by their fields. Any new
+  // kind of group input needs its own branch here, or it would be read as a `BufferedDecodes`.
   GroupInput read_group_input(nb::handle source) {
     GroupInput input;
     if (nb::hasattr(source, "starts")) {
       input.answer_starts = borrow(source, "starts");
       input.answer_window = field<Index>(source, "window");
+    } else if (nb::hasattr(source, "source_slots")) {
+      input.recurrent = {borrow(source, "source_slots"), borrow(source, "target_slots"), borrow(source, "num_replayed"),
+                         borrow(source, "num_drafts"), borrow(source, "checkpoints")};
     } else {
       input.buffered = field<Index>(source, "num_reqs");
     }

@@ -14,5 +14,6 @@ NB_MODULE(_native, module) {
   headrace::bind_elementwise(module);
   headrace::bind_moe(module);
   headrace::bind_sparse(module);
+  headrace::bind_recurrent(module);
   headrace::bind_compiled_models(module);
 }

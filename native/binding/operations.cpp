@@ -35,8 +35,9 @@ void bind_memory(nb::module_& module) {
       .def("write", write_pages)
       .def_prop_ro("head_bytes", &KvPool::head_bytes);
   nb::class_<Workspace>(module, "Workspace")
-      .def(nb::init<std::shared_ptr<Device>, std::vector<KvPool>, Index, std::shared_ptr<const SparseKv>>(), required,
-           required, required, optional);
+      .def(nb::init<std::shared_ptr<Device>, std::vector<KvPool>, Index, std::shared_ptr<const SparseKv>,
+                    std::shared_ptr<const StatePool>>(),
+           required, required, required, optional, optional);
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<Index, Index>());
 }
 

@@ -8,6 +8,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrent.h"
 #include "kernels/sparse.h"
 
 namespace headrace {
@@ -59,6 +60,10 @@ struct Kernels {
   void (*sparse_rope_store)(const RopeTask&, std::byte* slot);
   // Computes the indexer's scores. A score that would be NaN is written as +inf.
   void (*score_index)(const IndexTask&);
+  // The three stages of a recurrent layer.
+  void (*convolve)(const ConvTask&);
+  void (*scan)(const ScanTask&);
+  void (*gated_norm)(const GateTask&);
 
   MaxLogit (*max_logit)(const float* logits, Index count);
   // Returns the first index from `from` on whose value is in [floor, ceiling), or `count` if there is none.

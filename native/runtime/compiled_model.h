@@ -18,7 +18,7 @@ class ForwardPass {
   // `make_step` validates a batch, and `run` runs every operation on the result. If a token id, position, batch slot or
   // page number is out of range, they throw before they change anything.
   Step make_step(const Batch& batch) const {
-    return Step(batch, workspace_->pools, workspace_->max_tokens, vocab_size_);
+    return Step(batch, workspace_->pools, workspace_->recurrent.get(), workspace_->max_tokens, vocab_size_);
   }
   void run(const Step& step) const;
 

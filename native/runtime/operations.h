@@ -9,6 +9,7 @@
 #include "runtime/elementwise.h"
 #include "runtime/linear.h"
 #include "runtime/moe.h"
+#include "runtime/recurrent.h"
 #include "runtime/sparse.h"
 
 namespace headrace {
@@ -112,6 +113,6 @@ struct AllReduce {
 using Operation =
     std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, ApplyGate, ScaleAdd,
                  Clamp, SliceColumns, ConcatColumns, Linear, HeadLinear, FusedMoe, RopeCosSin, RopeStore, Attention,
-                 SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention>;
+                 SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention, Recurrent>;
 
 }  // namespace headrace

@@ -34,7 +34,8 @@ std::vector<Index> sorted_sequences(const Batch& batch) {
 
 }  // namespace
 
-Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, Index vocab_size)
+Step::Step(const Batch& batch, std::span<const KvPool> pools, const StatePool* states, Index max_tokens,
+           Index vocab_size)
     : token_ids_(batch.tokens.begin(), batch.tokens.end()),
       token_types_(batch.token_types.begin(), batch.token_types.end()),
       query_start_loc_(batch.query_start_loc.begin(), batch.query_start_loc.end()),
@@ -63,7 +64,15 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, 
 
   const std::vector<Index> sequences = sorted_sequences(batch);
   groups_.reserve(pools.size());
-  for (const KvPool& kv : pools) groups_.push_back(build_group(batch, sequences, std::ssize(groups_), kv));
+  for (Index group = 0; group < std::ssize(pools); ++group) {
+    if (states && group == states->cache_group()) {
+      groups_.emplace_back();
+      recurrent_sequences_ =
+          states->validate(batch.group_inputs[group].recurrent, batch.query_start_loc, batch.batch_slots);
+    } else {
+      groups_.push_back(build_group(batch, sequences, group, pools[group]));
+    }
+  }
   if (!batch.embedding_indices.empty()) index_input_embeddings(batch.embedding_indices, batch.embedding_values);
   if (!batch.lora_slots.empty()) expand_lora_slots(batch.lora_slots);
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/kv_pool.h"
+#include "runtime/state_pool.h"
 
 namespace headrace {
 
@@ -19,6 +20,7 @@ struct GroupInput {
   // generated tokens: the position of each sequence's first generated token, and the size of that window.
   std::span<const std::int32_t> answer_starts;
   Index answer_window = 0;
+  RecurrentInputs recurrent;  // for the recurrent cache group
 };
 
 // Mirrors `Batch` in backends/backend.py. Its contents are not yet validated.
@@ -46,7 +48,8 @@ enum class RowKind { kTokens, kLogits };
 // group, it holds a `Query` for each token, which gives the token's position and the pages of its sequence.
 class Step {
  public:
-  Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, Index vocab_size);
+  // `states` is null unless the model has recurrent layers.
+  Step(const Batch& batch, std::span<const KvPool> pools, const StatePool* states, Index max_tokens, Index vocab_size);
   Step(const Step&) = delete;
 
   Index rows(RowKind row_kind) const { return std::ssize(queries(row_kind)); }
@@ -56,6 +59,8 @@ class Step {
 
   bool is_buffered(Index row, Index group) const { return row < groups_[group].buffered; }
   bool has_gaps(Index group) const { return groups_[group].has_gaps; }
+
+  std::span<const RecurrentSequence> recurrent_sequences() const { return recurrent_sequences_; }
 
   std::span<const Index> token_types() const { return token_types_; }
 
@@ -102,7 +107,8 @@ class Step {
 
   std::vector<Index> token_ids_, token_types_, query_start_loc_, logits_indices_, rotary_positions_, long_rope_,
       image_lookahead_, token_lora_slots_, logits_lora_slots_;
-  std::vector<Group> groups_;
+  std::vector<Group> groups_;  // the recurrent cache group's entry is empty
+  std::vector<RecurrentSequence> recurrent_sequences_;
   std::vector<std::span<const float>> input_embeddings_;
 };
 

@@ -29,13 +29,18 @@ bool pools_match(const std::vector<KvPool>& pools, const SparseKv& kv) {
 }  // namespace
 
 Workspace::Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index max_tokens,
-                     std::shared_ptr<const SparseKv> sparse)
+                     std::shared_ptr<const SparseKv> sparse, std::shared_ptr<const StatePool> recurrent)
     : device(device),
       pools(pools),
       sparse(sparse),
+      recurrent(recurrent),
       max_tokens(max_tokens),
       scratch(device->pool.threads(), largest_attention_scratch(pools), RowKind::kTokens) {
   require(!sparse || pools_match(pools, *sparse), "the pools do not match the sparse KV");
+  if (!recurrent) return;
+  const Index group = recurrent->cache_group();
+  require(group > 0 && group < std::ssize(pools) && !pools[group].layers() && !sparse,
+          "a recurrent cache group cannot be the primary one, hold KV, or be combined with sparse attention");
 }
 
 void require_shape(const Workspace& workspace, const Buffer& buffer, RowKind row_kind, Index width) {

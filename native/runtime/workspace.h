@@ -21,7 +21,7 @@ using VectorRef = std::shared_ptr<const Vector>;
 // scratch memory. Several passes can share one workspace, and `step_mutex` lets only one of them run at a time.
 struct Workspace {
   Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index max_tokens,
-            std::shared_ptr<const SparseKv> sparse);
+            std::shared_ptr<const SparseKv> sparse, std::shared_ptr<const StatePool> recurrent);
 
   std::shared_ptr<Device> device;
   std::vector<KvPool> pools;  // one for each cache group
@@ -29,6 +29,9 @@ struct Workspace {
   // sparse attention uses. Those cache groups still have an entry in `pools`, but it has no layers, and serves only to
   // check page numbers.
   std::shared_ptr<const SparseKv> sparse;
+  // This is null unless the model has recurrent layers. Their cache group's entry in `pools` has no layers, and is
+  // unused.
+  std::shared_ptr<const StatePool> recurrent;
   Index max_tokens;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], intermediates, lora, states;

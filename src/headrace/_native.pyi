@@ -146,9 +146,32 @@ class SparseKv:
     def device(self) -> NDArray[np.uint8]: ...
     def take_misses(self) -> int: ...
 
+class RecurrentKind(Enum):
+    short_conv = ...
+    gated_delta_net = ...
+    mamba2 = ...
+
+class StateShape:
+    def __init__(
+        self, kind: RecurrentKind, groups: int, heads: int, key_size: int, value_size: int, conv_kernel: int, /
+    ) -> None: ...
+
+class StatePool:
+    def __init__(
+        self, cache_group: int, layers: int, shape: StateShape, slots: int, batch_slots: int, max_drafts: int, /
+    ) -> None: ...
+    def slots(self) -> NDArray[np.uint8]:
+        """Returns a view of the state slots, shaped `[slots, groups of heads, bytes]`."""
+
 class Workspace:
     def __init__(
-        self, device: Device, pools: Sequence[KvPool], max_tokens: int, sparse: SparseKv | None, /
+        self,
+        device: Device,
+        pools: Sequence[KvPool],
+        max_tokens: int,
+        sparse: SparseKv | None,
+        recurrent: StatePool | None,
+        /,
     ) -> None: ...
 
 class KvLayer:
@@ -280,6 +303,24 @@ class SparseAttention:
         self, index_queries: Buffer, index_weights: Buffer, queries: Buffer, layer: int, scale: float, output: Buffer, /
     ) -> None: ...
 
+class Recurrent:
+    def __init__(
+        self,
+        input: Buffer,
+        ba: Buffer | None,
+        layer: int,
+        conv_weight: Vector,
+        conv_bias: Vector | None,
+        a_log: Vector | None,
+        dt_bias: Vector | None,
+        skip: Vector | None,
+        norm: Norm,
+        min_dt: float,
+        max_dt: float,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
 class SelectLogitsRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
@@ -303,6 +344,7 @@ _Operation: TypeAlias = (
     | Attention
     | SparseRopeStore
     | SparseAttention
+    | Recurrent
     | _EmbeddingOperation
 )
 # The index of the logits request, the token's logprob, the top logprobs, and the logprobs of the requested tokens.

@@ -73,7 +73,7 @@ class CpuBackend:
         return _CpuEncoder([native.CompiledEmbedder(workspace, body, rows) for body, rows in passes])
 
     def _workspace(self, storage: KvStorage, limits: Limits) -> native.Workspace:
-        return native.Workspace(self._device, storage.pools, limits.step_tokens, storage.sparse)
+        return native.Workspace(self._device, storage.pools, limits.step_tokens, storage.sparse, storage.recurrent)
 
 
 def _trace(forward: Forward, kv: KvShape) -> TracedTensor:

@@ -6,6 +6,8 @@ import numpy as np
 
 from headrace import _native as native
 from headrace.backends.backend import CacheGroup, KvShape
+from headrace.backends.cpu.recurrent import state_pool
+from headrace.backends.recurrent import StateStore
 from headrace.backends.token_major_kv import SparsePools
 from headrace.core.cache_group import BufferMisses
 from headrace.core.info import Limits
@@ -32,6 +34,7 @@ class KvStorage:
 
     def __init__(self, kv: KvShape, limits: Limits) -> None:
         self.sparse: native.SparseKv | None = None
+        self.recurrent: native.StatePool | None = None
         self._sparse_pools = SparsePools.of(kv, limits)
         sparse_stores: Mapping[int, KvStore] = {}
         if sizes := self._sparse_pools:
@@ -40,6 +43,14 @@ class KvStorage:
         self.pools: list[native.KvPool] = []
         self.stores: list[KvStore] = []
         for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True)):
+            if group.state:
+                self.recurrent = state_pool(index, group, spec, limits.max_running_requests)
+                slots = self.recurrent.slots()
+                self.pools.append(
+                    native.KvPool(0, native.HeadShape(1, 1, 2, 0), 1, False, 0)
+                )  # holds the group's place
+                self.stores.append(StateStore(group.layout("cpu", "float32", slots.shape[2]), slots))
+                continue
             # `self.sparse` stores the KV of sparse attention's cache groups. Their pools here get no layers, and serve
             # only to check page numbers.
             layers = 0 if index in sparse_stores else len(group.layers)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace import _native as native
 from headrace.backends.cpu.graph import Build, Node, logits_rows_node
+from headrace.backends.cpu.recurrent import record_recurrent
 from headrace.backends.cpu.trace import (
     Projection,
     RotaryParams,
@@ -243,15 +244,15 @@ class CpuOps(CpuWeights):
         )
 
     def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
-        raise NotImplementedError("the cpu backend has no recurrent layers")
+        return record_recurrent(context, layer, conv, None, bcx)
 
     def gated_delta_net(
         self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
     ) -> Tensor:
-        raise NotImplementedError("the cpu backend has no recurrent layers")
+        return record_recurrent(context, layer, weights.conv, weights, qkvz, ba)
 
     def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
-        raise NotImplementedError("the cpu backend has no recurrent layers")
+        return record_recurrent(context, layer, weights.conv, weights, zxbcdt)
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Trace, context).record(logits_rows_node(node_of(x)))
