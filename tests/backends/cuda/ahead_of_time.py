@@ -24,7 +24,8 @@ from headrace.backends.backend import Batch, LogitsRequest
 from headrace.backends.cuda import CudaBackend, quantization
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from headrace.core.cache_group import PoolSpec
+from headrace.backends.recurrent import RecurrentInputs
+from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
@@ -33,7 +34,7 @@ from headrace.models.families.qwen import Qwen2, Qwen3
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.storage import DTYPES, Precision
 from tests.backends.cpu.rig import limits_for
-from tests.backends.cuda.model_shapes import MODEL_SHAPES, VISION_KV, vision_encoder
+from tests.backends.cuda.model_shapes import MODEL_SHAPES, VISION_KV, RecurrentModelShape, vision_encoder
 
 GPU_SPECS = {
     "sm_80": GpuSpec("A100", 108, 163 << 10),
@@ -50,6 +51,7 @@ MODELS = {
     "wide-float32": (Llama, FLOAT32, (151936, 576, 1536, 9, 3, 256)),
 }
 LIMITS = Limits(32768, (PoolSpec(3 << 20),), 300, chunked_prefill_size=8192, max_adapters=256)
+STATE_POOL = PoolSpec(0, CacheKind.RECURRENT, state_slots=600, max_draft_tokens=4)
 
 
 class ShapesOnly:
@@ -119,6 +121,8 @@ def build(spec, model, deterministic):
         return partial(backend.compile_encoder([vision_encoder(backend.ops)], VISION_KV, LIMITS).run, 0)
     if shape := MODEL_SHAPES.get(model):
         limits = limits_for(shape.kv, replace(LIMITS, max_adapters=0))
+        if shape.kv.groups[-1].state:
+            limits = replace(limits, pools=(limits.pools[0], STATE_POOL))
         return backend.compile(shape.build(backend.ops), shape.kv, limits).launch
     family, dtype, sizes = MODELS[model]
     config = dict(zip(FIELDS.split(), sizes, strict=True), num_hidden_layers=2, max_position_embeddings=32768)
@@ -179,6 +183,10 @@ def main(spec, model, mode="fast"):
     for batch in traffic(np.random.default_rng(0)):
         if model == "vision-encoder":  # It has one cache group.
             batch = replace(batch, page_tables=batch.page_tables[:1])
+        if isinstance(MODEL_SHAPES.get(model), RecurrentModelShape):
+            slots = batch.batch_slots.tolist()
+            checkpoints = [(sequence, 1, len(slots) + sequence) for sequence in slots[::3]]
+            batch.group_inputs[1] = RecurrentInputs.of(slots, slots, [slot % 5 for slot in slots], None, checkpoints)
         run(batch if model in MODELS else replace(batch, adapters=None))
     for key, kernel in kernels.items():
         print(json.dumps(describe(kernel) | {"warmed": key in warmed, "limit": GPU_SPECS[spec].shared_bytes}))

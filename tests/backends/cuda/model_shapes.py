@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
-from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm
+from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm, StateShape
 from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
 from tests.backends.cpu.rig import windowed_shape
+from tests.backends.recurrent import kv_shape, mixer
 
 VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
 
@@ -94,7 +95,35 @@ class ModelShape:
         return forward
 
 
+@dataclass(frozen=True)
+class RecurrentModelShape:
+    hidden: int
+    state: StateShape
+
+    @property
+    def kv(self):
+        return kv_shape(self.state, 2)
+
+    def build(self, ops):
+        table, norm = ops.matrix([blank(VOCABULARY, self.hidden)]), Norm(vector(ops, self.hidden), 1e-6)
+        makers = (lambda outputs: ops.matrix([blank(outputs, self.hidden)]), lambda size, *_: vector(ops, size))
+        mixers = [mixer(ops, self.state, layer, *makers) for layer in range(2)]
+        out = ops.matrix([blank(self.hidden, self.state.value_width)])
+
+        def forward(context):
+            x = ops.embed(context, table)
+            for mix in mixers:
+                x = ops.linear(mix(context, ops.rms_norm(x, norm)), out, residual=x)
+            return ops.linear(ops.rms_norm(ops.select_logits_rows(context, x), norm), table)
+
+        return forward
+
+
 MODEL_SHAPES = {
+    "qwen3.5-35b-a3b": RecurrentModelShape(2048, StateShape("gated_delta_net", 16, 32, 128, 128, 4)),
+    "nemotron-h-56b": RecurrentModelShape(8192, StateShape("mamba2", 8, 256, 256, 64, 4)),
+    "granite-4-h-small": RecurrentModelShape(4096, StateShape("mamba2", 1, 128, 128, 64, 4)),
+    "lfm2-1.2b": RecurrentModelShape(2048, StateShape("short_conv", 32, 32, 0, 64, 3)),
     "gemma-2-9b-int4": ModelShape(
         3584, 14336, HeadShape(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
     ),

@@ -40,6 +40,8 @@ class ColdBackend(CudaBackend):
         for keys, values in compiled._state.layer_kv.values():
             keys.fill_(np.nan)
             values.fill_(np.nan)
+        if compiled._state.recurrent:
+            compiled._state.recurrent.states.fill_(np.nan)
         compiled.capture(self._graph_sizes)
         return _AllPagesNew(compiled)
 

@@ -12,7 +12,12 @@ import pytest
 from headrace.backends.cuda import kernels as kernel_package
 
 EXPERT_KERNELS = {"_route", "_multiply_experts", "_combine"}
-NON_LLAMA_KERNELS = EXPERT_KERNELS | {"_quantized_matmul", "_latent_store", "_activate", "_apply_gate", "_scale_add"}
+RECURRENT_KERNELS = {"_gather", "_convolve", "_scan", "_gated_norm"}
+NON_LLAMA_KERNELS = (
+    EXPERT_KERNELS
+    | RECURRENT_KERNELS
+    | {"_quantized_matmul", "_latent_store", "_activate", "_apply_gate", "_scale_add"}
+)
 
 
 def slow(*values):
@@ -76,6 +81,10 @@ def test_kernels_compile_fit_the_gpu_and_are_all_warmed_up(gpu, model, mode):
         ("sm_89", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "qwen3-30b-a3b", "fast", EXPERT_KERNELS),
         ("sm_90", "unlimited-ocr", "fast", EXPERT_KERNELS),
+        ("sm_90", "qwen3.5-35b-a3b", "fast", RECURRENT_KERNELS),
+        ("sm_80", "nemotron-h-56b", "fast", RECURRENT_KERNELS),
+        ("sm_89", "granite-4-h-small", "fast", RECURRENT_KERNELS),
+        ("sm_89", "lfm2-1.2b", "fast", RECURRENT_KERNELS - {"_scan"}),
         ("sm_90", "vision-encoder", "fast", {"_activate"}),
     ],
 )

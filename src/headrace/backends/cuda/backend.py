@@ -96,6 +96,9 @@ class CudaBackend:
         state = DeviceState(self._device.torch_device, kv, limits, self.ops.dtype, full)
         layouts = []
         for group, pool in zip(kv.groups, state.kv, strict=True):
+            if group.state:
+                layouts.append(GroupLayout(None, 0, state.recurrent))
+                continue
             masking = group.window, bidirectional, kv.block, group.kind is CacheKind.ANSWER_WINDOW
             planner = AttentionPlanner(self._device.spec, group.heads, self._deterministic, *masking)
             layouts.append(GroupLayout(planner if group.layers else None, pool.shape[2] - 1))

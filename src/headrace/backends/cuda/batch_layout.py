@@ -11,7 +11,9 @@ from headrace.backends.backend import AnswerWindows, Batch
 from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPlanner, Integers, expand_counts, padded
 from headrace.backends.cuda.kernels.attention import AttentionWork
 from headrace.backends.cuda.kernels.lora import BLOCK_COLUMNS, BLOCK_ROWS, LoraBlocks, programs_for
+from headrace.backends.cuda.kernels.recurrent import RecurrentTables
 from headrace.backends.cuda.kernels.rowwise import LOOKAHEAD, TOKEN_COLUMNS
+from headrace.backends.cuda.recurrent import StatePool
 from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 from headrace.utils.integers import ceil_div
@@ -28,8 +30,9 @@ NO_ADAPTERS: Final = AdapterLimits(0, 0)
 class GroupLayout(NamedTuple):
     """One cache group's attention planner, and its scratch page: the spare KV page that padding tokens write to."""
 
-    planner: AttentionPlanner | None  # None if the group has no layers
+    planner: AttentionPlanner | None  # None if the group has no attention layers
     scratch_page: int
+    states: StatePool | None = None  # set for the recurrent group, which plans its own tables
 
 
 class RowMetadata(NamedTuple):
@@ -44,6 +47,7 @@ class BatchTables(NamedTuple):
     logits_requests: torch.Tensor  # each logits request's index in `tokens`
     slots: list[torch.Tensor]  # for each cache group, each token's KV slot
     attention: list[list[AttentionWork]]  # each cache group's attention launches
+    recurrent: RecurrentTables | None
     token_rows: RowMetadata
     logits_rows: RowMetadata
 
@@ -80,18 +84,22 @@ class BatchLayout:
         logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
         # Each count is repeated to fill 16 bytes, which keeps the next table aligned.
         num_valid = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
+        self._planners = [pool.planner for pool in pools]
+        self._recurrent = next((pool.states.plan(batch, size) for pool in pools if pool.states), None)
         self._plans: list[list[AttentionPlan]]
         if size is None:
             sequences = np.stack(
                 [batch.query_start_loc[:-1], counts, batch.start_positions, batch.batch_slots], axis=1, dtype=np.int64
             )
-            self._plans = [planner.plan(sequences, batch.image_lookahead) if planner else [] for planner, _ in pools]
+            self._plans = [
+                planner.plan(sequences, batch.image_lookahead) if planner else [] for planner in self._planners
+            ]
         else:
             singles = np.stack(
                 [np.arange(len(batch_slots)), np.ones_like(batch_slots), positions, batch_slots], axis=1, dtype=np.int64
             )
             ends = (batch.start_positions + counts)[sequence]
-            self._plans = [[planner.plan_padded(singles, ends, size)] if planner else [] for planner, _ in pools]
+            self._plans = [[planner.plan_padded(singles, ends, size)] if planner else [] for planner in self._planners]
             tokens = padded(tokens, size)
         self.tokens = tokens
         self.logits_requests = logits_requests
@@ -106,7 +114,6 @@ class BatchLayout:
                 _group_by_lora_slot(lora_slots, len(tokens), adapters),
                 _group_by_lora_slot(lora_slots[logits_requests], len(logits_rows), adapters),
             ]
-        self._planners = [planner for planner, _ in pools]
         answer_starts = []
         for group, planner in enumerate(self._planners):
             if planner and planner.has_answer_window:
@@ -124,6 +131,7 @@ class BatchLayout:
             *slots,
             *answer_starts,
             *attention,
+            *(self._recurrent.tables if self._recurrent else ()),
             *block_tables,
             logits_rows,
         ]
@@ -150,9 +158,12 @@ class BatchLayout:
             [work(plan, planner.heads, starts) for plan in plans] if planner else []
             for planner, plans, starts in zip(self._planners, self._plans, answer_starts, strict=True)
         ]
+        recurrent = None
+        if self._recurrent:
+            recurrent = RecurrentTables(next(remaining), next(remaining), next(remaining), self._recurrent.history_rows)
         lora_blocks: Sequence[LoraBlocks | None] = [LoraBlocks(table, *self._adapters) for table in remaining]
         lora_blocks = lora_blocks or [None, None]
-        return BatchTables(tokens, logits_rows, slots, attention, *map(RowMetadata, num_valid, lora_blocks))
+        return BatchTables(tokens, logits_rows, slots, attention, recurrent, *map(RowMetadata, num_valid, lora_blocks))
 
 
 def _group_by_lora_slot(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:

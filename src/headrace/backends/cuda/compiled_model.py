@@ -14,7 +14,7 @@ from headrace.backends.backend import Batch, Forward, PendingSamplerOutput, Samp
 from headrace.backends.cuda.batch_layout import AdapterLimits, BatchLayout, GroupLayout
 from headrace.backends.cuda.device import CudaDevice, Event, fatal_faults, wait_errors_are_fatal
 from headrace.backends.cuda.kernels.activations import activate
-from headrace.backends.cuda.kv import CudaKv
+from headrace.backends.cuda.kv import CudaKv, CudaStateStore
 from headrace.backends.cuda.ops import DeferredLinear
 from headrace.backends.cuda.penalty_history import PenaltyHistories
 from headrace.backends.cuda.sampling import SampledBlock, sample
@@ -73,7 +73,10 @@ class CudaCompiledModel:
         groups: list[GroupLayout],
         adapters: AdapterLimits,
     ) -> None:
-        self.pools = [CudaKv(device, *group) for group in zip(state.shape.groups, state.kv, strict=True)]
+        self.pools = [
+            CudaStateStore(device, group, layout.states.states) if layout.states else CudaKv(device, group, pool)
+            for group, pool, layout in zip(state.shape.groups, state.kv, groups, strict=True)
+        ]
         self._device = device
         self._run = partial(_run, forward, state)
         self._state = state
@@ -131,7 +134,10 @@ class CudaCompiledModel:
         index = bisect_left(
             self._graphs, max(len(batch.tokens), len(batch.logits_requests)), key=lambda graph: graph.size
         )
-        return self._graphs[index] if index < len(self._graphs) else None
+        if index == len(self._graphs):
+            return None
+        graph, states = self._graphs[index], self._state.recurrent
+        return graph if states is None or states.fits_a_graph(batch, graph.size) else None
 
     def _capture(self, size: int) -> _Graph:
         none = np.zeros(0, np.int32)

@@ -14,7 +14,9 @@ from headrace.backends.cuda.batch_layout import RowMetadata
 from headrace.backends.cuda.device import CudaDevice
 from headrace.backends.cuda.kernels import activations, attention, query_key, rope, rowwise
 from headrace.backends.cuda.kernels.matmul import matmul
+from headrace.backends.cuda.kernels.recurrent import LayerWeights, recurrent_layer
 from headrace.backends.cuda.moe import DeviceMoe
+from headrace.backends.cuda.recurrent import layer_weights
 from headrace.backends.cuda.state import StepContext
 from headrace.backends.cuda.weight_ops import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
@@ -224,15 +226,15 @@ class CudaOps(WeightOps):
         return self._attend(cast(StepContext, context), queries, layer, heads, scale, None, None, bidirectional=True)
 
     def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
-        raise NotImplementedError("the cuda backend has no recurrent layers")
+        return self._recur(cast(StepContext, context), layer, layer_weights(conv), bcx)
 
     def gated_delta_net(
         self, context: Context, qkvz: Tensor, ba: Tensor, layer: int, weights: DeltaNetWeights
     ) -> Tensor:
-        raise NotImplementedError("the cuda backend has no recurrent layers")
+        return self._recur(cast(StepContext, context), layer, layer_weights(weights.conv, weights), qkvz, ba)
 
     def mamba2(self, context: Context, zxbcdt: Tensor, layer: int, weights: Mamba2Weights) -> Tensor:
-        raise NotImplementedError("the cuda backend has no recurrent layers")
+        return self._recur(cast(StepContext, context), layer, layer_weights(weights.conv, weights), zxbcdt)
 
     def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         tables = cast(StepContext, context).tables
@@ -294,6 +296,15 @@ class CudaOps(WeightOps):
                 out, query_values, pool, page_tables, work, heads, scale, cap, values_of(sinks), token_table
             )
         return _with_values(queries, out)
+
+    def _recur(
+        self, step: StepContext, layer: int, weights: LayerWeights, x: Tensor, ba: Tensor | None = None
+    ) -> Tensor:
+        pool, tables = step.state.recurrent, step.tables.recurrent
+        if pool is None or tables is None or layer not in pool.layers:
+            raise ValueError(f"layer {layer} is not in a recurrent cache group")
+        inputs = self.materialize(x), None if ba is None else self.materialize(ba)
+        return _with_values(x, recurrent_layer(pool.shape, *inputs, weights, pool.layers[layer], tables))
 
     def _multiply(self, deferred: DeferredLinear, dtype: torch.dtype | None = None) -> torch.Tensor:
         x, weight, bias = deferred.x, deferred.weight, deferred.bias

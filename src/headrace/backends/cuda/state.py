@@ -5,22 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from headrace.backends.backend import Batch, KvShape
 from headrace.backends.cuda.batch_layout import BatchTables
 from headrace.backends.cuda.kernels.rope import RopeParams, cos_sin_for
+from headrace.backends.cuda.recurrent import StatePool
 from headrace.backends.cuda.staging import StagingBuffer
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 
 
 class DeviceState:
-    """The KV pools, page tables and last sampled tokens, which stay on the device between steps."""
+    """The KV pools, state slots, page tables and last sampled tokens, which stay on the device between steps."""
 
     def __init__(
         self, torch_device: torch.device, kv: KvShape, limits: Limits, activations: torch.dtype, full: bool
     ) -> None:
-        """Allocates the pools. If `full` is false, each has one usable page, which is enough to measure a step.
+        """Allocates the pools. If `full` is false, each has one usable page or slot, which is enough to measure a step.
 
         Every pool ends with a scratch page, which the padding rows of a step write to.
         """
@@ -30,7 +32,13 @@ class DeviceState:
         self.kv: list[torch.Tensor] = []  # for each group: [layer, key or value, page, KV head, slot, head size]
         self.layer_groups: dict[int, int] = {}
         self.layer_kv: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # views of each layer's keys and values
+        self.recurrent: StatePool | None = None  # the recurrent group's entry in `kv` has no layers
         for index, (group, spec) in enumerate(zip(kv.groups, limits.pools, strict=True)):
+            if group.state:
+                slots = spec if full else replace(spec, state_slots=1)
+                self.recurrent = StatePool(torch_device, index, group, slots, batch_slots if full else 1)
+                self.kv.append(torch.empty((0, 1, 1), device=torch_device))
+                continue
             heads, pages = group.heads, pages_for(spec.tokens) if full else 1
             copies = 1 if heads.latent else 2  # a latent key holds its value
             shape = len(group.layers), copies, pages + 1, heads.kv, PAGE_TOKENS, heads.size

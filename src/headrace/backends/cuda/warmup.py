@@ -7,6 +7,8 @@ import numpy as np
 
 from headrace.backends.backend import Batch, LogitsRequest
 from headrace.backends.cuda.compiled_model import LOGITS_BLOCK
+from headrace.backends.recurrent import NO_STATE, RecurrentInputs
+from headrace.core.cache_group import CacheKind
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
@@ -17,7 +19,7 @@ _LONG_ENOUGH_TO_SPLIT: Final = 4096
 def warmup_batches(limits: Limits) -> Iterator[Batch]:
     """Yields the largest batch, then one for each smaller power of two.
 
-    Every batch writes its KV to page 0, and none changes the page tables on the device.
+    Every batch writes its KV to page 0, and none changes the page tables on the device or a state slot.
     """
     max_tokens = min(limits.step_tokens, limits.max_running_requests * limits.max_request_tokens)
     yield _batch(limits, max_tokens)
@@ -39,6 +41,10 @@ def _batch(limits: Limits, count: int) -> Batch:
         logits_requests += [LogitsRequest(index, 0) for index in range(LOGITS_BLOCK, count)]
     batch_slots = np.arange(len(starts), dtype=np.int32)
     adapters = np.zeros_like(batch_slots) if limits.max_adapters else None  # the kernels are launched, and find no work
-    return Batch(
+    batch = Batch(
         np.zeros(count, np.int32), bounds, starts, batch_slots, page_tables, logits_requests, adapters=adapters
     )
+    for group, pool in enumerate(limits.pools):
+        if pool.kind is CacheKind.RECURRENT:
+            batch.group_inputs[group] = RecurrentInputs.of([NO_STATE] * len(starts), [NO_STATE] * len(starts))
+    return batch
