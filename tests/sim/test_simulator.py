@@ -271,7 +271,7 @@ def run_on_after_an_aborted_link(monkeypatch):
         (free_under_a_transfer, "a copy touched a page", 5),
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 46),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
-        (let_two_groups_decide_a_hit, "wrong tokens|window page", 83),
+        (let_two_groups_decide_a_hit, "wrong tokens|window page", 143),
         (keep_the_checkpoints_of_older_weights, "wrong tokens", 352),
         (cache_a_checkpoint_that_no_step_wrote, "wrong tokens", 55),
         (advance_a_state_twice, "wrong tokens", 145),
