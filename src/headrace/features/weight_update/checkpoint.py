@@ -42,9 +42,8 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: Loa
     found = {params[name] for name in shapes}
     # The remaining parameters are absent from the checkpoint. Reading one fails, unless the format has a default.
     shapes |= {name: target.shape for name, target in params.items() if target not in found}
-    update.add(
-        (IncomingTensor(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()), keep=False
-    )
+    incoming = (IncomingTensor(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items())
+    update.add(incoming, keep=False, are_mapped=True)
     return checkpoint.format
 
 

@@ -48,17 +48,19 @@ class PendingUpdate:
     def targets(self) -> Iterable[Parameter]:
         return self._loads.keys()
 
-    def add(self, tensors: Iterable[IncomingTensor], keep: bool) -> None:
+    def add(self, tensors: Iterable[IncomingTensor], keep: bool, are_mapped: bool = False) -> None:
         """Checks the tensors' names and shapes, and adds the tensors to the update.
 
         With `keep`, their values are copied now. Otherwise the values are read from the source when the update is
         applied. A tensor replaces any earlier one of the same name.
+
+        With `are_mapped`, the tensors have been through `map_weights` already. Mapping them again could split them
+        again, because a part of a fused tensor may keep its name.
         """
         for tensor in tensors:
-            mapped_tensors = self._parameters_in(tensor.name, tensor.shape)
-            targets = [
-                (mapped, param) for mapped in mapped_tensors if (param := _target(self._params, mapped, tensor.name))
-            ]
+            name, shape = tensor.name, tensor.shape
+            mapped_tensors = [MappedTensor(name, shape)] if are_mapped else self._parameters_in(name, shape)
+            targets = [(mapped, param) for mapped in mapped_tensors if (param := _target(self._params, mapped, name))]
             load = self._spool.keep(dequantize(tensor.load())) if keep and targets else tensor.load
             load_fused = partial(self._load_cached, load) if len(mapped_tensors) > 1 else load
             for mapped, param in targets:
