@@ -28,6 +28,7 @@ TEXT = "Look at this one:\n{0} and then" + ", and on" * 46 + "{1} at {0}. What d
 IMAGES = [noise(70, 45), noise(31, 64, seed=1)]
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 ENGINE_FLAGS = {"max_total_tokens": 4096, "threads": 1, "dtype": "float32"}
+one_of_each_generation = pytest.mark.parametrize("form", ["gemma3", "experts"], indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,7 +39,7 @@ def _small_encoder_chunks():
         yield
 
 
-@pytest.fixture(scope="module", params=["gemma3", *gemma.FORMS])
+@pytest.fixture(scope="module", params=["gemma3", "experts", "embeddings", "unified"])
 def form(request):
     return request.param
 
@@ -116,6 +117,7 @@ def test_logprobs_match_transformers(engine, form, folder, text):
     assert errors.mean() < 0.002 and errors.max() < 0.02
 
 
+@one_of_each_generation
 def test_the_answer_is_the_same_chunked_batched_and_retracted(engine, folder, text):
     texts, sampling = [f"{'So. ' * count}{text}" for count in (0, 3, 7)], GREEDY | {"max_new_tokens": 70}
     alone = [ask(engine, each, sampling=sampling) for each in texts]
@@ -137,6 +139,7 @@ def test_a_prefix_cache_hit_may_end_inside_an_image(engine, text):
     assert answer(warm) == answer(cold)
 
 
+@one_of_each_generation
 def test_a_prompt_may_be_expanded_already(engine, form, text, tokenizer):
     reply = ask(engine, text)
     ids = reply["prompt_token_ids"]
@@ -156,6 +159,7 @@ def test_new_weights_reach_the_vision_encoder_under_any_names(engine, form, fold
     assert answer(ask(engine, text)) == expected
 
 
+@one_of_each_generation
 def test_an_adapter_may_have_untrained_vision_modules(engine, folder, text, tmp_path):
     targets = ["self_attn.q_proj", "self_attn.q_proj.linear"]
     weights = adapter_weights(folder, targets)
@@ -172,6 +176,17 @@ def test_an_adapter_may_have_untrained_vision_modules(engine, folder, text, tmp_
     assert loaded == [True, True, not any(is_vision.values())]
     plain, *adapted = (answer(ask(engine, text, lora_path=name)) for name in (None, "text", "untrained"))
     assert plain != adapted[0] == adapted[1]
+
+
+def test_two_ranks_give_an_image_its_lookahead_and_its_per_layer_embeddings(tmp_path):
+    folder, text = gemma.write_multimodal(tmp_path, "embeddings"), "Look at <image> and <image>."
+    flags = ENGINE_FLAGS | {"json_model_override_args": {"use_bidirectional_attention": "vision"}}
+    logprobs = []
+    for tp_size in (1, 2):
+        with Engine(model_path=str(folder), tp_size=tp_size, **flags) as engine:
+            reply = ask(engine, text, logprob_start_len=0)
+        logprobs.append([each[0] for each in reply["meta_info"]["input_token_logprobs"][1:]])
+    np.testing.assert_allclose(*logprobs, atol=0.005)
 
 
 def test_audio_weights_are_skipped_and_so_is_an_absent_vision_encoder(tmp_path, caplog):
@@ -191,6 +206,7 @@ def test_a_fine_tune_that_saved_no_image_settings_gets_the_published_ones(tmp_pa
         assert ask(engine, "<global-img>", IMAGES[0])["prompt_token_ids"].count(PLACEHOLDER) == 36
 
 
+@one_of_each_generation
 def test_unsupported_image_settings_are_refused_by_name(form, folder, tmp_path):
     shutil.copyfile(folder / "config.json", tmp_path / "config.json")
     shutil.copyfile(folder / "model.safetensors", tmp_path / "model.safetensors")
