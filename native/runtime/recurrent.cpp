@@ -30,6 +30,12 @@ void for_each_run(const RecurrentSequence& sequence, const auto& advance, const 
   advance_to(sequence.end);
 }
 
+void transpose(const float* __restrict from, Index rows, auto columns, float* __restrict to, Index stride) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) to[column * stride + row] = from[row * columns + column];
+  }
+}
+
 // What the tasks of one layer share.
 struct Layer {
   const Recurrent& op;
@@ -98,9 +104,9 @@ class Convolution {
         inputs_(taps_ + (kernel_ + 1) * width_) {
     if (size < width_) std::fill_n(scratch, scratch_floats(layer.shape), 0.0f);
     const float* weight = layer.op.conv_weight->data() + channel * kernel_;
-    for (Index tap = 0; tap < kernel_; ++tap) {
-      for (Index i = 0; i < size; ++i) taps_[tap * width_ + i] = weight[i * kernel_ + tap];
-    }
+    // Nearly every model has four taps, and the compiler vectorizes the loop only if it knows their number.
+    kernel_ == 4 ? transpose(weight, size, std::integral_constant<Index, 4>(), taps_, width_)
+                 : transpose(weight, size, kernel_, taps_, width_);
     copy_or_zero(layer.op.conv_bias ? layer.op.conv_bias->data() + channel : nullptr, size, taps_ + kernel_ * width_);
     copy_or_zero(window, window_floats(), inputs_);
   }
@@ -200,6 +206,11 @@ class HeadTask {
  private:
   void advance(Index offset, Index count) {
     convolution_.advance(offset, count, 0, values_);
+    // The gates are in rows far apart, which the processor would not prefetch by itself.
+    for (Index at = std::max(offset, sequence_.replayed); at < offset + count; ++at) {
+      const float* gate = layer_.gate(sequence_.row(at), head_);
+      for (Index i = 0; i < shape_.value_size; i += kStatePanel) __builtin_prefetch(gate + i, 0, 2);
+    }
     if (shape_.key_size) scan(offset, count);
     const Norm norm = layer_.is(RecurrentKind::kGatedDeltaNet) ? layer_.op.norm.view() : Norm{};
     for (Index at = std::max(offset, sequence_.replayed); at < offset + count; ++at) {
