@@ -5,8 +5,11 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.support import gemma
 
 SPECIAL_TOKENS = ["<|im_end|>", "<|image_pad|>", "<image>"]
 END, IMAGE_PAD, IMAGE = range(257, 260)
@@ -53,11 +56,43 @@ _SIGLIP = {
     "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 24,
     "patch_size": 4,
 }  # fmt: skip
+# Each of these is a family's image token, and then the tokens that start and end an image. They follow SPECIAL_TOKENS.
+_GEMMA3_TOKENS = ["<image_soft_token>", "<start_of_image>", "<end_of_image>"]
+_GEMMA4_TOKENS = ["<|image|>", "<|image>", "<image|>"]
+_GEMMA_TEXT = _TEXT | {"vocab_size": 263, "pad_token_id": END, "head_dim": 12, "query_pre_attn_scalar": 12}
+_GEMMA4_TOWER = {
+    "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "num_key_value_heads": 2, "head_dim": 12, "patch_size": 2, "position_embedding_size": 210,
+    "use_clipped_linears": True, "standardize": True,
+}  # fmt: skip
+GEMMA4_TOKEN_LIMIT = {"max_soft_tokens": 70}
+
+
+def _gemma4(form, vision, audio=None):
+    text = gemma.text_config(
+        form, vocab_size=263, hidden_size=12, intermediate_size=8, eos_token_id=END, pad_token_id=0
+    )
+    del text["architectures"]
+    fields = {"text_config": text, "vision_config": vision, "audio_config": audio}
+    tokens = {"image_token_id": 260, "boi_token_id": 261, "eoi_token_id": 262}
+    return fields | tokens, GEMMA4_TOKEN_LIMIT | {"patch_size": 2, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+
+
 IMAGE_FAMILIES = QWEN_FAMILIES | {
     "idefics3": (
         {"text_config": _TEXT | {"num_hidden_layers": 1, "architectures": ["VLlama3ForCausalLM"]},
          "vision_config": _SIGLIP, "image_token_id": IMAGE, "pad_token_id": END},
         _NORMALIZATION | {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}},
+    ),
+    "gemma3": (
+        {"text_config": _GEMMA_TEXT | {"num_hidden_layers": 1}, "vision_config": _SIGLIP | {"vision_use_head": False},
+         "mm_tokens_per_image": 9, "image_token_index": 260, "boi_token_index": 261, "eoi_token_index": 262},
+        _NORMALIZATION | {"image_seq_length": 9},
+    ),
+    "gemma4": _gemma4("embeddings", _GEMMA4_TOWER),
+    "gemma4_unified": _gemma4(
+        "unified", {"patch_size": 2, "mm_embed_dim": 12, "output_proj_dims": 12, "mm_posemb_size": 70},
+        {"audio_embed_dim": 8},
     ),
 }  # fmt: skip
 
@@ -75,18 +110,27 @@ def write_family(folder, family, seed=0):
         else:
             # A norm's weight starts at 1, or at 0 in a family that adds 1 to it.
             parameter.data = values / 4 + (parameter.data if name.endswith("weight") else 0)
+    for name, buffer in sorted(model.named_buffers()):
+        if name.endswith(("_min", "_max", "std_bias", "std_scale")):  # the bounds are narrow enough to clamp values
+            buffer.copy_(torch.tensor(random.uniform(1, 2, buffer.shape)) * (-1 if name.endswith("_min") else 1))
     model.to(torch.bfloat16).save_pretrained(folder)
+    if family == "gemma3":  # the published checkpoints nest the encoder one level deeper than transformers now does
+        tensors = load_file(folder / "model.safetensors")
+        published = {name.replace("vision_tower.", "vision_tower.vision_model."): tensors[name] for name in tensors}
+        save_file(published, folder / "model.safetensors")
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer(
+        {"gemma3": _GEMMA3_TOKENS, "gemma4": _GEMMA4_TOKENS}.get(family.removesuffix("_unified"), [])
+    ).save_pretrained(folder)
     return folder
 
 
-def byte_tokenizer():
+def byte_tokenizer(extra_tokens=()):
     """A GGUF file must have a merge, so there is one."""
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "zz"]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("z", "z")]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens([*SPECIAL_TOKENS, *extra_tokens])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL_TOKENS[0])
 
 
@@ -100,5 +144,6 @@ def qwen_inputs(text, images):
 
 def prompt_for(family):
     """Returns a raw prompt for two images."""
-    marker = "<|image_pad|>" if family in QWEN_FAMILIES else "<image>"
+    markers = {"idefics3": "<image>", "gemma3": "<start_of_image>", "gemma4": "<|image|>"}
+    marker = markers.get(family.removesuffix("_unified"), "<|image_pad|>")
     return f"Compare {marker} with {marker}."

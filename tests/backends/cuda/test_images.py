@@ -1,5 +1,7 @@
 """The image families through the step loop, against the reference."""
 
+from functools import partial
+
 import pytest
 
 from headrace.backends.cuda import CudaBackend
@@ -10,6 +12,7 @@ from headrace.models.vision import chunking
 from tests.backends.cuda.rig import device
 from tests.backends.cuda.test_engine import LOGPROBS, Engine, assert_same
 from tests.support import ocr, vision
+from tests.support.image_families import write_family
 
 
 @pytest.mark.slow
@@ -18,6 +21,7 @@ from tests.support import ocr, vision
     [
         (vision.write_tiny_smolvlm, (48, 48), 4),
         (vision.write_tiny_qwen, (30, 12), 10),
+        (partial(write_family, family="qwen3_vl"), (30, 12), 10),
         (ocr.write_tiny_ocr, (18, 18), 7),
     ],
 )

@@ -13,6 +13,7 @@ from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda import backend as backend_module
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.model_args import ModelArgs
+from headrace.core.multimodal import FIRST_PSEUDO_TOKEN, MultiModalItem
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, ScheduledRequest, StepPlan
 from headrace.runner.distributed.failure_monitor import FailureMonitor
@@ -24,6 +25,8 @@ from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.runner.distributed.rig import CONFIG, PROMPT, node_args
 from tests.support.adapters import set_slot, write_adapter
 from tests.support.checkpoints import random_weights, write_checkpoint
+from tests.support.image_families import write_family
+from tests.support.vision import noise
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="NCCL needs a GPU for each rank")]
 
@@ -83,6 +86,31 @@ def test_two_ranks(tmp_path, monkeypatch):
             assert logprobs(model, 4) != plain
         finally:
             other.kill()
+
+
+def test_two_ranks_with_an_image(tmp_path, monkeypatch):
+    """The first step is small enough for a graph, but has an image's embeddings, which only rank 0 holds."""
+    monkeypatch.setattr(backend_module, "warmup_batches", one_warmup_batch)
+    flags = FLAGS | {"enable_lora": False, "context_length": 64, "dtype": "float16"}  # the interpreter has no bfloat16
+    args = node_args(write_family(tmp_path, "qwen3_vl"), 2, **flags)
+    mm_item = MultiModalItem(FIRST_PSEUDO_TOKEN, 1, 4, 12, 12, noise(12, 12).tobytes())
+
+    def next_logprob(model):
+        while not model.has_encoded([mm_item], 0):
+            model.launch(StepPlan([], "", encoder_inputs=[mm_item])).result()
+        for start, tokens, sampler in (0, [5, mm_item.token], None), (2, [*[mm_item.token] * 3, 6], Sampler()):
+            scheduled_req = ScheduledRequest(0, 0, start, tokens, ([1],), sampler, LogprobOptions(), mm_items=[mm_item])
+            result = model.launch(StepPlan([scheduled_req], "")).result()
+        return result.logprobs[0][0].logprob
+
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.backends.cuda.test_tensor_parallel", msgspec.json.encode(args)]
+    ) as other:
+        try:
+            found = next_logprob(load_on_ranks(print, args, backend(), NO_FOOTPRINT))
+        finally:
+            other.kill()
+    assert found == pytest.approx(next_logprob(load_model(args, ReferenceBackend())), abs=0.03)
 
 
 if __name__ == "__main__":

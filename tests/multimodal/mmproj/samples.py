@@ -22,9 +22,14 @@ FAMILIES = [family for family in IMAGE_FAMILIES if not family.endswith("_moe")]
 def convert(llama_cpp, checkpoint, output, *options):
     script = str(llama_cpp / "convert_hf_to_gguf.py")
     with mock.patch.object(sys, "path", [str(llama_cpp), str(llama_cpp / "gguf-py"), *sys.path]):
-        # The converter knows a pre-tokenizer only by the hash of a published vocabulary.
-        known = mock.patch.object(import_module("conversion.base").TextModel, "get_vocab_base_pre", lambda *_: "gpt-2")
-        with known, mock.patch.object(sys, "argv", [script, str(checkpoint), "--outfile", str(output), *options]):
+        text_model, gemma4 = import_module("conversion.base").TextModel, import_module("conversion.gemma").Gemma4Model
+        with (
+            # The converter knows a pre-tokenizer only by the hash of a published vocabulary, and for Gemma 4 it expects
+            # another kind of tokenizer.
+            mock.patch.object(text_model, "get_vocab_base_pre", lambda *_: "gpt-2"),
+            mock.patch.object(gemma4, "set_vocab", text_model.set_vocab),
+            mock.patch.object(sys, "argv", [script, str(checkpoint), "--outfile", str(output), *options]),
+        ):
             runpy.run_path(script, run_name="__main__")
 
 

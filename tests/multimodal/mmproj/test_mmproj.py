@@ -13,16 +13,16 @@ from headrace.models.loading.checkpoint import open_checkpoint
 from tests.models.conftest import config, hub  # noqa: F401
 from tests.multimodal.mmproj.samples import FAMILIES, FOLDER
 from tests.multimodal.test_models import ENGINE_FLAGS, IMAGES, answer, ask
-from tests.support.image_families import QWEN_FAMILIES, QWEN_PIXELS, prompt_for, write_family
+from tests.support.image_families import GEMMA4_TOKEN_LIMIT, QWEN_FAMILIES, QWEN_PIXELS, prompt_for, write_family
 from tests.support.plans import load
 
 MODEL, MMPROJ = "model-BF16.gguf", "mmproj-BF16.gguf"
 
 
 def reply_of(path, family, **flags):
-    """An mmproj file does not hold Qwen's limits on an image's area."""
-    process_config = {"image": QWEN_PIXELS} if family in QWEN_FAMILIES else {}
-    with Engine(model_path=str(path), mm_process_config=process_config, **ENGINE_FLAGS, **flags) as engine:
+    """An mmproj file does not hold the limits on an image's size."""
+    limits = QWEN_PIXELS if family in QWEN_FAMILIES else GEMMA4_TOKEN_LIMIT if "gemma4" in family else {}
+    with Engine(model_path=str(path), mm_process_config={"image": limits}, **ENGINE_FLAGS, **flags) as engine:
         return ask(engine, prompt_for(family), IMAGES)
 
 
@@ -86,6 +86,13 @@ def test_the_best_file_that_fits_is_chosen(tmp_path, caplog):
         assert copy("qwen3_vl", MMPROJ, tmp_path / name) == mmproj_of(model)
     assert mmproj_of(model, mmproj=str(tmp_path / "mmproj-F32.gguf")).name == "mmproj-F32.gguf"
     assert mmproj_of(model, language_model_only=True) is None
+
+
+def test_a_file_made_from_a_model_of_another_name_gets_a_warning(tmp_path, caplog):
+    assert mmproj_of(FOLDER / "qwen3_vl") and not caplog.messages
+    copy("qwen3_vl", MODEL, tmp_path / MODEL)
+    rewrite("qwen3_vl", tmp_path / MMPROJ, {"general.name": "Other"})
+    assert mmproj_of(tmp_path) and "made from 'Other'" in caplog.text
 
 
 def test_one_mmproj_is_downloaded_from_the_models_repository_and_only_once(hub):  # noqa: F811

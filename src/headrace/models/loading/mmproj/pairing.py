@@ -11,7 +11,7 @@ from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import GgufHeader, read_header, unsupported
 from headrace.models.loading.gguf.files import find_gguf, hub_source
 from headrace.models.loading.gguf.lazy_tensors import LazyTensor
-from headrace.models.loading.mmproj import qwen, siglip
+from headrace.models.loading.mmproj import gemma4, qwen, siglip
 from headrace.models.loading.mmproj.files import mmproj_beside, mmproj_on_hub
 from headrace.models.loading.mmproj.projector import Config, Projector
 from headrace.models.vision.encoder import ImageProcessorFields
@@ -23,12 +23,16 @@ _PROJECTORS: Final[dict[str, type[Projector]]] = {
     "qwen2.5vl_merger": qwen.Qwen25Vl,
     "qwen3vl_merger": qwen.Qwen3Vl,
     "idefics3": siglip.Idefics3,
+    "gemma3": siglip.Gemma3,
+    "gemma4v": gemma4.Gemma4,
+    "gemma4uv": gemma4.Gemma4Unified,
 }
 
 
 class Mmproj(Struct, frozen=True):
     """What an mmproj file adds to a text model. None of its weights have been read."""
 
+    name: object  # the name of the model that the file was made from, if it says
     config: Config  # the whole model's `config.json`
     image_processor: ImageProcessorFields
     tensors: dict[str, LazyTensor]
@@ -44,7 +48,7 @@ def find_mmproj(args: ModelArgs, text: GgufHeader, text_config: Config) -> Mmpro
         return None
     if args.mmproj:
         return _open(_named_file(args, args.mmproj), text, text_config)
-    if args.is_embedding or not any(_fits(projector, text) for projector in _PROJECTORS.values()):
+    if args.is_embedding or not any(_token_ids(projector, text) for projector in _PROJECTORS.values()):
         return None
     source = hub_source(args.model_path, text.path)
     try:
@@ -54,9 +58,14 @@ def find_mmproj(args: ModelArgs, text: GgufHeader, text_config: Config) -> Mmpro
         return None
     for path in paths:
         try:
-            return _open(path, text, text_config)
+            mmproj = _open(path, text, text_config)
         except LaunchError as error:
             logger.warning("Not using an mmproj file: %s", error)
+            continue
+        if source is None and mmproj.name != (name := text.fields.get("general.name")):
+            advice = "if that is another model, add --mmproj or --language-model-only"
+            logger.warning("Using %s for %.80r, though it was made from %.80r; %s", path, name, mmproj.name, advice)
+        return mmproj
     return None
 
 
@@ -68,11 +77,20 @@ def _named_file(args: ModelArgs, name: str) -> Path:
     return path
 
 
-def _fits(projector: type[Projector], text: GgufHeader) -> bool:
-    """Whether the text model is of the projector's family. Only its image token tells SmolVLM from any other Llama."""
+def _token_ids(projector: type[Projector], text: GgufHeader) -> dict[str, int] | None:
+    """Returns the ids of the projector's special tokens, or None if the text model is of another family.
+
+    Only those tokens tell SmolVLM from any other Llama.
+    """
     tokens = text.fields.get("tokenizer.ggml.tokens")
-    is_same_family = text.fields["general.architecture"] in projector.architectures
-    return is_same_family and isinstance(tokens, list) and projector.placeholder in tokens
+    if text.fields["general.architecture"] not in projector.architectures or not isinstance(tokens, list):
+        return None
+    ids = {}
+    for field, spellings in projector.special_tokens.items():
+        if (token := next((each for each in spellings if each in tokens), None)) is None:
+            return None
+        ids[field] = tokens.index(token)
+    return ids
 
 
 def _open(path: Path, text: GgufHeader, text_config: Config) -> Mmproj:
@@ -84,15 +102,16 @@ def _open(path: Path, text: GgufHeader, text_config: Config) -> Mmproj:
     if kind not in _PROJECTORS:
         raise unsupported(path, f"clip.projector_type {kind!r:.80}", ", ".join(_PROJECTORS))
     width, hidden_size = fields.get("clip.vision.projection_dim"), text_config["hidden_size"]
-    if not _fits(_PROJECTORS[kind], text) or width != hidden_size:
+    if not (token_ids := _token_ids(_PROJECTORS[kind], text)) or width != hidden_size:
         raise LaunchError(
             f"{path} is for another model: it is of type {kind} with {width!r:.80} outputs, "
             f"and {text.path.name} is a {text.fields['general.architecture']} model of width {hidden_size}"
         )
     projector = _PROJECTORS[kind](header, text)
-    config = (text_config | projector.config) | {
+    config = (text_config | projector.config | token_ids) | {
         "architectures": [projector.architectures[text.fields["general.architecture"]]],
-        "image_token_id": text.fields["tokenizer.ggml.tokens"].index(projector.placeholder),
         "language_model_only": False,
     }
-    return Mmproj(config, ImageProcessorFields(projector.image_processor, path), projector.tensors)
+    return Mmproj(
+        fields.get("general.name"), config, ImageProcessorFields(projector.image_processor, path), projector.tensors
+    )

@@ -25,11 +25,12 @@ class Projector:
 
     # For each GGUF architecture that the encoder works with, the entry of `architectures` for the two together.
     architectures: ClassVar[Mapping[str, str]]
-    placeholder: ClassVar[str]  # the text of the token that stands for an image
+    # For each config field that holds a token id, the texts that the token may have, in order of preference.
+    special_tokens: ClassVar[Mapping[str, tuple[str, ...]]]
     # These two tables map GGUF's names for modules, or for whole tensors, to the published ones.
     outer_names: ClassVar[Mapping[str, str]]
-    layer_names: ClassVar[Mapping[str, str]]
-    layer_prefix: ClassVar[str]
+    layer_names: ClassVar[Mapping[str, str]] = {}
+    layer_prefix: ClassVar[str] = ""
 
     def __init__(self, header: GgufHeader, text_header: GgufHeader) -> None:
         self.path, self.keys = header.path, Metadata(header, "clip.vision.")
@@ -38,20 +39,16 @@ class Projector:
             name: raw for name, raw in read_raw_tensors(header).items() if not name.startswith(_AUDIO_PREFIXES)
         }
         self.hidden_size, self.patch_size = self.keys.size("embedding_length"), self.keys.size("patch_size")
-        self.num_layers, self.num_heads = self.keys.size("block_count"), self.keys.size("attention.head_count")
-        found = {match["layer"] for match in map(_IN_LAYER.fullmatch, self.raw_tensors) if match}
-        if len(found) != self.num_layers:
-            raise damaged(self.path, f"clip.vision.block_count is {self.num_layers}, but it has {len(found)} layers")
-        self._unswap_mlps()
-        # The MLP's tensors give its size, because the converters have not always written the right one.
-        self.intermediate_size = self.raw_tensor("v.blk.0.ffn_up.weight").shape[0]
         self.keys.ignore("projector_type", "projection_dim", "feed_forward_length")
-        self.keys.expect("attention.head_count_kv", self.num_heads)
+        self.read_layers()
         self.config: Final = self.read_config()
         self.image_processor: Final = self.read_image_processor()
         self.keys.reject_unread({})
         self.tensors: Final = self.take_changed_tensors()
         self.tensors.update({self._published_name(name): as_stored(raw) for name, raw in self.raw_tensors.items()})
+
+    def read_layers(self) -> None:
+        """Reads the sizes of the transformer layers, if the encoder has any."""
 
     def read_config(self) -> Config:
         raise NotImplementedError
@@ -73,15 +70,6 @@ class Projector:
         self.raw_tensor(name).expect_shape(shape)
         return self.raw_tensors.pop(name)
 
-    def _unswap_mlps(self) -> None:
-        """Older converters exchanged the names of the MLP's two layers. As in llama.cpp, the shape tells."""
-        if self.raw_tensor("v.blk.0.ffn_up.weight").shape[-1] != self.hidden_size:
-            other = {".ffn_up.": ".ffn_down.", ".ffn_down.": ".ffn_up."}
-            self.raw_tensors = {
-                re.sub(r"\.ffn_(up|down)\.", lambda match: other[match[0]], name): raw
-                for name, raw in self.raw_tensors.items()
-            }
-
     def _published_name(self, name: str) -> str:
         prefix, key, names = "", name, self.outer_names
         if in_layer := _IN_LAYER.fullmatch(name):
@@ -92,3 +80,23 @@ class Projector:
         if module in names and suffix in ("weight", "bias"):
             return f"{prefix}{names[module]}.{suffix}"
         raise unsupported(self.path, f"tensor {name}")
+
+
+class VitProjector(Projector):
+    """A vision encoder that has transformer layers."""
+
+    def read_layers(self) -> None:
+        self.num_layers, self.num_heads = self.keys.size("block_count"), self.keys.size("attention.head_count")
+        self.keys.expect("attention.head_count_kv", self.num_heads)
+        found = {match["layer"] for match in map(_IN_LAYER.fullmatch, self.raw_tensors) if match}
+        if len(found) != self.num_layers:
+            raise damaged(self.path, f"clip.vision.block_count is {self.num_layers}, but it has {len(found)} layers")
+        # Older converters exchanged the names of the MLP's two layers. As in llama.cpp, the shape tells.
+        if self.raw_tensor("v.blk.0.ffn_up.weight").shape[-1] != self.hidden_size:
+            other = {".ffn_up.": ".ffn_down.", ".ffn_down.": ".ffn_up."}
+            self.raw_tensors = {
+                re.sub(r"\.ffn_(up|down)\.", lambda match: other[match[0]], name): raw
+                for name, raw in self.raw_tensors.items()
+            }
+        # The MLP's tensors give its size, because the converters have not always written the right one.
+        self.intermediate_size = self.raw_tensor("v.blk.0.ffn_up.weight").shape[0]

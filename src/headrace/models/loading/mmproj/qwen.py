@@ -6,14 +6,14 @@ import numpy as np
 
 from headrace.core.errors import LaunchError
 from headrace.models.loading.gguf.lazy_tensors import LazyTensor, as_stored, computed
-from headrace.models.loading.mmproj.projector import Config, Projector
+from headrace.models.loading.mmproj.projector import Config, VitProjector
 
 _FRAMES: Final = 2  # the converter accepts no other `temporal_patch_size`
 _LAYER: Final = {"ln1": "norm1", "ln2": "norm2", "attn_qkv": "attn.qkv", "attn_out": "attn.proj"}
 
 
-class _QwenProjector(Projector):
-    placeholder = "<|image_pad|>"
+class _QwenProjector(VitProjector):
+    special_tokens: ClassVar = {"image_token_id": ("<|image_pad|>",)}
     layer_prefix = "visual.blocks"
     # Few files state the limits on an image's area. These are the limits of the published image processor.
     pixel_limits: ClassVar[tuple[int, int]] = (3136, 12845056)

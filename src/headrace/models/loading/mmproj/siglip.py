@@ -2,7 +2,8 @@
 
 from typing import ClassVar, Final
 
-from headrace.models.loading.mmproj.projector import Config, Projector
+from headrace.models.loading.gguf.lazy_tensors import LazyTensor, without_norm_offset
+from headrace.models.loading.mmproj.projector import Config, VitProjector
 
 _LAYER: Final = {
     "ln1": "layer_norm1",
@@ -21,7 +22,7 @@ def _outer_names(prefix: str) -> dict[str, str]:
     }
 
 
-class _Siglip(Projector):
+class _Siglip(VitProjector):
     layer_names = _LAYER
 
     def read_config(self) -> Config:
@@ -41,7 +42,7 @@ class Idefics3(_Siglip):
     """SmolVLM and Idefics3."""
 
     architectures: ClassVar = {"llama": "Idefics3ForConditionalGeneration"}
-    placeholder = "<image>"
+    special_tokens: ClassVar = {"image_token_id": ("<image>",)}
     outer_names = _outer_names("model.vision_model") | {"mm.model.fc": "model.connector.modality_projection.proj"}
     layer_prefix = "model.vision_model.encoder.layers"
 
@@ -55,3 +56,25 @@ class Idefics3(_Siglip):
             "size": {"longest_edge": self.keys.size("preproc_image_size", 4 * tile)},
             "max_image_size": {"longest_edge": tile},
         }
+
+
+class Gemma3(_Siglip):
+    architectures: ClassVar = {"gemma3": "Gemma3ForConditionalGeneration"}
+    special_tokens: ClassVar = {
+        # Some files cut the vocabulary just before the image token. Any token that prompts do not use can replace it.
+        "image_token_index": ("<image_soft_token>", "<mask>"),
+        "boi_token_index": ("<start_of_image>",),
+        "eoi_token_index": ("<end_of_image>",),
+    }
+    outer_names = _outer_names("vision_tower") | {
+        "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight"
+    }
+    layer_prefix = "vision_tower.encoder.layers"
+
+    def read_config(self) -> Config:
+        tokens_per_side = self.keys.size("image_size") // self.patch_size // self.keys.size("projector.scale_factor", 4)
+        return super().read_config() | {"mm_tokens_per_image": tokens_per_side**2}
+
+    def take_changed_tensors(self) -> dict[str, LazyTensor]:
+        norm = self.take("mm.soft_emb_norm.weight", (self.hidden_size,))
+        return {"multi_modal_projector.mm_soft_emb_norm.weight": without_norm_offset(norm)}
