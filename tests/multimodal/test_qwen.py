@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from headrace import Engine
@@ -73,7 +74,7 @@ def test_the_answer_is_the_same_under_any_schedule(folder_of, family, monkeypatc
     assert any(reply["meta_info"]["num_retractions"] for reply in together)
 
 
-def test_the_published_layout_of_stacked_experts_gives_the_same_answer(folder_of, tmp_path):
+def test_the_other_layout_of_stacked_experts_gives_the_same_answer(folder_of, tmp_path):
     folder = folder_of("qwen3_vl_moe")
     tensors = load_file(folder / "model.safetensors")
     flipped = {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
@@ -81,6 +82,26 @@ def test_the_published_layout_of_stacked_experts_gives_the_same_answer(folder_of
     save_file(tensors | flipped, shutil.copytree(folder, tmp_path / "flipped") / "model.safetensors")
     with start(folder) as engine, start(tmp_path / "flipped") as other:
         assert answer(ask(engine)) == answer(ask(other))
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_stacked_experts_may_be_in_fp8(folder_of, tmp_path, transposed):
+    """Each block of 8 x 8 weights has a scale that is a power of two, so bfloat16 holds the same values exactly."""
+    tensors, quantized = load_file(folder_of("qwen3_vl_moe") / "model.safetensors"), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        count, rows, columns = tensors[name].shape
+        grid = count, -(-rows // 8), -(-columns // 8)
+        scales = 2.0 ** -torch.randint(4, 8, grid, generator=torch.Generator().manual_seed(0))
+        spread = scales.repeat_interleave(8, 1).repeat_interleave(8, 2)[:, :rows, :columns]
+        codes = (tensors[name] / spread).to(torch.float8_e4m3fn)
+        tensors[name] = (codes.float() * spread).bfloat16()
+        for suffix, values in ("", codes), ("_scale_inv", scales):
+            quantized[name + suffix] = values if transposed else values.mT.contiguous()
+    for name, saved in ("plain", tensors), ("fp8", tensors | quantized):
+        save_file(saved, shutil.copytree(folder_of("qwen3_vl_moe"), tmp_path / name) / "model.safetensors")
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}}
+    with start(tmp_path / "plain") as plain, start(tmp_path / "fp8", json_model_override_args=config) as fp8:
+        assert answer(ask(fp8)) == answer(ask(plain))
 
 
 def encode(model, seed):
@@ -126,8 +147,9 @@ def test_random_weights_need_only_a_config(folder_of, tmp_path):
     assert load(folder_of("qwen3_vl"), load_format="dummy")[1].model.images
 
 
-def test_two_ranks_match_transformers_and_take_new_weights(folder_of):
-    older, newer = folder_of("qwen3_vl_moe"), folder_of("qwen3_vl_moe", 1)
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5"])
+def test_two_ranks_match_transformers_and_take_new_weights(folder_of, family):
+    older, newer = folder_of(family), folder_of(family, 1)
     with start(older, tp_size=2, chunked_prefill_size=23) as engine:
         assert errors_from_transformers(engine, older).mean() < 0.002
         assert engine.update_weights_from_disk(newer)[0]

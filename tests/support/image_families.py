@@ -114,15 +114,21 @@ def write_family(folder, family, seed=0):
         if name.endswith(("_min", "_max", "std_bias", "std_scale")):  # the bounds are narrow enough to clamp values
             buffer.copy_(torch.tensor(random.uniform(1, 2, buffer.shape)) * (-1 if name.endswith("_min") else 1))
     model.to(torch.bfloat16).save_pretrained(folder)
-    if family == "gemma3":  # the published checkpoints nest the encoder one level deeper than transformers now does
-        tensors = load_file(folder / "model.safetensors")
-        published = {name.replace("vision_tower.", "vision_tower.vision_model."): tensors[name] for name in tensors}
-        save_file(published, folder / "model.safetensors")
+    save_file(_as_published(family, load_file(folder / "model.safetensors")), folder / "model.safetensors")
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     byte_tokenizer(
         {"gemma3": _GEMMA3_TOKENS, "gemma4": _GEMMA4_TOKENS}.get(family.removesuffix("_unified"), [])
     ).save_pretrained(folder)
     return folder
+
+
+def _as_published(family, tensors):
+    """Transformers now saves two of the families in another layout than their published checkpoints have."""
+    if family == "gemma3":
+        return {name.replace("vision_tower.", "vision_tower.vision_model."): tensors[name] for name in tensors}
+    if family == "qwen3_vl_moe":
+        return tensors | {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
+    return tensors
 
 
 def byte_tokenizer(extra_tokens=()):

@@ -15,6 +15,8 @@ from tests.multimodal.mmproj.samples import FAMILIES, FOLDER
 from tests.multimodal.test_models import ENGINE_FLAGS, IMAGES, answer, ask
 from tests.support.image_families import GEMMA4_TOKEN_LIMIT, QWEN_FAMILIES, QWEN_PIXELS, prompt_for, write_family
 from tests.support.plans import load
+from tests.support.server import Server
+from tests.support.vision import data_url
 
 MODEL, MMPROJ = "model-BF16.gguf", "mmproj-BF16.gguf"
 
@@ -76,6 +78,13 @@ def test_without_its_mmproj_a_model_serves_text_and_says_what_an_image_needs(tmp
             ask(engine, prompt_for("qwen3_vl"))
     with Engine(model_path=str(FOLDER / "qwen3_vl"), **ENGINE_FLAGS) as engine:
         assert answer(ask(engine, "Well?", None)) == answer(text_only)
+
+
+def test_a_chat_with_an_image_is_told_of_the_missing_file_too(tmp_path):
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(IMAGES[0])}}]}
+    with Server(copy("qwen3_vl", MODEL, tmp_path / MODEL), "--max-total-tokens", 256) as server:
+        reply = server.post("/v1/chat/completions", {"messages": [message]})
+    assert reply.status_code == 400 and "needs its mmproj file" in reply.json()["error"]["message"]
 
 
 def test_the_best_file_that_fits_is_chosen(tmp_path, caplog):

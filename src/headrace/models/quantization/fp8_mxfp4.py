@@ -16,6 +16,7 @@ from headrace.models.quantization.base import (
     mxfp4_matrix,
     read_scales,
 )
+from headrace.models.quantization.fp8_stacks import stacked_fp8_experts
 from headrace.models.weights.tensors import Safetensors
 
 
@@ -25,7 +26,8 @@ class Fp8Config(QuantizationConfig, frozen=True, kw_only=True):
     expert_dtype: Literal["fp8"] = "fp8"
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
-        return fp8_weights(files, self.weight_block_size)
+        yield from fp8_weights(files, self.weight_block_size)
+        yield from stacked_fp8_experts(files, self.weight_block_size)
 
 
 def fp8_weights(files: Safetensors, group_sizes: Collection[int]) -> Iterator[QuantizedWeight]:
