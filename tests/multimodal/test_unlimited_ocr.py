@@ -236,3 +236,9 @@ def test_a_launch_is_refused_by_name(tiny_ocr, options, cause):
     options = {name: str(tiny_ocr) if value == "{}" else value for name, value in options.items()}
     with pytest.raises(LaunchError, match=cause):
         Engine(model_path=str(tiny_ocr), **options)
+
+
+def test_two_ranks_agree_with_one(tiny_ocr, alone):
+    with Engine(model_path=str(tiny_ocr), tp_size=2, **ENGINE_FLAGS) as engine:
+        found = answer(ask(engine, TEXT, IMAGES))
+    assert [each[0] for each in found] == pytest.approx([each[0] for each in answer(alone)[:12]], abs=2e-3)

@@ -14,6 +14,7 @@ from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.families.deepseek import DeepseekMoe, DeepseekV3
 from headrace.models.families.llada2 import Llada2
+from headrace.models.families.unlimited_ocr import UnlimitedOcr
 from headrace.models.hybrid import Hybrid
 from headrace.models.layers.recurrent import RECURRENT_MODULES
 from headrace.runner.distributed.recurrent_layout import split_axis
@@ -131,7 +132,7 @@ class Shard(Struct, frozen=True):
                 full_model.qk_nope_head_dim + full_model.qk_rope_head_dim,
                 full_model.v_head_dim,
             )
-        if isinstance(full_model, DeepseekMoe | Llada2) and ".shared_experts." in name:
+        if isinstance(full_model, DeepseekMoe | Llada2 | UnlimitedOcr) and ".shared_experts." in name:
             inner = (
                 _scaled(self.expert, full_model.n_shared_experts),
                 _expert_intermediate_size(full_model) * full_model.n_shared_experts,
