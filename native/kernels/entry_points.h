@@ -10,7 +10,7 @@ void prepare(const PrepareTask& task);
 void matmul(const MatmulTask& task);
 void widen(Format format, const std::byte* values, Index count, float* output);
 void quantize(const QuantizeTask& task);
-void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output);
+void unpack_row(Format format, Superblocks superblocks, const std::byte* panel, Index lane, Index count, float* output);
 void rms_norm(const float* input, Index width, Norm norm, const float* addend, float* output);
 void layer_norm(const float* input, Index width, Norm norm, const float* bias, float* output);
 void activate(const float* input, Index width, UngatedActivation activation, float* output);

@@ -39,7 +39,7 @@ struct Kernels {
   void (*widen)(Format, const std::byte* values, Index count, float* output);
   void (*quantize)(const QuantizeTask&);
   // Converts the packed weights of one output, which are lane `lane` of `panel`, to float32.
-  void (*unpack_row)(Format, const std::byte* panel, Index lane, Index count, float* output);
+  void (*unpack_row)(Format, Superblocks, const std::byte* panel, Index lane, Index count, float* output);
 
   // Writes the normalized row plus `addend`, which may be null.
   void (*rms_norm)(const float* input, Index width, Norm, const float* addend, float* output);

@@ -35,23 +35,47 @@ void epilogue_rows(const MatmulTask& task, const float* sums, Index stride, Inde
   }
 }
 
+// Implements `epilogue` for either pass of a gated matmul that has two. The biases and the LoRA terms have the gate's
+// columns, and then the up projection's.
 template <GatedActivation kActivation>
-constexpr auto epilogue_for(bool whole) {
-  return whole ? epilogue_rows<kActivation, true> : epilogue_rows<kActivation, false>;
+void epilogue_of_pass(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows,
+                      Index panel) {
+  const bool up = task.pass == MatmulPass::kUp;
+  for (int v = 0; v < 2 && has_panel(task.strips[v], panel); ++v) {
+    const Index column = task.strips[v].column + panel * kLanes, count = task.strips[v].end_column - column;
+    const Index fused_column = up ? task.strips[1].end_column + column : column;
+    const Floats bias = task.bias ? load(task.bias + fused_column) : Floats{};
+    for (Index row = first_row; row < first_row + rows; ++row) {
+      Floats values = load(sums + (row - first_row) * stride + v * kLanes) + bias;
+      if (task.lora_terms && task.lora_terms[row]) values += load_first(count, task.lora_terms[row] + fused_column);
+      float* to = task.output.data + row * task.output.stride + column;
+      store_first(count, to, up ? values : gated<kActivation>(values, load_first(count, to)));
+    }
+  }
+}
+
+template <GatedActivation kActivation>
+constexpr auto epilogue_for(const MatmulTask& task, Index panel) {
+  if constexpr (kActivation != GatedActivation::kNone) {
+    if (task.pass != MatmulPass::kOnly) return &epilogue_of_pass<kActivation>;
+  }
+  const bool whole = task.strips[1].column + (panel + 1) * kLanes <= task.strips[1].end_column;
+  return whole ? &epilogue_rows<kActivation, true> : &epilogue_rows<kActivation, false>;
 }
 
 }  // namespace
 
 void epilogue(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
-  const bool whole = task.strips[1].column + (panel + 1) * kLanes <= task.strips[1].end_column;
-  const auto write = task.activation == GatedActivation::kNone       ? epilogue_for<GatedActivation::kNone>(whole)
-                     : task.activation == GatedActivation::kSilu     ? epilogue_for<GatedActivation::kSilu>(whole)
-                     : task.activation == GatedActivation::kGeluTanh ? epilogue_for<GatedActivation::kGeluTanh>(whole)
-                                                                     : epilogue_for<GatedActivation::kClamped>(whole);
+  using enum GatedActivation;
+  const auto write = task.activation == kNone       ? epilogue_for<kNone>(task, panel)
+                     : task.activation == kSilu     ? epilogue_for<kSilu>(task, panel)
+                     : task.activation == kGeluTanh ? epilogue_for<kGeluTanh>(task, panel)
+                                                    : epilogue_for<kClamped>(task, panel);
   write(task, sums, stride, first_row, rows, panel);
 }
 
 MatmulConfig matmul_config(Format format) {
+  if (format >= kFirstSuperblockFormat) return {superblock_operand(format), kIntegerTileRows};
 #ifdef HEADRACE_NO_8_BIT_DOTS
   if (format == Format::kInt8) format = Format::kInt8A16;
 #endif
@@ -64,6 +88,7 @@ MatmulConfig matmul_config(Format format) {
 }
 
 void matmul(const MatmulTask& task) {
+  if (task.format >= kFirstSuperblockFormat) return multiply_superblocks(task);
   if (matmul_config(task.format).operand == Operand::kInt16) return multiply_a16(task);
   (matmul_config(task.format).operand == Operand::kInt8 ? multiply_integers : multiply_floats)(task);
 }

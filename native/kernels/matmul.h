@@ -29,7 +29,20 @@ enum class Format {
   kInt4A16,
   kInt4OffsetA16,
   kMxfp4,
+  // The superblock formats, which have no `Layout`. superblock_layout.h describes them.
+  kQ2K,
+  kQ3K,
+  kIq4Xs,
+  kIq4Nl,
+  kGgufMxfp4,
+  kNvfp4,
+  kIq2Xxs,
+  kIq2,  // IQ2_XS and IQ2_S, which differ only in their codebooks
+  kIq3Xxs,
+  kIq3S,
 };
+constexpr Format kFirstSuperblockFormat = Format::kQ2K;
+
 enum class GatedActivation { kNone, kSilu, kGeluTanh, kClamped };
 
 // Packed weights are divided into panels of one vector of outputs, and each panel into blocks along the inputs. A block
@@ -56,6 +69,17 @@ constexpr Layout kLayouts[] = {
     {16, 8, 0, 0},    {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
     {5, 32, 1, 0},    {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1}, {8, 128, 1, 0, 4},
     {8, 32, 1, 0, 4}, {8, 32, 1, 0}, {4, 32, 1, 0}, {4, 32, 1, 1}, {4, 32, 1, 0},
+};
+
+// A codebook has a row for each value of an index's low byte, so that a kernel can load the row straight away. The row
+// holds the up to four entries that the other bits choose from, with a nibble or a byte for each weight of an entry.
+// In each word, one entry has the lower half of those nibbles or bytes, and another the upper half.
+using CodebookRow = std::uint32_t[2];
+
+// What a kernel needs, besides the format, to read weights in a superblock format.
+struct Superblocks {
+  int shift;                    // a superblock has 2^shift blocks, or is a row that has fewer
+  const CodebookRow* codebook;  // null if the format has none
 };
 
 // The format that activations have in a matmul. Each row is converted alone, so it never depends on the batch.
@@ -107,17 +131,23 @@ struct Strip {
   Index column, end_column;
 };
 
+// A gate and an up projection of different formats cannot share a tile, so they take a pass each. The first pass writes
+// the up projection to the output, and the second multiplies it there by the activated gate.
+enum class MatmulPass { kOnly, kUp, kGate };
+
 // Multiplies a range of tiles by a range of panels. The weights come as two strips, and a tile multiplies one panel of
 // each at a time. In a gated matmul, the strips are the gate and the up projection, so the activation can be applied at
-// once. Otherwise they are the two halves of one weight.
+// once. Otherwise, and in a gated matmul of two passes, they are the two halves of one weight.
 struct MatmulTask {
   Tiles input;
   Index first_tile, end_tile;
   Format format;
+  Superblocks superblocks;
   Index panel_bytes;
   Strip strips[2];  // the two strips, of which the second may be one panel shorter
   Index first_panel, end_panel;
-  GatedActivation activation;      // a gated matmul writes only the first strip's columns
+  MatmulPass pass;
+  GatedActivation activation;      // a gated matmul of one pass writes only the first strip's columns
   const float* bias;               // the bias of each column, or null
   const float* const* lora_terms;  // null, or each row's LoRA term (or null), added before the activation
   Rows residual;                   // the rows to add, which may be the output; `data` is null for none

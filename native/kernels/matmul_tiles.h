@@ -19,6 +19,12 @@ struct MatmulTile {
 void multiply_floats(const MatmulTask& task);
 void multiply_integers(const MatmulTask& task);
 void multiply_a16(const MatmulTask& task);
+void multiply_superblocks(const MatmulTask& task);
+
+// These two implement `matmul_config` and `unpack_row` for the superblock formats.
+Operand superblock_operand(Format format);
+void unpack_superblock_row(Format format, Superblocks superblocks, const std::byte* panel, Index lane, Index count,
+                           float* output);
 
 // Applies bias, LoRA terms, activation and residual to a tile's sums, and writes the output. In `sums`, the two strips'
 // panels lie side by side, in rows `stride` apart.

@@ -1,6 +1,7 @@
 // Quantizes rows of weights, and unpacks them to float32.
 #include "kernels/entry_points.h"
 #include "kernels/formats_a16.h"
+#include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
@@ -83,7 +84,9 @@ void quantize(const QuantizeTask& task) {
   }
 }
 
-void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output) {
+void unpack_row(Format format, Superblocks superblocks, const std::byte* panel, Index lane, Index count,
+                float* output) {
+  if (format >= kFirstSuperblockFormat) return unpack_superblock_row(format, superblocks, panel, lane, count, output);
   with_a16_format(format, [&]<class Weights>(Weights) {
     for (const float* end = output + count; output < end; panel += Weights::kBytes) {
       const float scale = Weights::scale(panel)[lane], offset = Weights::kOffsets ? Weights::offset(panel)[lane] : 0;

@@ -70,29 +70,31 @@ void Linear::run_rows(const Workspace& workspace, const Step& step, Index first,
   const std::vector<const float*> terms =
       lora_terms(workspace, *weight, input->from(first), slots.empty() ? slots : slots.subspan(first, rows));
 
-  const PackedWeight* up = weight->gated() ? weight->parts()[1].get() : nullptr;
-  const auto parts = std::span(weight->parts()).first(up ? 1 : weight->parts().size());
   Tiles prepared[std::size(kOperandBytes)] = {};
   const Index threads = workspace.device->pool.threads(), shares = rows >= threads * kMinRowsPerThread ? threads : 1;
-  MatmulBatch matmuls(workspace, shares * std::ssize(parts));
-  for (Index share = 0; share < shares; ++share) {
-    Index column = 0;
-    for (const PackedWeightRef& part : parts) {
-      const MatmulConfig config = kernels.matmul_config(part->format());
-      Tiles& tiles = prepared[static_cast<int>(config.operand)];
-      if (!tiles.data) tiles = prepare(workspace, config, input->from(first), rows, input->width());
-      MatmulTask task = matmul_task(kernels, tiles, *part, column, output->from(0), up);
-      task.first_tile = tiles.tiles * share / shares;
-      task.end_tile = tiles.tiles * (share + 1) / shares;
-      task.activation = activation;
-      task.bias = bias ? bias->data() : nullptr;
-      task.lora_terms = terms.empty() ? nullptr : terms.data();
-      task.residual = residual ? residual->from(first) : Rows{};
-      matmuls.add(task);
-      column += part->outputs();
+  for (const MatmulPass pass : weight->passes()) {
+    const auto [parts, up] = weights_of_pass(*weight, pass);
+    MatmulBatch matmuls(workspace, shares * std::ssize(parts));
+    for (Index share = 0; share < shares; ++share) {
+      Index column = 0;
+      for (const PackedWeightRef& part : parts) {
+        const MatmulConfig config = kernels.matmul_config(part->format());
+        Tiles& tiles = prepared[static_cast<int>(config.operand)];
+        if (!tiles.data) tiles = prepare(workspace, config, input->from(first), rows, input->width());
+        MatmulTask task = matmul_task(kernels, tiles, *part, column, output->from(0), up);
+        task.first_tile = tiles.tiles * share / shares;
+        task.end_tile = tiles.tiles * (share + 1) / shares;
+        task.pass = pass;
+        task.activation = activation;
+        task.bias = bias ? bias->data() : nullptr;
+        task.lora_terms = terms.empty() ? nullptr : terms.data();
+        task.residual = residual ? residual->from(first) : Rows{};
+        matmuls.add(task);
+        column += part->outputs();
+      }
     }
+    matmuls.run();
   }
-  matmuls.run();
 }
 
 void HeadLinear::check(const Workspace& workspace) const {

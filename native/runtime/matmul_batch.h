@@ -26,16 +26,31 @@ inline MatmulTask matmul_task(const Kernels& kernels, Tiles input, const PackedW
       .first_tile = 0,
       .end_tile = input.tiles,
       .format = weight.format(),
+      .superblocks = weight.superblocks(),
       .panel_bytes = weight.panel_bytes(),
       .strips = {{weight.panel(0), column, middle}, second},
       .first_panel = 0,
       .end_panel = panels,
+      .pass = MatmulPass::kOnly,
       .activation = GatedActivation::kNone,
       .bias = nullptr,
       .lora_terms = nullptr,
       .residual = {},
       .output = output,
   };
+}
+
+// The weights that one pass over a matrix multiplies. Each part is a matmul. With `up`, the only part is its gate.
+struct PassWeights {
+  std::span<const PackedWeightRef> parts;
+  const PackedWeight* up = nullptr;
+};
+
+inline PassWeights weights_of_pass(const Matrix& matrix, MatmulPass pass) {
+  const std::span parts(matrix.parts());
+  if (!matrix.gated()) return {parts};
+  if (pass == MatmulPass::kOnly) return {parts.first(1), parts[1].get()};
+  return {parts.subspan(pass == MatmulPass::kUp, 1)};
 }
 
 // Converts the activations of several matmuls, such as those of MoE experts, to the kernels' format. Matmul `i` has the

@@ -50,22 +50,26 @@ enum class Projection { kUp, kDown };
 void multiply(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
               Projection projection, GatedActivation activation, Rows output) {
   const Kernels& kernels = workspace.device->kernels;
-  const bool is_up = projection == Projection::kUp, gated = activation != GatedActivation::kNone;
-  const PackedWeight& first_part = *(is_up ? chunk.experts[0]->up : chunk.experts[0]->down)->parts()[0];
-  const std::vector<Tiles> tiles =
-      prepare_groups(workspace, kernels.matmul_config(first_part.format()), inputs, chunk.bounds, first_part.inputs());
-  MatmulBatch matmuls(workspace, std::ssize(tiles));
-  for (Index i = 0; i < std::ssize(tiles); ++i) {
-    const Expert& expert = *chunk.experts[i];
-    const std::vector<PackedWeightRef>& parts = (is_up ? expert.up : expert.down)->parts();
-    const VectorRef& bias = is_up ? expert.up_bias : expert.down_bias;
-    const Rows expert_output{output.data + chunk.bounds[i] * output.stride, output.stride};
-    MatmulTask task = matmul_task(kernels, tiles[i], *parts[0], 0, expert_output, gated ? parts[1].get() : nullptr);
-    task.activation = activation;
-    task.bias = bias ? bias->data() : nullptr;
-    matmuls.add(task);
+  const bool is_up = projection == Projection::kUp;
+  const auto matrix_of = [&](const Expert& expert) -> const Matrix& { return *(is_up ? expert.up : expert.down); };
+  const Matrix& first_matrix = matrix_of(*chunk.experts[0]);
+  for (const MatmulPass pass : first_matrix.passes()) {
+    const MatmulConfig config = kernels.matmul_config(weights_of_pass(first_matrix, pass).parts[0]->format());
+    const std::vector<Tiles> tiles = prepare_groups(workspace, config, inputs, chunk.bounds, first_matrix.inputs());
+    MatmulBatch matmuls(workspace, std::ssize(tiles));
+    for (Index i = 0; i < std::ssize(tiles); ++i) {
+      const Expert& expert = *chunk.experts[i];
+      const auto [parts, up] = weights_of_pass(matrix_of(expert), pass);
+      const VectorRef& bias = is_up ? expert.up_bias : expert.down_bias;
+      const Rows expert_output{output.data + chunk.bounds[i] * output.stride, output.stride};
+      MatmulTask task = matmul_task(kernels, tiles[i], *parts[0], 0, expert_output, up);
+      task.pass = pass;
+      task.activation = activation;
+      task.bias = bias ? bias->data() : nullptr;
+      matmuls.add(task);
+    }
+    matmuls.run();
   }
-  matmuls.run();
 }
 
 // Runs the MLP of each expert in the chunk on its rows, and returns the outputs in the same order.
@@ -106,6 +110,7 @@ void FusedMoe::check(const Workspace& workspace) const {
                 down->outputs() == width,
             "an expert's input and output must both have the hidden width");
     require(up->parts()[0]->same_layout(*first_expert.up->parts()[0]) &&
+                up->parts().back()->same_layout(*first_expert.up->parts().back()) &&
                 down->parts()[0]->same_layout(*first_expert.down->parts()[0]),
             "the experts must have one shape and one format");
     require_size(up_bias, up->columns());

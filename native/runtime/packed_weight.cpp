@@ -10,8 +10,6 @@ namespace {
 using Word = std::uint32_t;
 constexpr Index kWordBytes = sizeof(Word);
 
-Layout layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
-
 // Returns the size of one output's share of a block.
 Index block_bytes(Layout layout) {
   return layout.depth * layout.bits / 8 + (layout.scales + layout.offsets) * layout.scale_bytes;
@@ -102,6 +100,11 @@ void require_quantized_sizes(Format format, Index outputs, Index inputs, Index c
 
 }  // namespace
 
+Layout layout_of(Format format) {
+  require(format < kFirstSuperblockFormat, "a superblock format needs its factors");
+  return kLayouts[static_cast<int>(format)];
+}
+
 void HostMatrix::check() const {
   require(inputs > 0 && outputs > 0, "a matrix must not be empty");
   if (const Layout layout = layout_of(format); layout.scales) {
@@ -141,13 +144,29 @@ PackedWeight::PackedWeight(Device& device, HostMatrix source)
   }
 }
 
+PackedWeight::PackedWeight(Device& device, const SuperblockMatrix& source)
+    : kernels_(&device.kernels),
+      format_(source.format),
+      inputs_(source.inputs),
+      outputs_(source.outputs),
+      codebook_(source.codebook) {
+  source.check();
+  const Index lanes = kernels_->lanes;
+  const Operand operand = kernels_->matmul_config(format_).operand;
+  superblocks_ = source.superblocks();
+  panel_bytes_ = source.panel_bytes(lanes);
+  allocate_memory(device);
+  for (Index row = 0; row < outputs_; ++row)
+    source.pack_row(row, operand, data_.get() + row / lanes * panel_bytes_, row % lanes, lanes);
+}
+
 bool PackedWeight::same_layout(const PackedWeight& other) const {
   return kernels_ == other.kernels_ && format_ == other.format_ && inputs_ == other.inputs_ &&
-         outputs_ == other.outputs_;
+         outputs_ == other.outputs_ && superblocks_.shift == other.superblocks_.shift && codebook_ == other.codebook_;
 }
 
 void PackedWeight::read_row(Index row, float* output) const {
-  kernels_->unpack_row(format_, panel(row / kernels_->lanes), row % kernels_->lanes, inputs_, output);
+  kernels_->unpack_row(format_, superblocks_, panel(row / kernels_->lanes), row % kernels_->lanes, inputs_, output);
 }
 
 std::span<std::byte> PackedWeight::memory() const {

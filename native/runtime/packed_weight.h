@@ -4,8 +4,12 @@
 #include <span>
 
 #include "runtime/device.h"
+#include "runtime/superblock_packing.h"
 
 namespace headrace {
+
+// Throws for a superblock format, which has no `Layout`.
+Layout layout_of(Format format);
 
 // A row-major [outputs, inputs] array as a checkpoint stores it, possibly unaligned. Quantized codes take a byte each.
 struct HostMatrix {
@@ -26,8 +30,10 @@ void quantize(const Kernels& kernels, const HostMatrix& source, Format format, s
 class PackedWeight {
  public:
   PackedWeight(Device& device, HostMatrix source);
+  PackedWeight(Device& device, const SuperblockMatrix& source);
 
   Format format() const { return format_; }
+  Superblocks superblocks() const { return superblocks_; }
   Index inputs() const { return inputs_; }
   Index outputs() const { return outputs_; }
   bool packed_for(const Kernels& kernels) const { return &kernels == kernels_; }
@@ -48,6 +54,8 @@ class PackedWeight {
   const Kernels* kernels_;
   Format format_;
   Index inputs_, outputs_, panel_bytes_;
+  Superblocks superblocks_{};
+  std::shared_ptr<const Codebook> codebook_;  // owns what `superblocks_` points to
   std::shared_ptr<std::byte> data_;
 };
 

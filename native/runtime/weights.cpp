@@ -13,12 +13,18 @@ void Vector::assign(Index start, std::span<const float> values) {
 
 Matrix::Matrix(std::vector<PackedWeightRef> parts, bool gated) : parts_(std::move(parts)), gated_(gated) {
   require(!parts_.empty() && std::ranges::count(parts_, nullptr) == 0, "a matrix needs at least one part");
-  require(!gated || (parts_.size() == 2 && parts_[0]->same_layout(*parts_[1])),
-          "gate and up must have one shape and one format");
+  require(!gated || (parts_.size() == 2 && parts_[0]->outputs() == parts_[1]->outputs()),
+          "gate and up must have one shape");
   for (const PackedWeightRef& part : parts_) {
     require(part->inputs() == inputs(), "the parts of a matrix must have the same number of inputs");
     columns_ += part->outputs();
   }
+}
+
+std::span<const MatmulPass> Matrix::passes() const {
+  static constexpr MatmulPass kOne[] = {MatmulPass::kOnly}, kTwo[] = {MatmulPass::kUp, MatmulPass::kGate};
+  if (gated_ && !parts_[0]->same_layout(*parts_[1])) return kTwo;
+  return kOne;
 }
 
 void Matrix::read_row(Index row, float* output) const {

@@ -43,6 +43,8 @@ class Matrix {
   Index columns() const { return columns_; }
   Index outputs() const { return gated_ ? columns_ / 2 : columns_; }
   bool gated() const { return gated_; }
+  // Returns the passes of a matmul with this matrix: two if its gate and up projections differ in format, or else one.
+  std::span<const MatmulPass> passes() const;
   void read_row(Index row, float* output) const;
 
   // Replaces one part's weights. The old ones are left in `other`, so that the caller chooses when they are freed.

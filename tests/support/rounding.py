@@ -8,7 +8,7 @@ and the kernels agree to float32's precision.
 import ml_dtypes
 import numpy as np
 
-from headrace.backends.quantized import Scheme
+from headrace.backends.quantized import MXFP4, Scheme
 
 _BLOCK = 32  # activations that share a scale
 _INT8_MAX, _INT15_MAX, _INT16_MAX = 127, 16383, 32767
@@ -22,7 +22,8 @@ def round_activations(x, weight_format, instruction_set):
         return x.astype(ml_dtypes.bfloat16).astype(np.float32) if to_bfloat16 else x
     if weight_format.code == "e4m3":
         return x
-    wide = weight_format.a16 or weight_format.code == "e2m1" or (weight_format.bits, instruction_set) == (8, "avx2")
+    eight_bits = weight_format.name in ("int8", "iq4")  # IQ4's codes stand for 8-bit values
+    wide = weight_format.a16 or weight_format == MXFP4 or (eight_bits and instruction_set == "avx2")
     blocks = x.reshape(*x.shape[:-1], -1, _BLOCK)
     return _round_to_steps(blocks, _peak(blocks) / (_INT15_MAX if wide else _INT8_MAX)).reshape(x.shape)
 

@@ -231,14 +231,14 @@ class Ops(Protocol):
         """Stacks `[outputs, inputs]` parts along their outputs. All unquantized parts have the same dtype."""
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
-        """Makes the weight of a `gated_linear`. Its parts are `gate` (0) and `up` (1), which have the same format."""
+        """Makes the weight of a `gated_linear`. Its parts are `gate` (0) and `up` (1), which may differ in format."""
 
     def vector(self, values: HostArray) -> Vector: ...
 
     def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: ExpertActivation) -> MoeWeights:
         """Makes the weights of a `fused_moe`. The experts' matrices can still be updated and offloaded afterwards.
 
-        All experts have the same shapes and format, and either all or none have biases.
+        All experts have the same shapes and formats, and either all or none have biases.
         """
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:

@@ -25,9 +25,11 @@ def errors(path, name, backend="reference", **args):
     return np.abs(np.array([each.logprob for each in scored[-len(expected["tokens"]) :]]) - expected["logprobs"])
 
 
-def test_the_samples_hold_every_quantized_type():
+def test_the_samples_hold_every_type_with_float16_scales():
+    """test_blocks.py and the tests marked `llama_cpp` cover the types that keep two levels of scales."""
     types = {tensor.tensor_type.name for path in FOLDER.glob("*.gguf") for tensor in gguf.GGUFReader(path).tensors}
-    assert types >= {kind.name for kind in TYPES.values() if kind.block_format}
+    schemes = {kind.name: kind.block_format.scheme for kind in TYPES.values() if kind.block_format}
+    assert types >= {name for name, scheme in schemes.items() if scheme.factor == "none"}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -3,13 +3,15 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Final, cast
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace import _native as native
+from headrace.backends.codebooks import CODEBOOKS, magnitude_indexes
 from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import (
     Expert,
@@ -23,9 +25,44 @@ from headrace.backends.ops import (
     Vector,
     WeightChange,
 )
-from headrace.backends.quantized import FP8, FP8_32, MXFP4, SCHEMES, Quantized, Scheme
+from headrace.backends.quantized import (
+    FP8,
+    FP8_32,
+    GGUF_MXFP4,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ3_S,
+    IQ3_XXS,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    NVFP4,
+    Q2_K,
+    Q3_K,
+    SCHEMES,
+    Quantized,
+    Scheme,
+)
 
 _FLOAT_FORMATS: Final = {MXFP4: native.Format.mxfp4, FP8: native.Format.fp8, FP8_32: native.Format.fp8_by_32}
+# The kernels take the size of a superblock at run time, so it is left out of these keys.
+_SUPERBLOCK_FORMATS: Final = {
+    replace(scheme, superblock=0): native_format
+    for scheme, native_format in (
+        (Q2_K, native.Format.q2_k),
+        (Q3_K, native.Format.q3_k),
+        (IQ4_XS, native.Format.iq4_xs),
+        (IQ4_NL, native.Format.iq4_nl),
+        (GGUF_MXFP4, native.Format.gguf_mxfp4),
+        (NVFP4, native.Format.nvfp4),
+        (IQ2_XXS, native.Format.iq2_xxs),
+        (IQ2_XS, native.Format.iq2),
+        (IQ2_S, native.Format.iq2),
+        (IQ3_XXS, native.Format.iq3_xxs),
+        (IQ3_S, native.Format.iq3_s),
+    )
+}
 
 
 class CpuWeights:
@@ -110,14 +147,20 @@ class CpuWeights:
         if not isinstance(values, Quantized):
             return native.PackedWeight(self._device, _float_format(values), _raw(values), None, None)
         offsets = None if values.offsets is None else _raw(values.offsets)
+        native_format, codes, scales = _quantized_format(values.scheme), _raw(values.codes), _raw(values.scales)
+        if values.factors is None:
+            return native.PackedWeight(self._device, native_format, codes, scales, offsets)
+        signs, factors = None if values.signs is None else _raw(values.signs), _raw(values.factors)
+        codebook = _codebook(values.scheme.code) if values.scheme.code in CODEBOOKS else None
         return native.PackedWeight(
-            self._device, _quantized_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
+            self._device, native_format, values.shape[1], codes, signs, factors, scales, offsets, codebook
         )
 
     def _pack_lora(self, pair: LoraWeights, base: native.PackedWeight) -> native.LoraPair:
         lora_a, lora_b = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
         # If the base weight rounds its activations anyway, the adapter uses the faster bfloat16 arithmetic too.
-        if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):
+        rounding = (scheme for scheme in (*SCHEMES, *_SUPERBLOCK_FORMATS) if not scheme.a16)
+        if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, rounding)):
             return native.LoraPair(self._pack(round_to_bfloat16(lora_a)), self._pack(round_to_bfloat16(lora_b)))
         # Multiply lora_A and divide lora_B by one power of two. Their product is unchanged, and their magnitudes become
         # similar, so that neither overflows or underflows float16.
@@ -131,6 +174,11 @@ def _expert(expert: Expert) -> native.Expert:
     return native.Expert(cast(native.Matrix, expert.up), cast(native.Matrix, expert.down), up_bias, down_bias)
 
 
+@cache
+def _codebook(name: str) -> native.Codebook:
+    return native.Codebook(magnitude_indexes(name))
+
+
 def _raw(values: HostArray) -> NDArray[np.uint8]:
     return np.ascontiguousarray(values).view(np.uint8)
 
@@ -142,6 +190,8 @@ def _float_format(values: HostArray) -> native.Format:
 
 
 def _quantized_format(scheme: Scheme) -> native.Format:
+    if scheme.factor != "none":
+        return _SUPERBLOCK_FORMATS[replace(scheme, superblock=0)]
     if scheme in _FLOAT_FORMATS:
         return _FLOAT_FORMATS[scheme]
     return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_a16' if scheme.a16 else ''}"]

@@ -181,7 +181,7 @@ class Weights:
 
     def _linear(self, outputs: Mapping[str, int], inputs: int, bias: bool, role: Role, gated: bool) -> LinearLayer:
         shapes = {f"{module}.weight": (width, inputs) for module, width in outputs.items()}
-        parts = self._read_parts(shapes, role, gated)
+        parts = self._read_parts(shapes, role)
         storages = [
             storage_of(part) if role in _FLOAT_ROLES else self._precision.storage(part, role == "embedding")
             for part in parts
@@ -196,7 +196,7 @@ class Weights:
         order = self.ops.vector(input_permutation(storages[0].order).astype(np.float32)) if storages[0].order else None
         return LinearLayer(self.ops, matrix, biases, order)
 
-    def _read_parts(self, shapes: Mapping[str, tuple[int, int]], role: Role, gated: bool) -> list[HostMatrix]:
+    def _read_parts(self, shapes: Mapping[str, tuple[int, int]], role: Role) -> list[HostMatrix]:
         """Reads the parts of a fused matrix, converted where needed so that one matrix can hold them all."""
         parts = [self._source.read(name, shape) for name, shape in shapes.items()]
         orders = {storage_of(part).order for part in parts}
@@ -210,9 +210,9 @@ class Weights:
         if loses_order or role in _FLOAT_ROLES:
             parts = [dequantize(part) for part in parts]
         parts = list(map(self._round, shapes, parts))
-        mixes_dtypes = len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1
-        if mixes_dtypes or (gated and storage_of(parts[0]) != storage_of(parts[1])):
-            return [widen(dequantize(part)) for part in parts]  # float32 represents every other format exactly
+        # Quantized parts may differ in any way, but the others must share a dtype. float32 represents them all exactly.
+        if len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1:
+            return [widen(part) if isinstance(part, np.ndarray) else part for part in parts]
         return parts
 
     def _register(self, name: str, parameter: MatrixParameter) -> None:

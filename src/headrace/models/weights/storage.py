@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
 from headrace.backends.ops import HostArray, HostMatrix, Ops
-from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dequantize
+from headrace.backends.quantized import INPUT_MULTIPLE, INT4, INT8, SCHEMES, Quantized, Scheme, dequantize
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
@@ -21,7 +21,8 @@ DTYPES: Final = {
     "float": FLOAT32,
     "float32": FLOAT32,
 }
-_SCHEMES: Final = {None: None, "int8": INT8, "int4": INT4}
+# The values of --quantization that quantize while loading. The others only name the format that a checkpoint has.
+LOAD_TIME_SCHEMES: Final = {"int8": INT8, "int4": INT4}
 
 
 class StorageFormat(Struct, frozen=True):
@@ -45,7 +46,7 @@ class StorageFormat(Struct, frozen=True):
         """
         if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
             return replace(values, order=b"")
-        if self.order or self.scheme in FLOAT_SCHEMES:
+        if self.order or (self.scheme and replace(self.scheme, a16=False) not in SCHEMES):
             form = f"{self.name} with an activation order" if self.order else self.name
             raise LaunchError(
                 f"{name} is stored as {form}, so only a checkpoint quantized in the same way can replace it"
@@ -97,7 +98,8 @@ def precision_of(args: ModelArgs, needs_range: bool = False) -> Precision:
 
     Pass `needs_range` for a model that overflows float16, so that `--dtype auto` means bfloat16.
     """
-    return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), _SCHEMES[args.quantization])
+    scheme = LOAD_TIME_SCHEMES.get(args.quantization or "")
+    return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), scheme)
 
 
 def _round_to(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:

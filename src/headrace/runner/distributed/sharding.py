@@ -64,10 +64,7 @@ def _zeros_like(row: HostMatrix, rows: int) -> HostMatrix:
     def zeros(like: HostArray) -> HostArray:
         return np.zeros((rows, like.shape[1]), like.dtype)
 
-    if not isinstance(row, Quantized):
-        return zeros(row)
-    offsets = None if row.offsets is None else zeros(row.offsets)
-    return Quantized(row.scheme, zeros(row.codes), zeros(row.scales), offsets)
+    return row.map_arrays(zeros) if isinstance(row, Quantized) else zeros(row)
 
 
 class RankShardSpec(ShardSpec):

@@ -77,7 +77,7 @@ class RawTensor(Struct, frozen=True):
             blocks = blocks[row_order]
         if tensor_type.block_format is None:
             return blocks
-        values = unpack(blocks.reshape(-1, blocks.shape[-1]), tensor_type.block_size, tensor_type.block_format)
+        values = unpack(blocks.reshape(-1, blocks.shape[-1]), tensor_type.block_format)
         if not values.is_finite():
             raise damaged(self.file.path, f"{self.name} has a scale that is not finite")
         return values
