@@ -20,7 +20,9 @@ def write_quantized(folder, form, family=None, seed=0):
     for name, values in random_weights(config, seed).items():
         linear = values.ndim == 2 and "layers" in name and name.endswith(".weight") and ".gate." not in name
         if values.ndim == 3 if form == "mxfp4" else linear:
-            tensors, plain[name] = quantize(values.astype(np.float32))
+            # With mixed precision, the parts of each fused matrix differ in format.
+            in_fp8 = form == "modelopt-mixed" and any(part in name for part in ("k_proj", "gate_proj"))
+            tensors, plain[name] = (_fp8_tensor if in_fp8 else quantize)(values.astype(np.float32))
             quantized |= {
                 name.removesuffix("weight") + end: np.ascontiguousarray(each) for end, each in tensors.items()
             }
@@ -81,10 +83,23 @@ def _mxfp4(stack):
     return tensors, (FP4[codes] * 2**exponents).reshape(*blocks.shape[:2], -1).transpose(0, 2, 1)
 
 
+def _nvfp4(values):
+    blocks, global_scale = values.reshape(len(values), -1, 16), np.abs(values).max() / (6 * 448)
+    scales = (np.abs(blocks).max(-1) / 6 / global_scale).astype(ml_dtypes.float8_e4m3fn)
+    each = scales.astype(np.float32)[..., None] * global_scale
+    codes = np.abs((blocks / each)[..., None] - FP4).argmin(-1).astype(np.uint8)
+    packed = (codes[..., 0::2] | codes[..., 1::2] << 4).reshape(len(values), -1)
+    tensors = {"weight": packed, "weight_scale": scales, "weight_scale_2": global_scale, "input_scale": global_scale}
+    return tensors, (FP4[codes] * each).reshape(values.shape)
+
+
 FORMS = {
     "fp8-block": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, _fp8_blocks),
     "fp8-tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, _fp8_tensor),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}, _awq),
     "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True, "sym": False}, _gptq_ordered),
     "mxfp4": ({"quant_method": "mxfp4"}, _mxfp4),
+    "modelopt-fp8": ({"quant_algo": "FP8", "ignore": ["lm_head"]}, _fp8_tensor),
+    "modelopt-nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, _nvfp4),
+    "modelopt-mixed": ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, _nvfp4),
 }

@@ -28,7 +28,10 @@ class ModelArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"], flag("Model", "weight precision")
     ] = "auto"
-    quantization: Annotated[Literal["int8", "int4"] | None, flag("Model", "quantize the weights while loading")] = None
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"] | None,
+        flag("Model", "int8 and int4 quantize the weights while loading; the others name a checkpoint's own format"),
+    ] = None
     kv_cache_dtype: Annotated[Literal["auto", "int8"], flag("Model", "KV cache precision; auto is 16 bits")] = "auto"
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"], flag("Model", "checkpoint format; dummy uses random weights")

@@ -11,6 +11,7 @@ from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.formats.checkpoint_json import convert, read_object, read_optional, without_nulls
 from headrace.models.architecture import Architecture
 from headrace.models.pooling import read_embedding
+from headrace.models.quantization.modelopt import read_modelopt_file
 from headrace.models.registry import find_family
 from headrace.models.source import ModelSource
 from headrace.models.vision.encoder import ImageProcessorFields
@@ -108,6 +109,8 @@ def read_config(
     name, _ = _identify(_flatten_text_config(fields) | _flatten_text_config(overrides), _origin(path, overrides))
     if _is_generative(name, is_embedding):
         source.fetch_optional([generation_path.name])
+    if not _flatten_text_config(fields).get("quantization_config") and (modelopt := read_modelopt_file(folder)):
+        fields["quantization_config"] = modelopt
     files = ConfigFiles(fields, path, read_optional(generation_path), generation_path)
     return make_config(source, files, overrides, is_embedding, context)
 

@@ -26,6 +26,7 @@ _RARE_TOKENIZER_FILES: Final = ("config.json", "special_tokens_map.json", "chat_
 _METADATA: Final = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -1,7 +1,8 @@
 """One small matrix in each layout, as its library packs it, beside what that library unpacks from it.
 
 `python -m tests.models.quantization.samples FOLDER` writes them again. FOLDER holds the unzipped wheels of autoawq
-0.2.7.post3, auto-gptq 0.7.1 and compressed-tensors 0.21.0, and of loguru, which the last one imports.
+0.2.7.post3, auto-gptq 0.7.1, nvidia-modelopt 0.49.0 and compressed-tensors 0.21.0, and of the packages that the last
+two import.
 """
 
 import json
@@ -45,7 +46,7 @@ def _on_a_grid(torch, bits, groups, sym=False):
     shape = OUTPUTS, int(groups.max()) + 1
     scales = (torch.rand(shape) / 50 + 0.01).half()
     zeros = (torch.full(shape, 2 ** (bits - 1)) if sym else torch.randint(1, 2**bits, shape)).float()
-    linear = torch.nn.LinearLayer(INPUTS, OUTPUTS, bias=False)
+    linear = torch.nn.Linear(INPUTS, OUTPUTS, bias=False)
     linear.weight.data = (torch.randint(2**bits, (OUTPUTS, INPUTS)) - zeros[:, groups]) * scales[:, groups]
     return linear, scales, zeros
 
@@ -79,6 +80,25 @@ def _compressed_tensors(torch):
         yield f"compressed-{name}", config, tensors, compressor.decompress(tensors | exact, scheme)["weight"]
 
 
+def _nvfp4(torch):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    weight = torch.randn(OUTPUTS, INPUTS) * torch.rand(OUTPUTS, 1)
+    packed, scales, global_scale = NVFP4QTensor.quantize(weight, 16)
+    tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": global_scale}
+    expected = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16})
+    yield "modelopt-nvfp4", {"quant_algo": "NVFP4", "group_size": 16}, tensors, expected
+
+    scheme, layout = preset_name_to_scheme("NVFP4A16", ["Linear"]), "nvfp4-pack-quantized"
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    state = {"weight": weight, "weight_scale": scales.float(), "weight_global_scale": 1 / global_scale.reshape(1)}
+    tensors = compressor.compress(state, scheme)
+    config = json.loads(QuantizationConfig(config_groups={"group_0": scheme}, format=layout).model_dump_json())
+    yield "compressed-nvfp4", config, tensors, compressor.decompress(tensors, scheme)["weight"]
+
+
 def _write(libraries):
     import torch
     from safetensors.torch import save_file
@@ -90,7 +110,7 @@ def _write(libraries):
         sys.modules[package].__path__ = [str(libraries.joinpath(*package.split(".")))]
     torch.manual_seed(0)
     WRITTEN.mkdir(exist_ok=True)
-    for name, config, tensors, expected in (*_awq(torch), *_gptq(torch), *_compressed_tensors(torch)):
+    for name, config, tensors, expected in (*_awq(torch), *_gptq(torch), *_compressed_tensors(torch), *_nvfp4(torch)):
         tensors = {f"proj.{key}": values.contiguous() for key, values in tensors.items()}
         tensors["expected"] = expected.detach().half().contiguous()
         save_file(tensors, WRITTEN / f"{name}.safetensors", {"quantization_config": json.dumps(config)})

@@ -29,6 +29,10 @@ PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
         ("awq", "mixtral", "int4"),
         ("gptq", "phi3", "int4"),
         ("mxfp4", "gpt_oss", "mxfp4"),
+        ("modelopt-fp8", None, "fp8"),
+        ("modelopt-nvfp4", "deepseek_v3", "nvfp4"),
+        ("modelopt-mixed", None, "nvfp4"),
+        ("modelopt-mixed", "qwen3_moe", "nvfp4"),
     ],
 )
 def test_a_quantized_checkpoint_matches_transformers_and_stays_quantized(tmp_path, form, family, stored, caplog):

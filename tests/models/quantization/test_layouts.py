@@ -28,6 +28,8 @@ STORED = {
     "compressed-fp8-channel": "fp8",
     "compressed-fp8-block": "fp8",
     "compressed-mxfp4": "mxfp4",
+    "compressed-nvfp4": "nvfp4",
+    "modelopt-nvfp4": "nvfp4",
 }
 
 
@@ -47,7 +49,9 @@ def read(sample, **changes):
 def test_a_matrix_is_what_its_library_unpacks(sample):
     values, expected = read(sample)
     assert storage_of(values).name == STORED[sample]
-    np.testing.assert_allclose(dequantize(values), expected, atol=np.abs(expected).max() / 500)
+    # compressed-tensors unpacks NVFP4 in bfloat16, so each weight is off by up to half of its last place.
+    rtol = 2**-8 if sample == "compressed-nvfp4" else 1e-7
+    np.testing.assert_allclose(dequantize(values), expected, rtol=rtol, atol=np.abs(expected).max() / 500)
 
 
 def test_the_second_gptq_format_saves_its_zeros_as_they_are():
@@ -65,7 +69,7 @@ def test_the_second_gptq_format_saves_its_zeros_as_they_are():
         ("gptq-4", {"bits": 3}, "bits"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "checkpoint_format"),
         ("gptq-4", {"rotation": "hadamard"}, "rotation"),
-        ("compressed-w4", {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        ("compressed-w4", {"format": "marlin-24"}, "marlin-24"),
         ("compressed-w4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("compressed-w4", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("compressed-w4", {"config_groups": {"0": {"weights": {"num_bits": 3}}}}, "num_bits"),

@@ -16,6 +16,7 @@ from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Drafter, Speculator
 from headrace.features.speculative.standalone import STATES_PER_DRAFT, ModelDrafter
 from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
+from headrace.models.weights.storage import LOAD_TIME_SCHEMES
 from headrace.runner.device import resolve_device
 from headrace.runner.limits import max_draft_tokens
 from headrace.runner.load import NO_FOOTPRINT, ModelLoader, footprint, load_model
@@ -43,7 +44,7 @@ def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoad
     draft = ModelArgs(
         model_path=args.speculative_draft_model_path,
         dtype=args.dtype,
-        quantization=args.quantization,
+        quantization=args.quantization if args.quantization in LOAD_TIME_SCHEMES else None,
         kv_cache_dtype=args.kv_cache_dtype,
         load_format="dummy" if args.load_format == "dummy" else "auto",
         skip_tokenizer_init=True,

@@ -31,7 +31,9 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: Loa
     As at launch, config overrides apply and tensors that the model lacks are skipped.
     """
     revision = args.revision if path == args.model_path else None
-    checkpoint = open_checkpoint(structs.replace(args, model_path=path, revision=revision, load_format="auto"))
+    checkpoint = open_checkpoint(
+        structs.replace(args, model_path=path, revision=revision, load_format="auto", quantization=None)
+    )
     ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
     for (field, served), (_, offered) in zip(ours, theirs, strict=True):
         if served != offered:

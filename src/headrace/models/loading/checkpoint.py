@@ -24,7 +24,7 @@ from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.mmproj.pairing import find_mmproj
 from headrace.models.loading.traits import traits_of
-from headrace.models.quantization.base import modules_with
+from headrace.models.quantization.methods import check_quantization_flag
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
 from headrace.models.source import ModelSource, locate, must_download, tokenizer_folder
 from headrace.models.vision.encoder import PREPROCESSOR_FILES
@@ -47,6 +47,7 @@ def open_checkpoint(args: ModelArgs) -> Checkpoint:
     gguf = _find_gguf(args)
     checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
     check_compatibility(args, traits_of(checkpoint.config), checkpoint.config.name)
+    check_quantization_flag(args, checkpoint.config.architecture.quantization_config)
     if args.load_format == "dummy":
         return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
     return checkpoint
@@ -133,8 +134,8 @@ def _open_safetensors(source: ModelSource, architecture: Architecture) -> Tensor
     files = Safetensors(source.folder, _fetch_weights(source))
     # The tensors decide whether the model is quantized, because a dequantized checkpoint may have kept its quantization
     # settings file.
-    if not architecture.quantization_config and any(modules_with(files, ".qweight")):
-        architecture = replace(architecture, quantization_config=read_sidecar(source))
+    if not architecture.quantization_config:
+        architecture = replace(architecture, quantization_config=read_sidecar(source, files))
     return map_checkpoint(files, architecture)
 
 

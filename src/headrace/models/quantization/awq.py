@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix
-from headrace.backends.quantized import INT4_OFFSET
+from headrace.backends.quantized import INT4_OFFSET, Scheme
 from headrace.models.quantization.base import (
     Codes,
     QuantizationConfig,
@@ -35,6 +35,9 @@ class AwqConfig(QuantizationConfig, frozen=True, kw_only=True):
     format: Literal["gemm", "GEMM"] = "gemm"
     checkpoint_format: Literal["gemm", "GEMM"] = "gemm"
     backend: Annotated[str, Meta(pattern="^(?!llm-awq)")] = "autoawq"
+
+    def linear_scheme(self, module: str) -> Scheme:
+        return INT4_OFFSET
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for module in modules_with(files, ".qweight"):

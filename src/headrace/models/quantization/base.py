@@ -29,6 +29,7 @@ from headrace.backends.quantized import (
     Scheme,
 )
 from headrace.core.errors import LaunchError
+from headrace.models.quantization.module_patterns import matches
 from headrace.models.weights.tensors import Safetensors
 from headrace.utils.integers import ceil_div
 
@@ -37,6 +38,8 @@ Codes = NDArray[np.uint8]
 GroupIndexes = NDArray[np.integer]
 Floats = NDArray[np.float32]
 
+# Checkpoints rarely quantize the LM head, and routers and `kv_b_proj` are always expanded.
+_USUALLY_FLOAT: Final = frozenset({"lm_head", "gate", "router", "kv_b_proj"})
 _E8M0_BIAS: Final = 127
 _MAX_EXPONENT: Final = 13  # the limit at which MXFP4 weights still fit in float16; gpt-oss-20b reaches 9
 _MAX_SCALE: Final = float(np.finfo(np.float16).max) / 256  # the limit at which scale * zero point fits in float16
@@ -56,11 +59,39 @@ class QuantizedWeight(Struct, frozen=True):
 class QuantizationConfig(Struct, frozen=True, kw_only=True):
     """The fields of a `quantization_config`. The tensors themselves show which modules are quantized."""
 
+    modules_to_not_convert: tuple[str, ...] = ()
+
     def check(self) -> None:
         """Raises `LaunchError` for unsupported settings that the fields' types cannot rule out."""
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         raise NotImplementedError
+
+    def expected_bits(self, module: str) -> float | None:
+        """Estimates a module's bits per weight in memory from the config alone, or returns None if it is unquantized.
+
+        `module` is a linear layer or an embedding table, under the name that the model loads, such as
+        "model.layers.3.mlp.down_proj".
+        """
+        kind = module.rpartition(".")[2]
+        if kind in _USUALLY_FLOAT or "embed" in kind or matches(self.excluded_modules, module):
+            return None
+        scheme = self.linear_scheme(module)
+        return scheme.bits_per_weight if scheme else None
+
+    def linear_scheme(self, module: str) -> Scheme | None:
+        """Returns the scheme that the config implies for a linear layer that it does not exclude."""
+        raise NotImplementedError
+
+    @property
+    def excluded_modules(self) -> tuple[str, ...]:
+        """The patterns of the modules that the checkpoint leaves unquantized."""
+        return self.modules_to_not_convert
+
+    @property
+    def flag_values(self) -> set[str]:
+        """The values of --quantization that name this checkpoint's format."""
+        return set()
 
 
 def modules_with(files: Safetensors, suffix: str) -> Iterator[str]:
@@ -92,6 +123,8 @@ def read_scales(
 ) -> tuple[Floats, GroupIndexes]:
     """Reads per-tensor, per-channel or per-block scales as [outputs, groups], with the group of each input."""
     saved = widen(files.read(name, files.shape(name)))
+    if saved.ndim == 4 and saved.shape[1::2] == (1, 1):  # ModelOpt keeps an axis for the rows and columns of a block
+        saved = saved[:, 0, :, 0]
     if saved.ndim > 2 or not saved.size:
         raise LaunchError(f"{name} has shape {list(saved.shape)}, which does not fit a matrix's scales")
     grid = saved if saved.ndim == 2 else saved.reshape(-1, 1)

@@ -1,4 +1,4 @@
-"""The compressed-tensors formats that llm-compressor writes: packed or unpacked integers, FP8 and MXFP4."""
+"""The compressed-tensors formats that llm-compressor writes: packed or unpacked integers, FP8, MXFP4 and NVFP4."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from headrace.backends.ops import HostArray, HostMatrix
-from headrace.backends.quantized import INT8, MXFP4
+from headrace.backends.quantized import FP8, INT8, MXFP4, NVFP4, Scheme
 from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.quantization.base import (
@@ -23,24 +23,34 @@ from headrace.models.quantization.base import (
     unpack,
 )
 from headrace.models.quantization.fp8_mxfp4 import fp8_weights
+from headrace.models.quantization.module_patterns import matches
+from headrace.models.quantization.nvfp4 import read_global_scale, read_nvfp4
 from headrace.models.weights.tensors import Safetensors
 from headrace.utils.integers import ceil_div
 
 _CompressionFormat = Literal[
-    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mixed-precision"
-]
+    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized", "mixed-precision",
+]  # fmt: skip
 
 
 class _WeightArgs(Struct, frozen=True):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    strategy: Literal["tensor", "channel", "group", "block", "tensor_group"] | None = None
     group_size: int | None = None
     block_structure: tuple[Positive, Positive] | None = None
 
+    @property
+    def scheme(self) -> Scheme:
+        if self.type == "int":
+            return integer_scheme(self.num_bits, self.symmetric)
+        return FP8 if self.num_bits == 8 else NVFP4 if self.strategy == "tensor_group" else MXFP4
+
 
 class _ConfigGroup(Struct, frozen=True):
+    targets: tuple[str, ...] = ("Linear",)  # module patterns, or class names
     weights: _WeightArgs | None = None
     format: _CompressionFormat | None = None
 
@@ -57,6 +67,7 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
 
     format: _CompressionFormat
     config_groups: dict[str, _ConfigGroup]
+    ignore: tuple[str, ...] = ()
     sparsity_config: _Sparsity | None = None
     transform_config: dict[str, Any] | None = None
     moe_sparsity_config: None = None
@@ -66,13 +77,34 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
             raise LaunchError("transform_config is not supported")
         if any(weights.type == "float" and not weights.symmetric for weights in self._weight_args):
             raise LaunchError("float weights that are not symmetric are not supported")
+        for weights in self._weight_args:
+            if weights.strategy == "tensor_group" and (weights.scheme, weights.group_size) != (NVFP4, NVFP4.block):
+                raise LaunchError("the strategy tensor_group is supported only for NVFP4: 4-bit floats in groups of 16")
+
+    def linear_scheme(self, module: str) -> Scheme | None:
+        groups = self.config_groups.values()
+        named = [group for group in groups if matches(group.targets, module)]
+        chosen = named or [group for group in groups if "Linear" in group.targets]
+        return next((group.weights.scheme for group in chosen if group.weights), None)
+
+    @property
+    def excluded_modules(self) -> tuple[str, ...]:
+        return self.ignore
+
+    @property
+    def flag_values(self) -> set[str]:
+        return {"fp8"} if any(weights.scheme == FP8 for weights in self._weight_args) else set()
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         yield from fp8_weights(files, self._group_sizes)
         for module in modules_with(files, ".weight_scale"):
             name, packed = f"{module}.weight", f"{module}.weight_packed"
             sources = [name + suffix for suffix in ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")]
-            if packed in files and files.dtype(packed) == "U8":
+            if f"{name}_global_scale" in files:
+                out_features, row_bytes = files.shape(packed, axes=2)
+                read, sources = partial(_read_nvfp4, files, name), [*sources, f"{name}_global_scale"]
+                yield QuantizedWeight(name, (out_features, 2 * row_bytes), NVFP4.bits_per_weight, read, sources)
+            elif packed in files and files.dtype(packed) == "U8":
                 out_features, row_bytes = files.shape(packed, axes=2)
                 read = partial(_read_mxfp4, files, name, out_features, row_bytes)
                 yield QuantizedWeight(name, (out_features, 2 * row_bytes), MXFP4.bits_per_weight, read, sources)
@@ -130,6 +162,13 @@ class CompressedTensorsConfig(QuantizationConfig, frozen=True, kw_only=True):
 
 def _to_unsigned(values: HostArray, bits: int) -> Codes:
     return (values.view(np.uint8) + (1 << (bits - 1))).astype(np.uint8, copy=False)
+
+
+def _read_nvfp4(files: Safetensors, name: str) -> HostMatrix:
+    divisor = read_global_scale(files, f"{name}_global_scale")  # the reciprocal of ModelOpt's global scale
+    if divisor < np.finfo(np.float32).tiny:
+        raise LaunchError(f"{name}_global_scale is too small to divide by")
+    return read_nvfp4(files, f"{name}_packed", f"{name}_scale", 1 / divisor)
 
 
 def _read_mxfp4(files: Safetensors, name: str, out_features: int, row_bytes: int) -> HostMatrix:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from headrace.backends.ops import HostMatrix
-from headrace.backends.quantized import FP8, FP8_32, MXFP4
+from headrace.backends.quantized import FP8, FP8_32, MXFP4, Scheme
 from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.quantization.base import (
@@ -24,6 +24,18 @@ class Fp8Config(QuantizationConfig, frozen=True, kw_only=True):
     weight_block_size: tuple[Positive, Positive] = (128, 128)
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
+    ignored_layers: tuple[str, ...] = ()
+
+    def linear_scheme(self, module: str) -> Scheme:
+        return FP8_32 if self.weight_block_size[1] % FP8.block else FP8
+
+    @property
+    def excluded_modules(self) -> tuple[str, ...]:
+        return self.modules_to_not_convert or self.ignored_layers
+
+    @property
+    def flag_values(self) -> set[str]:
+        return {"fp8"}
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         yield from fp8_weights(files, self.weight_block_size)
@@ -52,6 +64,9 @@ def fp8_weights(files: Safetensors, group_sizes: Collection[int]) -> Iterator[Qu
 
 class Mxfp4Config(QuantizationConfig, frozen=True, kw_only=True):
     """A layer's experts are stacked as [experts, out_features, in_features / 32, 16 bytes]."""
+
+    def linear_scheme(self, module: str) -> Scheme | None:
+        return MXFP4 if ".experts." in module else None
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for stack in modules_with(files, "_blocks"):

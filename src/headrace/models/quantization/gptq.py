@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostMatrix
+from headrace.backends.quantized import Scheme
 from headrace.core.errors import LaunchError
 from headrace.models.quantization.base import (
     QuantizationConfig,
@@ -31,6 +32,9 @@ class GptqConfig(QuantizationConfig, frozen=True, kw_only=True):
     pack_dtype: Literal["int32"] = "int32"
     rotation: None = None
     adapter: None = None
+
+    def linear_scheme(self, module: str) -> Scheme:
+        return integer_scheme(self.bits, self.sym)
 
     def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for module in modules_with(files, ".qweight"):

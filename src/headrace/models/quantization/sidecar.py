@@ -1,19 +1,33 @@
-"""Reads the settings that AutoGPTQ and AutoAWQ may keep in a separate file, instead of in `quantization_config`."""
+"""Reads the settings that some libraries keep in a separate file, instead of in `quantization_config`."""
 
 from pathlib import Path
 from typing import Any, Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import read_object, read_optional
+from headrace.models.quantization.base import modules_with
+from headrace.models.quantization.modelopt import MODELOPT_FILE, read_modelopt_file
 from headrace.models.source import ModelSource
+from headrace.models.weights.tensors import Safetensors
 
 GPTQ_FILE: Final = "quantize_config.json"
 _AWQ_FILE: Final = "quant_config.json"
 _OLDER_NAMES: Final = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
-def read_sidecar(source: ModelSource) -> dict[str, Any]:
-    """Returns a `quantization_config`. Older files name no method, and AWQ's settings may be in either file."""
+def read_sidecar(source: ModelSource, files: Safetensors) -> dict[str, Any]:
+    """Returns the `quantization_config` of a checkpoint whose config has none. It is empty for float weights."""
+    if any(modules_with(files, ".qweight")):
+        return _read_gptq_or_awq(source)
+    # ModelOpt's file is read with the config if it is at hand, but another program may have cached a model without it.
+    if any(modules_with(files, ".weight_scale")):
+        source.fetch_optional(rare=[MODELOPT_FILE])
+        return read_modelopt_file(source.folder)
+    return {}
+
+
+def _read_gptq_or_awq(source: ModelSource) -> dict[str, Any]:
+    """Older files name no method, and AWQ's settings may be in either file."""
     source.fetch_optional(rare=[GPTQ_FILE, _AWQ_FILE])
     for file in (GPTQ_FILE, _AWQ_FILE):
         if (source.folder / file).is_file():
