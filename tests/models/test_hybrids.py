@@ -139,6 +139,8 @@ def test_the_text_side_of_a_multimodal_qwen_skips_the_other_tensors(tmp_path, fa
         ("awq", "lfm2"),
         ("fp8-tensor", "nemotron_h_moe"),
         ("gptq", "granite_hybrid"),
+        ("fp8-block", "granite_hybrid_moe"),
+        ("fp8-tensor", "granite_hybrid_moe"),
     ],
 )
 def test_a_quantized_checkpoint_keeps_its_codes_beside_unquantized_projections(tmp_path, form, family, caplog):

@@ -1,5 +1,7 @@
 """Tiny random checkpoints of the recurrent hybrid families, with the fields and tensor names of the published ones."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 
@@ -89,8 +91,9 @@ def write_quantized_hybrid(folder, form, family):
     config = HYBRIDS[family] | {name: size for name, size in _BLOCK_SIZES.items() if name in HYBRIDS[family]}
     quantized_config, quantized, plain = config | {"quantization_config": settings}, {}, {}
     for name, values in hybrid_weights(quantized_config).items():
-        if values.ndim == 2 and "layers" in name and not any(module in name for module in _UNQUANTIZED):
-            tensors, values = quantize(values.astype(np.float32))
+        is_stack = values.ndim == 3 and "_linear." in name
+        if is_stack or (values.ndim == 2 and "layers" in name and not any(module in name for module in _UNQUANTIZED)):
+            tensors, values = (partial(_quantize_stack, quantize) if is_stack else quantize)(values.astype(np.float32))
             module = name.removesuffix("weight")
             quantized |= {module + suffix: np.ascontiguousarray(each) for suffix, each in tensors.items()}
         else:
@@ -100,6 +103,11 @@ def write_quantized_hybrid(folder, form, family):
         write_checkpoint(folder / "quantized", quantized_config, quantized),
         write_checkpoint(folder / "plain", config, plain),
     )
+
+
+def _quantize_stack(quantize, experts):
+    tensors, values = zip(*map(quantize, experts), strict=True)
+    return {suffix: np.stack([each[suffix] for each in tensors]) for suffix in tensors[0]}, np.stack(values)
 
 
 def hybrid_weights(config, seed=0):

@@ -1,5 +1,6 @@
 """Granite and GraniteMoe: Llama and Mixtral with multipliers on the embeddings, attention, residuals and logits."""
 
+import re
 from typing import Final
 
 from headrace.backends.backend import Forward
@@ -20,6 +21,8 @@ _MOE_NAMES: Final = {
     "block_sparse_moe.router.": "mlp.gate.",
     "block_sparse_moe.": "mlp.",
 }
+_FP8_EXPERT: Final = re.compile(r"block_sparse_moe\.(input|output)_linear\.(\d+)\.")  # see `fp8_weights`
+_EXPERT_MODULES: Final = {"input": "gate_up_proj", "output": "down_proj"}
 
 
 class Granite(Architecture, frozen=True, kw_only=True):
@@ -71,6 +74,7 @@ class GraniteMoe(Granite, frozen=True, kw_only=True):
 
 def canonical_moe_name(name: str) -> str:
     """Renames a tensor of Granite's router or stacked experts to what `SparseMoe` loads."""
+    name = _FP8_EXPERT.sub(lambda match: f"mlp.experts.{match[2]}.{_EXPERT_MODULES[match[1]]}.", name)
     for published, canonical in _MOE_NAMES.items():
         name = name.replace(published, canonical)
     return name

@@ -119,10 +119,16 @@ def group_indexes(name: str, length: int, count: int, group_sizes: Collection[in
 
 
 def read_scales(
-    files: Safetensors, name: str, shape: tuple[int, int], group_sizes: Collection[int]
+    files: Safetensors, name: str, shape: tuple[int, int], group_sizes: Collection[int], expert: int | None = None
 ) -> tuple[Floats, GroupIndexes]:
-    """Reads per-tensor, per-channel or per-block scales as [outputs, groups], with the group of each input."""
-    saved = widen(files.read(name, files.shape(name)))
+    """Reads per-tensor, per-channel or per-block scales as [outputs, groups], with the group of each input.
+
+    With `expert`, the tensor stacks the scales of a layer's experts, and only that expert's are read.
+    """
+    if expert is None:
+        saved = widen(files.read(name, files.shape(name)))
+    else:
+        saved = widen(files.read_part(name, files.shape(name), 0, range(expert, expert + 1)))[0, ...]
     if saved.ndim == 4 and saved.shape[1::2] == (1, 1):  # ModelOpt keeps an axis for the rows and columns of a block
         saved = saved[:, 0, :, 0]
     if saved.ndim > 2 or not saved.size:

@@ -43,22 +43,27 @@ class Fp8Config(QuantizationConfig, frozen=True, kw_only=True):
 
 
 def fp8_weights(files: Safetensors, group_sizes: Collection[int]) -> Iterator[QuantizedWeight]:
-    def read(name: str, shape: tuple[int, int]) -> HostMatrix:
+    """Yields each FP8 matrix. One of a stack of experts, [experts, outputs, inputs], is named MODULE.EXPERT.weight."""
+
+    def read(name: str, scales: str, shape: tuple[int, int], expert: int | None) -> HostMatrix:
+        codes = files.read_raw(name, files.shape(name), "F8_E4M3", index=expert)
+        return fp8_matrix(name, codes, *read_scales(files, scales, shape, group_sizes, expert))
+
+    for module in modules_with(files, ".weight"):
+        name = f"{module}.weight"
+        if files.dtype(name) != "F8_E4M3":
+            continue
         # Despite its name, `_scale_inv` multiplies the codes, as `_scale` does.
         scales = f"{name}_scale_inv" if f"{name}_scale_inv" in files else f"{name}_scale"
-        return fp8_matrix(name, files.read_raw(name, shape, "F8_E4M3"), *read_scales(files, scales, shape, group_sizes))
-
-    for name in (f"{module}.weight" for module in modules_with(files, ".weight")):
-        if files.dtype(name) == "F8_E4M3":
-            out_features, in_features = files.shape(name, axes=2)
-            bits_per_weight = (FP8_32 if in_features % FP8.block else FP8).bits_per_weight
-            sources = [name + suffix for suffix in ("", "_scale", "_scale_inv", "_zero_point")]
+        *stack, out_features, in_features = files.shape(name, axes=3 if len(files.shape(name)) == 3 else 2)
+        if stack and files.shape(scales)[:1] != (stack[0],):
+            raise LaunchError(f"{scales} does not have scales for each of the {stack[0]} experts of {name}")
+        shape, scheme = (out_features, in_features), FP8_32 if in_features % FP8.block else FP8
+        sources = [name + suffix for suffix in ("", "_scale", "_scale_inv", "_zero_point")]
+        for expert in range(stack[0]) if stack else [None]:
+            matrix = name if expert is None else f"{module}.{expert}.weight"
             yield QuantizedWeight(
-                name,
-                (out_features, in_features),
-                bits_per_weight,
-                partial(read, name, (out_features, in_features)),
-                sources,
+                matrix, shape, scheme.bits_per_weight, partial(read, name, scales, shape, expert), sources
             )
 
 
