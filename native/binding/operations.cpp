@@ -14,13 +14,23 @@ void write_pages(const KvPool& pool, Indices pages, Array<std::uint8_t, 3> bytes
   pool.write(span_of(pages), span_of(bytes));
 }
 
-void init_all_reduce(AllReduce* self, BufferRef input, std::function<void(nb::handle)> reduce, BufferRef residual,
-                     BufferRef output) {
-  const auto call = [reduce](std::span<float> values) {
+// Wraps a Python all-reduce, which takes a memoryview, for a thread that does not hold the GIL.
+std::function<void(std::span<float>)> with_gil(std::function<void(nb::handle)> reduce) {
+  if (!reduce) return {};
+  return [reduce](std::span<float> values) {
     const nb::gil_scoped_acquire locked;
     reduce(view_memory(std::as_writable_bytes(values)));
   };
-  new (self) AllReduce{input, call, residual, output};
+}
+
+void init_all_reduce(AllReduce* self, BufferRef input, std::function<void(nb::handle)> reduce, BufferRef residual,
+                     BufferRef output) {
+  new (self) AllReduce{input, with_gil(reduce), residual, output};
+}
+
+void init_qk_norm(QkNorm* self, BufferRef input, NormWeights query_norm, NormWeights key_norm, float query_factor,
+                  float key_factor, std::function<void(nb::handle)> reduce, BufferRef output) {
+  new (self) QkNorm{input, query_norm, key_norm, query_factor, key_factor, with_gil(reduce), output};
 }
 
 }  // namespace
@@ -77,9 +87,15 @@ void bind_operations(nb::module_& module) {
   nb::class_<RopeStore>(module, "RopeStore")
       .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, NormWeights, bool, BufferRef>(),
            required, optional, required, required, required, required, required, required, required);
+  nb::class_<QkNorm>(module, "QkNorm")
+      .def("__init__", init_qk_norm, required, required, required, required, required, optional, required);
+  nb::class_<ScaleByPosition>(module, "ScaleByPosition").def(nb::init<BufferRef, float, Index, BufferRef>());
+  nb::class_<DistanceRule>(module, "DistanceRule")
+      .def(nb::init<>())
+      .def(nb::init<Index, VectorRef, std::vector<Index>>(), required, optional, required);
   nb::class_<Attention>(module, "Attention")
-      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, bool, BufferRef>(), required, required,
-           required, required, optional, required, required, required);
+      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, bool, DistanceRule, BufferRef>(), required,
+           required, required, required, optional, required, required, required, required);
   nb::class_<SelectLogitsRows>(module, "SelectLogitsRows").def(nb::init<BufferRef, BufferRef>());
   nb::class_<AllReduce>(module, "AllReduce").def("__init__", init_all_reduce, required, required, optional, required);
   nb::enum_<TokenProperty>(module, "TokenProperty")

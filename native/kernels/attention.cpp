@@ -188,6 +188,14 @@ void compute_block_states(const AttentionTask& task, const KeyBlock& block, cons
     }
     scales = kOnes;
   }
+  if (task.bias.data) {
+    for (Index row = 0; row < tile_rows; ++row) {
+      const Index query = (first_row + row) / task.group_size, head = (first_row + row) % task.group_size;
+      const float* bias = task.bias.data + head * task.bias.stride + (block.start - task.queries[query].position);
+      add_scores(keys, scores[0] + row * kScoreStride, scales[row], bias, kLog2E);
+    }
+    scales = kOnes;
+  }
   if (task.cap) {
     for (Index row = 0; row < tile_rows; ++row) {
       soft_cap_scores(keys, scores[0] + row * kScoreStride, scales[row], task.cap * kLog2E);

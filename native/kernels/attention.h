@@ -80,6 +80,9 @@ struct AttentionTask {
   float scale;
   float cap;           // the soft cap on scores, or 0 for none
   const float* sinks;  // the attention sink of each query head, or null
+  // A relative position bias, with a row for each query head, or null `data`. Element d of a row is added to the score
+  // of the key that is d positions after its query, where d may be negative.
+  Rows bias;
   KvPages kv;
   Rows input, output;               // the queries and the results, each starting at the task's first head
   Index state_size;                 // the floats in a state: kStateHeader, plus `size` rounded up to kPadding

@@ -12,6 +12,8 @@ void widen(Format format, const std::byte* values, Index count, float* output);
 void quantize(const QuantizeTask& task);
 void unpack_row(Format format, Superblocks superblocks, const std::byte* panel, Index lane, Index count, float* output);
 void rms_norm(const float* input, Index width, Norm norm, const float* addend, float* output);
+float sum_of_squares(const float* input, Index width);
+void normalize(const float* input, Index width, float mean_square, Norm norm, float* output);
 void layer_norm(const float* input, Index width, Norm norm, const float* bias, float* output);
 void activate(const float* input, Index width, UngatedActivation activation, float* output);
 void apply_gate(const float* input, Index width, Broadcast gate, UngatedActivation activation, float* output);

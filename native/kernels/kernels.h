@@ -43,6 +43,9 @@ struct Kernels {
 
   // Writes the normalized row plus `addend`, which may be null.
   void (*rms_norm)(const float* input, Index width, Norm, const float* addend, float* output);
+  // The two halves of `rms_norm`, for part of a row. `normalize` writes exactly `width` elements.
+  float (*sum_of_squares)(const float* input, Index width);
+  void (*normalize)(const float* input, Index width, float mean_square, Norm, float* output);
   void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
   void (*activate)(const float* input, Index width, UngatedActivation, float* output);
   void (*apply_gate)(const float* input, Index width, Broadcast gate, UngatedActivation, float* output);

@@ -4,13 +4,24 @@
 
 namespace headrace::HEADRACE_ISA {
 
-void rms_norm(const float* input, Index width, Norm norm, const float* addend, float* output) {
+float sum_of_squares(const float* input, Index width) {
   Floats squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = i + kLanes <= width ? load(input + i) : keep_first(width - i, load(input + i), 0);
     squares = multiply_add(x, x, squares);
   }
-  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + norm.eps);
+  return sum_of(squares);
+}
+
+void normalize(const float* input, Index width, float mean_square, Norm norm, float* output) {
+  const float factor = 1 / __builtin_sqrtf(mean_square + norm.eps);
+  for (Index i = 0; i < width; i += kLanes) {
+    store_first(width - i, output + i, load(input + i) * factor * load(norm.weight + i));
+  }
+}
+
+void rms_norm(const float* input, Index width, Norm norm, const float* addend, float* output) {
+  const float factor = 1 / __builtin_sqrtf(sum_of_squares(input, width) / static_cast<float>(width) + norm.eps);
   for (Index i = 0; i < width; i += kLanes) {
     const Floats normed = load(input + i) * factor * load(norm.weight + i);
     store(output + i, addend ? normed + load(addend + i) : normed);

@@ -24,8 +24,24 @@ std::vector<Query> queries_with_lookahead(const Attention& attention, const Step
     const Index row = row_kind == RowKind::kTokens ? query.row : step.token_of_logits_row(query.row);
     query.lookahead = has_images ? step.image_lookahead()[row]
                                  : std::min(block - query.position % block, step.sequence_rows(row).second - row) - 1;
+    if (attention.distance.max_distance) query.lookahead = std::min(query.lookahead, attention.distance.max_distance);
   }
   return queries;
+}
+
+// Looks up each head's bias for every offset that the queries can meet. The result points into `storage`, at the first
+// head's offset 0.
+Rows expand_bias(const DistanceRule& rule, Index heads, std::span<const Query> queries, std::vector<float>& storage) {
+  Index longest = 0;
+  for (const Query& query : queries) longest = std::max(longest, query.position + query.lookahead);
+  const Index stride = 2 * longest + 1 + kMaxLanes, middle = std::ssize(rule.buckets) / 2;
+  storage.resize(heads * stride);
+  for (Index i = 0; i < stride; ++i) {
+    const float* of_bucket =
+        rule.bias->data() + rule.buckets[middle + std::clamp(i - longest, -middle, middle)] * heads;
+    for (Index head = 0; head < heads; ++head) storage[head * stride + i] = of_bucket[head];
+  }
+  return {storage.data() + longest, stride};
 }
 
 Index state_size(HeadShape heads) { return kStateHeader + round_up(heads.size, kPadding); }
@@ -165,6 +181,12 @@ void Attention::check(const Workspace& workspace) const {
   require(lookahead_block <= 1 || !workspace.pools[layer.group].window(),
           "bidirectional attention cannot have a sliding window");
   require_size(sinks, heads.query);
+  require(distance.max_distance >= 0 && distance.max_distance <= std::numeric_limits<std::int32_t>::max(),
+          "attention's maximum distance is out of range");
+  require(!distance.bias || distance.buckets.size() % 2 == 1, "a relative bias needs an odd number of offsets");
+  for (const Index bucket : distance.buckets) {
+    require_below(bucket, distance.bias ? distance.bias->size() / heads.query : 0, "bucket");
+  }
   require_shape(workspace, *queries, output->row_kind(), heads.query * heads.size);
   require_shape(workspace, *output, queries->row_kind(), heads.query * value_size(heads));
 }
@@ -179,7 +201,10 @@ void Attention::run(const Workspace& workspace, const Step& step) const {
       with_lookahead.empty() ? step.queries(queries->row_kind(), layer.group) : with_lookahead;
   const Index count = std::ssize(all_queries), group_size = heads.query / heads.kv;
   if (count == 0) return;
-  const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();
+  const Index pool_window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();
+  const Index window = distance.max_distance ? std::min(pool_window, distance.max_distance + 1) : pool_window;
+  std::vector<float> bias_storage;
+  const Rows bias = distance.bias ? expand_bias(distance, heads.query, all_queries, bias_storage) : Rows{};
   const std::pair<Index, Index> visible = visible_blocks(all_queries, window);
   const Index blocks = visible.second - visible.first, stride = blocks * state_size(heads);
   const bool split_keys = should_split_keys(workspace, heads, count, blocks);
@@ -199,6 +224,7 @@ void Attention::run(const Workspace& workspace, const Step& step) const {
         .scale = scale,
         .cap = cap,
         .sinks = sinks ? sinks->data() + head * group_size : nullptr,
+        .bias = {bias.data ? bias.data + head * group_size * bias.stride : nullptr, bias.stride},
         .kv = kv.head_pages(layer.index, head),
         .input = queries->from(0, head * group_size * heads.size),
         .output = output->from(0, head * group_size * value_size(heads)),

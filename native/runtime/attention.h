@@ -45,6 +45,14 @@ struct RopeStore {
   void run(const Workspace&, const Step&) const;
 };
 
+// How a text encoder's attention depends on the distance between a query and a key.
+struct DistanceRule {
+  Index max_distance = 0;  // the farthest key that a token attends to on either side, or 0 for no limit
+  VectorRef bias;          // [buckets][query heads], added to the scores; or null
+  // The bucket of each offset of a key from its query, with offset 0 in the middle. The ends serve all farther keys.
+  std::vector<Index> buckets;
+};
+
 // Paged attention over the KV that a `RopeStore` has written.
 struct Attention {
   BufferRef queries;
@@ -56,6 +64,7 @@ struct Attention {
   // a diffusion model passes its block size, and a number above any sequence's length gives bidirectional attention.
   Index lookahead_block;
   bool bidirectional_images;  // whether a token also attends to the later tokens of its image
+  DistanceRule distance;
   BufferRef output;
 
   void check(const Workspace&) const;

@@ -9,6 +9,7 @@
 #include "runtime/elementwise.h"
 #include "runtime/linear.h"
 #include "runtime/moe.h"
+#include "runtime/query_key.h"
 #include "runtime/recurrent.h"
 #include "runtime/sparse.h"
 
@@ -110,9 +111,9 @@ struct AllReduce {
 };
 
 // `ForwardPass` calls each operation through `std::visit`. A new one must be listed here, and bound in binding/.
-using Operation =
-    std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, ApplyGate, ScaleAdd,
-                 Clamp, SliceColumns, ConcatColumns, Linear, HeadLinear, FusedMoe, RopeCosSin, RopeStore, Attention,
-                 SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention, Recurrent>;
+using Operation = std::variant<Embed, DeepStackFeatures, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, ApplyGate,
+                               ScaleAdd, Clamp, SliceColumns, ConcatColumns, Linear, HeadLinear, FusedMoe, RopeCosSin,
+                               RopeStore, Attention, QkNorm, ScaleByPosition, SelectLogitsRows, MeanRows, AllReduce,
+                               SparseRopeStore, SparseAttention, Recurrent>;
 
 }  // namespace headrace

@@ -149,6 +149,13 @@ class LayerNorm(Struct, frozen=True):
     bias: Vector
 
 
+class RelativeBias(Struct, frozen=True):
+    """A learned bias on attention scores, which depends on the head and on the key's offset from the query."""
+
+    table: Vector  # [buckets, query heads], flattened
+    buckets: tuple[int, ...]  # the bucket of each offset from -n to n; a farther key uses the nearer end
+
+
 class CausalConv(Struct, frozen=True):
     """A depthwise convolution over the last `conv_kernel` tokens. Inputs before a sequence's start are zero."""
 
@@ -484,6 +491,18 @@ class EmbeddingOps(EncoderOps, Protocol):
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         """Adds the table's row for each token's position or type."""
+
+    def relative_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: HeadShape,
+        scale: float,
+        max_distance: int | None = None,
+        bias: RelativeBias | None = None,
+    ) -> Tensor:
+        """`bidirectional_attention` over keys up to `max_distance` away, with `bias` added to the scaled scores."""
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         """Reduces each sequence's rows to one. A forward pass pools at most once."""

@@ -1,6 +1,6 @@
 """The CPU backend's `Ops`, which trace the operations on activations instead of running them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Final, cast
 
@@ -35,6 +35,7 @@ from headrace.backends.ops import (
     Norm,
     NormShard,
     PositionScale,
+    RelativeBias,
     Rotary,
     Tensor,
     TokenProperty,
@@ -75,10 +76,24 @@ class CpuOps(CpuWeights):
         )
 
     def qk_norm(self, qkv: Tensor, query_norm: Norm, key_norm: Norm, shard: NormShard | None = None) -> Tensor:
-        raise NotImplementedError("the cpu backend has no kernel for this operation")
+        norms, source = (_norm(query_norm), _norm(key_norm)), node_of(qkv)
+        widths = (len(cast(native.Vector, norm.weight)) for norm in (query_norm, key_norm))
+        query_factor, key_factor = (shard.query_factor, shard.key_factor) if shard else (1 / each for each in widths)
+        reduce = _on_memory(shard.reduce) if shard else None
+
+        def build(x: native.Buffer, out: native.Buffer) -> native.QkNorm:
+            return native.QkNorm(x, *norms, query_factor, key_factor, reduce, out)
+
+        return cast(TracedTensor, qkv).trace.record(
+            Node(build, (source,), source.width, source.row_kind, in_place=True)
+        )
 
     def scale_by_position(self, context: Context, x: Tensor, scale: PositionScale) -> Tensor:
-        raise NotImplementedError("the cpu backend has no kernel for this operation")
+        def build(x: native.Buffer, out: native.Buffer) -> native.ScaleByPosition:
+            return native.ScaleByPosition(x, scale.beta, scale.period, out)
+
+        source = node_of(x)
+        return cast(Trace, context).record(Node(build, (source,), source.width, source.row_kind, in_place=True))
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         return record_row_wise(lambda x, out: native.Reorder(x, cast(native.Vector, order), out), x)
@@ -199,7 +214,9 @@ class CpuOps(CpuWeights):
         width, lookahead_block = heads.query * heads.value_size, cast(Trace, context).kv.block
         images = layer in cast(Trace, context).kv.bidirectional_image_layers
         return record_row_wise(
-            lambda x, out: native.Attention(x, kv_layer, scale, cap or 0, vector, lookahead_block, images, out),
+            lambda x, out: native.Attention(
+                x, kv_layer, scale, cap or 0, vector, lookahead_block, images, native.DistanceRule(), out
+            ),
             queries,
             width=width,
         )
@@ -238,9 +255,23 @@ class CpuOps(CpuWeights):
     def bidirectional_attention(
         self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
     ) -> Tensor:
+        return self.relative_attention(context, queries, layer, heads, scale)
+
+    def relative_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: HeadShape,
+        scale: float,
+        max_distance: int | None = None,
+        bias: RelativeBias | None = None,
+    ) -> Tensor:
         kv_layer = cast(Trace, context).kv_layer(layer, heads)
+        table, buckets = (cast(native.Vector, bias.table), bias.buckets) if bias else (None, ())
+        rule = native.DistanceRule(max_distance or 0, table, buckets)
         return record_row_wise(
-            lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, False, out), queries
+            lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, False, rule, out), queries
         )
 
     def short_conv(self, context: Context, bcx: Tensor, layer: int, conv: CausalConv) -> Tensor:
@@ -258,9 +289,7 @@ class CpuOps(CpuWeights):
         return cast(Trace, context).record(logits_rows_node(node_of(x)))
 
     def all_reduce(self, x: Tensor, reduce: AllReduceFn, residual: Tensor | None = None) -> Tensor:
-        def call(values: memoryview) -> None:
-            reduce(np.frombuffer(values, np.float32))
-
+        call = _on_memory(reduce)
         return record_with_residual(
             residual, lambda x, residual_buffer, out: native.AllReduce(x, call, residual_buffer, out), x
         )
@@ -292,6 +321,10 @@ class CpuOps(CpuWeights):
         if pooling == "mean":
             return trace.record(Node(native.MeanRows, (source,), source.width, native.RowKind.logits))
         return trace.record(logits_rows_node(source))
+
+
+def _on_memory(reduce: AllReduceFn) -> Callable[[memoryview], None]:
+    return lambda values: reduce(np.frombuffer(values, np.float32))
 
 
 def _norm(norm: Norm | None) -> native.Norm:

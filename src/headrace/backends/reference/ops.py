@@ -31,6 +31,7 @@ from headrace.backends.ops import (
     Norm,
     NormShard,
     PositionScale,
+    RelativeBias,
     Rotary,
     Tensor,
     TokenProperty,
@@ -351,6 +352,29 @@ class ReferenceOps:
         return _with_values(
             x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias)
         )
+
+    def relative_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: HeadShape,
+        scale: float,
+        max_distance: int | None = None,
+        bias: RelativeBias | None = None,
+    ) -> Tensor:
+        step, outputs = cast(Step, context), []
+        (kv, index), longest = step.pool(layer), max(step.positions()) + 1
+        for row, position, sequence in zip(floats(queries), step.positions(), step.slots(layer, longest), strict=True):
+            near = np.flatnonzero(np.abs(np.arange(len(sequence)) - position) <= (max_distance or longest))
+            slots, offsets = sequence[near], near - position
+            scores = row.reshape(heads.kv, -1, heads.size) @ kv.keys[index, slots].transpose(1, 2, 0) * scale
+            if bias is not None:
+                middle = len(bias.buckets) // 2
+                buckets = np.take(bias.buckets, offsets + middle, mode="clip")
+                scores += floats(bias.table).reshape(-1, heads.query)[buckets].T.reshape(scores.shape)
+            outputs.append((AttentionSoftmax(1.0).weights(scores) @ kv.values[index, slots].transpose(1, 0, 2)).ravel())
+        return _with_values(queries, np.stack(outputs))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         bounds = cast(Step, context).batch.query_start_loc

@@ -88,6 +88,7 @@ class ShardOps:
     mamba2 = RankLocal()
 
     input_embeddings = Unsupported(_ENCODER_ONLY)
+    relative_attention = Unsupported(_ENCODER_ONLY)
     add_embedding = Unsupported(_ENCODER_ONLY)
     all_reduce = Unsupported("a model leaves all-reduces to ShardOps")
 
