@@ -64,6 +64,14 @@ FAMILY_TITLES: Final = {
     "UnlimitedOcr": "Unlimited-OCR, version 1 only",
     "Bert": "BERT",
     "BertClassifier": "BERT",
+    "Roberta": "RoBERTa",
+    "RobertaClassifier": "RoBERTa",
+    "XlmRoberta": "XLM-RoBERTa",
+    "XlmRobertaClassifier": "XLM-RoBERTa",
+    "Mpnet": "MPNet",
+    "ModernBert": "ModernBERT",
+    "ModernBertClassifier": "ModernBERT",
+    "NomicBert": "NomicBERT",
 }
 
 # The names of SGLang 1.0.1's metrics, without their `sglang:` prefix.

@@ -7,13 +7,12 @@ from typing import Annotated, Any, ClassVar, Final
 from msgspec import Meta
 
 from headrace.backends.backend import CacheGroup
-from headrace.backends.ops import HostArray, HostMatrix, StateShape
-from headrace.backends.quantized import dequantize
+from headrace.backends.ops import StateShape
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.layers.decoder import LayerSpec, SelfAttention, Sublayer
 from headrace.models.layers.recurrent import conv_widths, in_proj_widths
-from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, concatenated
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, concatenated, flattened
 
 MAX_STATE_SIZE: Final = 1024  # the most rows or columns of a head's matrix
 
@@ -74,7 +73,7 @@ class Hybrid(Architecture, frozen=True, kw_only=True):
         if name.startswith(("mtp.", "model.mtp.")):
             return []
         mapped = super().map_weights(name, shape)
-        return [_flattened(each) if _CONV_WEIGHT.fullmatch(each.name) else each for each in mapped]
+        return [flattened(each) if _CONV_WEIGHT.fullmatch(each.name) else each for each in mapped]
 
     def check(self) -> None:
         if len(self.layer_types) < self.num_hidden_layers:
@@ -102,10 +101,3 @@ class Mamba2Hybrid(Hybrid, frozen=True, kw_only=True):
         super().check()
         if self.time_step_limit[0] > self.time_step_limit[1]:
             raise LaunchError(f"time_step_limit {list(self.time_step_limit)} must give the lower limit first")
-
-
-def _flattened(mapped: MappedTensor) -> MappedTensor:
-    def flatten(values: HostMatrix) -> HostArray:
-        return dequantize(mapped.transform(values)).ravel()
-
-    return MappedTensor(mapped.name, (math.prod(mapped.shape),), flatten)

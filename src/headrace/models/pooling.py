@@ -11,6 +11,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, Pooling
 from headrace.formats.checkpoint_json import convert, read_json, read_object, read_optional
 from headrace.models.architecture import Architecture
+from headrace.models.families.text_encoder import TextEncoder
 from headrace.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -109,8 +110,8 @@ def _read_pooling(source: ModelSource, architecture: Architecture, modules: list
                 f"{_MODULES_FILE}: module {module.type!r} at {module.path!r} is not supported "
                 f"(supported: {', then '.join(pipeline)})"
             )
-    if architecture.labels:
-        return "first", False
+    if isinstance(architecture, TextEncoder) and architecture.labels:
+        return architecture.label_pooling, False
     if not modules:
         # A GGUF file has no modules, but states its pooling mode.
         return architecture.pooling or ("last" if architecture.causal else "mean"), True

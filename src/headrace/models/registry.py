@@ -5,7 +5,14 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.families.bert import Bert, BertClassifier
+from headrace.models.families.bert import (
+    Bert,
+    BertClassifier,
+    Roberta,
+    RobertaClassifier,
+    XlmRoberta,
+    XlmRobertaClassifier,
+)
 from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.families.gemma import Gemma2, Gemma3
 from headrace.models.families.gemma3_vl import Gemma3Multimodal
@@ -20,7 +27,10 @@ from headrace.models.families.llada2 import Llada2
 from headrace.models.families.llama import Llama
 from headrace.models.families.ministral3 import Ministral3, Mistral3
 from headrace.models.families.mistral import Mistral, Mixtral
+from headrace.models.families.modernbert import ModernBert, ModernBertClassifier
+from headrace.models.families.mpnet import Mpnet
 from headrace.models.families.nemotron_h import NemotronH
+from headrace.models.families.nomic_bert import NomicBert
 from headrace.models.families.olmo import Olmo2
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -87,6 +97,18 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "MistralModel": Mistral,
     "BertModel": Bert,
     "BertForSequenceClassification": BertClassifier,
+    "RobertaModel": Roberta,
+    "RobertaForMaskedLM": Roberta,
+    "RobertaForSequenceClassification": RobertaClassifier,
+    "XLMRobertaModel": XlmRoberta,
+    "XLMRobertaForMaskedLM": XlmRoberta,
+    "XLMRobertaForSequenceClassification": XlmRobertaClassifier,
+    "MPNetModel": Mpnet,
+    "MPNetForMaskedLM": Mpnet,
+    "ModernBertModel": ModernBert,
+    "ModernBertForMaskedLM": ModernBert,
+    "ModernBertForSequenceClassification": ModernBertClassifier,
+    "NomicBertModel": NomicBert,
 }
 
 

@@ -21,9 +21,25 @@ _WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
 # The prefixes that module names have in a model with a head. They are ignored when names are matched, so that an
 # adapter also fits the same model without a head, or nested differently.
-_ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "backbone.", "bert.")
-_VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
-_CLASSIFIER: Final = ("pooler.dense", "classifier")
+_ROOTS: Final = (
+    "model.language_model.",
+    "model.text_model.",
+    "language_model.model.",
+    "model.",
+    "backbone.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
+)
+_VOCABULARY: Final = (
+    "embed_tokens",
+    "lm_head",
+    "word_embeddings",
+    "tok_embeddings",
+    "position_embeddings",
+    "token_type_embeddings",
+)
+_CLASSIFIER: Final = ("pooler.dense", "classifier", "classifier.dense", "classifier.out_proj", "head.dense")
 # Modules that cannot have an adapter. This pattern is used only to give a more exact error message.
 _UNADAPTABLE: Final = re.compile(r"\.(experts|gate|router|kv_b_proj|vision_tower|vision_model|visual)\.")
 _FLOAT32_MAX: Final = float(np.finfo(np.float32).max)

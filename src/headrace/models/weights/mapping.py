@@ -1,5 +1,6 @@
 """Maps tensors from a checkpoint or a trainer to a model's parameters, whose canonical names are Llama's."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,8 +11,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import HeadShape, HostMatrix
-from headrace.backends.quantized import Quantized
+from headrace.backends.ops import HeadShape, HostArray, HostMatrix
+from headrace.backends.quantized import Quantized, dequantize
 
 Shape = tuple[int, ...]
 
@@ -92,6 +93,15 @@ def row_index(rows: Rows, total: int) -> slice | NDArray[np.intp]:
     return np.flatnonzero((rows.start <= places) & (places < rows.stop))
 
 
+def flattened(mapped: MappedTensor) -> MappedTensor:
+    """Turns a small tensor that is not multiplied as a matrix into a vector parameter."""
+
+    def flatten(values: HostMatrix) -> HostArray:
+        return dequantize(mapped.transform(values)).ravel()
+
+    return MappedTensor(mapped.name, (math.prod(mapped.shape),), flatten)
+
+
 def fused_gate_up(intermediate: int) -> FusedModules:
     return {"gate_up_proj": {"gate_proj": slice(intermediate), "up_proj": slice(intermediate, None)}}
 
@@ -142,7 +152,7 @@ def _split(name: str, shape: Shape, fused: FusedModules) -> list[MappedTensor]:
     if last not in fused or not shape:
         return [MappedTensor(name, shape)]
     return [
-        MappedTensor(f"{parent}.{part}.{suffix}", (_count_rows(rows, shape[0]), *shape[1:]), partial(_take_rows, rows))
+        MappedTensor(f"{parent}.{part}.{suffix}", (_count_rows(rows, shape[0]), *shape[1:]), partial(take_rows, rows))
         for part, rows in fused[last].items()
     ]
 
@@ -154,7 +164,7 @@ def _count_rows(rows: Rows, total: int) -> int:
     return periods * (rows.stop - rows.start) + len(range(remainder)[rows.start : rows.stop])
 
 
-def _take_rows(rows: Rows, values: HostMatrix) -> HostMatrix:
+def take_rows(rows: Rows, values: HostMatrix) -> HostMatrix:
     index = row_index(rows, values.shape[0])
     return values.rows(index) if isinstance(values, Quantized) else np.ascontiguousarray(values[index])
 
