@@ -307,6 +307,28 @@ class RopeStore:
         /,
     ) -> None: ...
 
+class QkNorm:
+    def __init__(
+        self,
+        input: Buffer,
+        query_norm: Norm,
+        key_norm: Norm,
+        query_factor: float,
+        key_factor: float,
+        reduce: Callable[[memoryview], None] | None,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class ScaleByPosition:
+    def __init__(self, input: Buffer, beta: float, period: int, output: Buffer, /) -> None: ...
+
+class DistanceRule:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, max_distance: int, bias: Vector | None, buckets: Sequence[int], /) -> None: ...
+
 class Attention:
     def __init__(
         self,
@@ -317,6 +339,7 @@ class Attention:
         sinks: Vector | None,
         lookahead_block: int,
         bidirectional_images: bool,
+        distance: DistanceRule,
         output: Buffer,
         /,
     ) -> None: ...
@@ -368,6 +391,8 @@ _Operation: TypeAlias = (
     _RowOperation
     | _ElementwiseOperation
     | RopeCosSin
+    | QkNorm
+    | ScaleByPosition
     | RopeStore
     | Attention
     | SparseRopeStore
