@@ -107,7 +107,7 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, change, 
 
 def test_the_hub_is_asked_once_for_a_file_that_it_lacks(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(source, "_list_files", lambda *commit: asked.append(commit) or ["config.json"])
+    monkeypatch.setattr(source, "list_files", lambda *commit: asked.append(commit) or ["config.json"])
     cached = source.ModelSource("org/model", tmp_path / "snapshots" / "c0ffee", on_hub=True)
     cached.fetch_optional(["modules.json"])
     cached.fetch_optional(["modules.json"])

@@ -15,6 +15,7 @@ from headrace.core.errors import HeadraceError, LaunchError
 
 USAGE: Final = """\
 usage: headrace serve --model-path ID_OR_FOLDER [flags]     serve a model over HTTP or gRPC
+       headrace inspect MODEL [flags]                       say whether a model will run, and what it needs
        headrace chat MODEL_OR_URL [flags]                   chat in the terminal
        headrace batch MODEL_OR_URL -i FILE -o FILE [flags]  answer a JSONL file of requests
        headrace bench URL... [flags]                        measure servers
@@ -50,6 +51,10 @@ def _run(argv: list[str]) -> int:
             print(serve_help())
         case ["serve", *arguments]:
             _serve(arguments)
+        case ["inspect", *arguments]:
+            from headrace.cli.inspect import inspect
+
+            inspect(arguments)
         case ["chat", *arguments]:
             from headrace.cli.chat import chat
 

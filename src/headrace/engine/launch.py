@@ -32,16 +32,18 @@ from headrace.runner.distributed.launch_check import check_leader
 from headrace.runner.limits import max_draft_tokens
 from headrace.runner.load import ModelLoader, load_model
 from headrace.runner.model import LoadedModel
+from headrace.runner.requirements import check_before_download
 from headrace.scheduler.chunk_rules import EncoderScheduling, WholeImages
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.scheduler import Scheduler
 from headrace.text.chat.markers import find_chat_markers
+from headrace.text.chat.template import load_chat_template
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids
 from headrace.text.stops import TextStopMatcher
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer import Tokenizer, load_tokenizer
 
 
 def launch_engine(args: ModelArgs, deliver: Deliver) -> EngineHandle:
@@ -50,12 +52,18 @@ def launch_engine(args: ModelArgs, deliver: Deliver) -> EngineHandle:
     # Bad settings are refused before the weights are read.
     check_compatibility(args, on_cuda=on_cuda)
     check_leader(args)
+    check_before_download(args, partial(_check_text, args))
     check_hisparse(args)
     dllm_algorithm_of(args)
     # These engines get a process of their own, because a thread would share one GIL with the front end.
     needs_process = args.dp_size > 1 or args.tp_size > 1 or on_cuda
     launch = ProcessEngine if needs_process else launch_in_thread
     return launch(args, deliver)
+
+
+def _check_text(args: ModelArgs, tokenizer_path: str) -> None:
+    load_tokenizer(tokenizer_path)
+    load_chat_template(tokenizer_path, args.chat_template)
 
 
 def launch_in_thread(args: ModelArgs, deliver: Deliver, load: ModelLoader = load_model) -> ThreadEngine:

@@ -57,10 +57,6 @@ class ModelSource(Struct, frozen=True):
             logger.info("Downloading %s from %s", file, self.name)
             _download_file(self.name, self.folder.name, file)  # a snapshot's folder is named after its commit
 
-    def list_files(self) -> list[str]:
-        """Lists the files that the hub has for this snapshot."""
-        return _list_files(self.name, self.folder.name)
-
     def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
         """Downloads files that a model may lack, and remembers which it lacks, so that later launches need no network.
 
@@ -76,7 +72,7 @@ class ModelSource(Struct, frozen=True):
         if not unknown:
             return
         try:
-            repo_files = _list_files(self.name, self.folder.name)
+            repo_files = list_files(self.name, self.folder.name)
         except LaunchError as error:
             if (needed := [file for file in unknown if file in usual]) and not _is_offline():
                 raise LaunchError(
@@ -167,7 +163,7 @@ def _download_metadata(repo: str, revision: str | None) -> Path:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=list(_METADATA)))
 
 
-def _list_files(repo: str, commit: str) -> list[str]:
+def list_files(repo: str, commit: str) -> list[str]:
     """Lists a repository's files, from the hub client's cached listing if there is one."""
     from huggingface_hub import errors, get_cached_repo_tree, list_repo_files
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from headrace import Engine
+from headrace.cli.inspect_report import report
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError, RequestError
 from headrace.models.loading.checkpoint import open_checkpoint
@@ -115,6 +116,13 @@ def test_one_mmproj_is_downloaded_from_the_models_repository_and_only_once(hub):
     assert mmproj_of(name, mmproj="org/tiny/mmproj-F32.gguf").name == "mmproj-F32.gguf"
     hub.error = AssertionError("a cached model needs no network")
     assert mmproj_of(name).name == "mmproj-F16.gguf"
+
+
+def test_inspecting_a_model_on_the_hub_finds_its_mmproj_and_downloads_neither_file(hub):  # noqa: F811
+    copy("qwen3_vl", MODEL, hub.folder / MODEL)
+    copy("qwen3_vl", MMPROJ, hub.folder / "mmproj-F16.gguf")
+    assert "from text and images" in report(ModelArgs(model_path=f"org/tiny/{MODEL}"))
+    assert hub.sent == []
 
 
 def test_a_cached_model_serves_text_if_the_hub_is_unreachable(hub, caplog):  # noqa: F811

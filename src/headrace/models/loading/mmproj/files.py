@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Final
 
 from headrace.models.loading.gguf.files import is_mmproj, split_paths
-from headrace.models.source import ModelSource
+from headrace.models.source import ModelSource, list_files
 
 # A vision encoder is held in 16 bits whatever its file's type, so these types give the best results for their size.
 _BEST_TYPES: Final = ("bf16", "f16", "f32")
@@ -24,15 +24,16 @@ def mmproj_beside(model: Path) -> list[Path]:
 def mmproj_on_hub(source: ModelSource, model: Path) -> list[Path]:
     """Like `mmproj_beside`, for a model in the hub's cache. If none is cached, it downloads the most likely one."""
     relative = model.relative_to(source.folder)
-
-    def candidates(paths: Iterable[Path]) -> list[Path]:
-        return _ranked(relative, (path for path in paths if is_mmproj(path) and path.parent in relative.parents))
-
-    cached = candidates(path.relative_to(source.folder) for path in source.folder.rglob("*.gguf"))
+    cached = mmproj_among(relative, (path.relative_to(source.folder) for path in source.folder.rglob("*.gguf")))
     if not cached:
-        cached = candidates(map(Path, source.list_files()))[:1]
+        cached = mmproj_among(relative, map(Path, list_files(source.name, source.folder.name)))[:1]
         source.fetch([path.as_posix() for path in cached])
     return [source.folder / path for path in cached]
+
+
+def mmproj_among(model: Path, repo_files: Iterable[Path]) -> list[Path]:
+    """Returns a repository's mmproj files that lie in the model's folder or above it, the most likely first."""
+    return _ranked(model, (path for path in repo_files if is_mmproj(path) and path.parent in model.parents))
 
 
 def _ranked(model: Path, paths: Iterable[Path]) -> list[Path]:

@@ -1,15 +1,16 @@
 """Copies the header of a GGUF model on the hub, so that the model can be checked without downloading its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, read_header
-from headrace.models.loading.gguf.files import uncached_hub_model
-from headrace.models.source import open_on_hub
+from headrace.models.loading.gguf.files import find_gguf, uncached_hub_model
+from headrace.models.loading.mmproj.files import mmproj_among
+from headrace.models.source import list_files, open_on_hub
 
 _FIRST_BYTES: Final = 1 << 20
 _MAX_ROPE_TENSOR_BYTES: Final = 1 << 16
@@ -17,22 +18,28 @@ _MAX_ROPE_TENSOR_BYTES: Final = 1 << 16
 
 @contextmanager
 def without_weights(name: str, revision: str | None) -> Iterator[str]:
-    """Yields the path of a temporary copy that has zeros for weights, if `name` is a GGUF model still to download.
+    """Yields a local path in place of the name of a GGUF file on the hub. Any other name is yielded as it is.
 
-    Any other name is yielded as it is.
+    If the file is still to be downloaded, the path is that of a temporary copy with zeros for weights, which has a like
+    copy of the model's mmproj file beside it.
     """
     if (on_hub := uncached_hub_model(name, revision)) is None:
-        yield name
+        # Under its hub name, a cached model would download its mmproj file.
+        is_gguf_file = name.endswith(".gguf") and not Path(name).is_dir()
+        yield str(find_gguf(name, revision, preferred=None)) if is_gguf_file else name
         return
     repo, files = on_hub
-    with TemporaryDirectory(prefix="headrace-") as folder:
-        copies = [Path(folder).resolve() / Path(file).name for file in files]
+    with TemporaryDirectory(prefix="headrace-") as temporary:
+        folder = Path(temporary).resolve()
         try:
-            for file, copy in zip(files, copies, strict=True):
-                _copy_header(repo, revision, file, copy)
-            yield str(copies[0])
+            for file in files:
+                _copy_header(repo, revision, file, folder / Path(file).name)
+            with suppress(LaunchError):  # Without a usable mmproj file, a model still serves text.
+                for mmproj in mmproj_among(Path(files[0]), map(Path, list_files(repo, revision or "main")))[:1]:
+                    _copy_header(repo, revision, mmproj.as_posix(), folder / mmproj.name)
+            yield str(folder / Path(files[0]).name)
         except LaunchError as error:  # The message should name the user's file, and not the copy.
-            raise LaunchError(str(error).replace(str(copies[0].parent), name.rpartition("/")[0])) from None
+            raise LaunchError(str(error).replace(str(folder), name.rpartition("/")[0])) from None
 
 
 def _copy_header(repo: str, revision: str | None, file: str, copy: Path) -> None:
