@@ -84,7 +84,9 @@ def test_an_update_with_another_sliding_window_is_refused(tmp_path, change, name
     assert named in engine.refusal(UpdateFromDiskReq, str(tmp_path))
 
 
-@pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("gptq", "phi3"), ("mxfp4", "gpt_oss")])
+@pytest.mark.parametrize(
+    ("form", "family"), [("fp8-block", "deepseek_v3"), ("gptq", "phi3"), ("mxfp4", "gpt_oss"), ("modelopt-nvfp4", None)]
+)
 def test_quantized_weights_are_replaced_only_by_the_same_format(tmp_path, form, family):
     (old, _), (new, plain) = (write_quantized(tmp_path / str(seed), form, family, seed) for seed in (0, 1))
     engine = start(old)

@@ -100,7 +100,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return [mapped for mapped in self.map_weights(name, shape) if not mapped.name.startswith(skipped)]
 
     def published_name(self, module: str) -> str:
-        """Returns the name that LoRA adapters use for a module that `map_weights` renames."""
+        """Returns the name that LoRA adapters and quantization configs use for a module that `map_weights` renames."""
         return module
 
     @property

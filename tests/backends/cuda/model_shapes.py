@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
 from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm, StateShape
-from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
+from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, IQ3_S, MXFP4, Q2_K, Quantized, Scheme
 from tests.backends.cpu.rig import windowed_shape
 from tests.backends.recurrent import kv_shape, mixer
+from tests.support.superblocks import random_superblocks
 
 VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
 
@@ -21,6 +22,8 @@ def blank(outputs, inputs, scheme=None):
 
     if scheme is None:
         return zeros(inputs, BFLOAT16)
+    if scheme.factor != "none":
+        return random_superblocks(scheme, 2, inputs).map_arrays(lambda array: zeros(array.shape[1], array.dtype))
     scales = zeros(inputs // scheme.block, np.float32 if scheme.code == "e4m3" else np.float16)
     return Quantized(scheme, zeros(inputs, np.uint8), scales, scales if scheme.offsets else None)
 
@@ -135,6 +138,9 @@ MODEL_SHAPES = {
     ),
     "qwen3-30b-a3b": ModelShape(
         2048, 768, HeadShape(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8
+    ),
+    "qwen3-30b-a3b-iq3": ModelShape(
+        2048, 768, HeadShape(32, 4, 128), experts=128, routing=MoeRouting(8), scheme=IQ3_S, vocabulary_scheme=Q2_K
     ),
     "llada2-mini": ModelShape(
         2048, 512, HeadShape(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32

@@ -80,6 +80,7 @@ def test_kernels_compile_fit_the_gpu_and_are_all_warmed_up(gpu, model, mode):
         ("sm_90", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "qwen3-30b-a3b", "fast", EXPERT_KERNELS),
+        ("sm_90", "qwen3-30b-a3b-iq3", "fast", EXPERT_KERNELS | {"_quantized_matmul"}),
         ("sm_90", "unlimited-ocr", "fast", EXPERT_KERNELS),
         ("sm_90", "qwen3.5-35b-a3b", "fast", RECURRENT_KERNELS),
         ("sm_80", "nemotron-h-56b", "fast", RECURRENT_KERNELS),

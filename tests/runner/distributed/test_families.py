@@ -37,7 +37,10 @@ def test_the_answer_matches_one_rank_before_and_after_an_update(tmp_path, family
         assert ranks.model.fingerprint() == unsharded[1].fingerprint()
 
 
-@pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss"), ("gptq", None)])
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss"), ("gptq", None), ("modelopt-mixed", "qwen3_moe")],
+)
 def test_a_quantized_checkpoint(tmp_path, form, family):
     packed, _ = write_quantized(tmp_path, form, family)
     with tensor_parallel(packed, 2, backend=ReferenceBackend) as ranks:

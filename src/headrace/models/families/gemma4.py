@@ -104,6 +104,9 @@ class Gemma4(Gemma3, frozen=True, kw_only=True):
             return []
         return super().map_weights(_EXPERTS.sub(r"\1.mlp.experts.", name).replace(".router.proj.", ".mlp.gate."), shape)
 
+    def published_name(self, module: str) -> str:
+        return module.replace(".mlp.experts.", ".experts.")
+
     def check(self) -> None:
         if any(self.kv_source(layer) < 0 for layer in range(self.num_hidden_layers)):
             raise LaunchError(f"num_kv_shared_layers {self.num_kv_shared_layers} leaves a layer with no KV to read")

@@ -22,7 +22,7 @@ from headrace.models.weights.tensors import Safetensors
 
 class Fp8Config(QuantizationConfig, frozen=True, kw_only=True):
     weight_block_size: tuple[Positive, Positive] = (128, 128)
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
     ignored_layers: tuple[str, ...] = ()
 

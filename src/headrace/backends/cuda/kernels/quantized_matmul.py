@@ -42,8 +42,8 @@ class QuantizedTile(NamedTuple):
 
 # The tokens, outputs and warps of each tile, smallest first.
 _TILES: Final = (16, 64, 4), (64, 64, 4), (128, 128, 8)
-# The 16 values of IQ4's codes, as the bytes of four words.
-IQ4_0, IQ4_1, IQ4_2, IQ4_3 = map(tl.constexpr, CODE_VALUES["iq4"].astype("i1").view("i4").tolist())
+# The 16 values of IQ4's codes, as the bytes of two words.
+IQ4_LOW, IQ4_HIGH = map(tl.constexpr, CODE_VALUES["iq4"].astype("i1").view("i8").tolist())
 
 
 def scheme_arguments(scheme: Scheme | None, torch_device: torch.device) -> tuple[torch.Tensor | int | str | None, ...]:
@@ -81,9 +81,8 @@ def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
         # 0x4B000000 is the float32 2**23, whose lowest mantissa bit is worth 1. The OR therefore gives 2**23 + code.
         numbers = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
     elif CODE == "iq4":
-        wide = codes.to(tl.int32)
-        words = tl.where(wide < 8, tl.where(wide < 4, IQ4_0, IQ4_1), tl.where(wide < 12, IQ4_2, IQ4_3))
-        numbers = (words << 24 - 8 * (wide & 3) >> 24).to(tl.float32)
+        words = tl.where(codes < 8, IQ4_LOW, IQ4_HIGH)
+        numbers = (words >> (8 * (codes & 7)).to(tl.int64)).to(tl.int8).to(tl.float32)
     else:
         SHIFT: tl.constexpr = 7 if CODE == "e4m3" else 9
         UNIT: tl.constexpr = 256.0 if CODE == "e4m3" else 16384.0  # corrects for float16's larger exponent bias
