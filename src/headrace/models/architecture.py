@@ -15,7 +15,7 @@ from headrace.core.info import DiffusionInfo, Pooling
 from headrace.models.quantization.methods import read_quantization_config
 from headrace.models.rope import LongRope, ProportionalRope, Rope, read_rope
 from headrace.models.weights.loader import Weights
-from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, canonical_name, map_tensor
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Rows, Shape, canonical_name, map_tensor
 
 NumPositions = Annotated[int, Meta(ge=1, lt=2**31)]
 Epsilon = Annotated[float, Meta(ge=0, le=1)]
@@ -102,6 +102,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def published_name(self, module: str) -> str:
         """Returns the name that LoRA adapters and quantization configs use for a module that `map_weights` renames."""
         return module
+
+    def published_module(self, module: str) -> tuple[str, Rows]:
+        """Returns the published name of the module that contains `module`, and the rows that `module` has in it."""
+        parent, _, last = module.rpartition(".")
+        fused = ((f"{parent}.{name}", parts[last]) for name, parts in self.fused_modules.items() if last in parts)
+        container, rows = next(fused, (module, slice(None)))
+        return self.published_name(container), rows
 
     @property
     def diffusion(self) -> DiffusionInfo | None:

@@ -12,7 +12,7 @@ from headrace.backends.ops import HostArray, LoraWeights
 from headrace.features.lora.config import AdapterError
 from headrace.features.lora.files import open_adapter
 from headrace.models.architecture import Architecture
-from headrace.models.weights.mapping import Rows, row_index
+from headrace.models.weights.mapping import row_index
 from headrace.models.weights.parameters import MatrixParameter, Parameter
 
 _WRAPPER: Final = "base_model.model."  # the prefix that peft adds to a module's name
@@ -80,7 +80,7 @@ class Adapter:
         # The prefix from `_ROOTS` that this adapter's module names have, or "" if they have none.
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
-        self._hf_modules = {module: _hf_module(module, architecture) for module in linear_modules(params)}
+        self._hf_modules = {module: architecture.published_module(module) for module in linear_modules(params)}
         for module, (out_features, in_features) in self._base_shapes(params).items():
             if self._config.targets(self._root + module):
                 rank = self._config.rank(self._root + module)
@@ -170,18 +170,6 @@ def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
         if other != saved_name:
             raise AdapterError(f"{path} holds both {other} and {saved_name}; save each adapter in a folder of its own")
     return found
-
-
-def _hf_module(module: str, architecture: Architecture) -> tuple[str, Rows]:
-    """Returns the name of the Transformers module that contains `module`, and the rows that `module` has in it."""
-    parent, _, last = module.rpartition(".")
-    fused = (
-        (f"{parent}.{hf_module}", parts[last])
-        for hf_module, parts in architecture.fused_modules.items()
-        if last in parts
-    )
-    hf_module, rows = next(fused, (module, slice(None)))
-    return architecture.published_name(hf_module), rows
 
 
 def _without_root(name: str) -> str:
