@@ -54,10 +54,9 @@ def plan_weights(architecture: Architecture, images: ImageInfo | None = None) ->
     """Builds the model without reading a tensor. Raises the `LaunchError` that a real build would for this config."""
     # Building with int4 shows, for each matrix, whether and how far --quantization would shrink it.
     weights = Weights(cast(Ops, _NoBackend()), _Placeholders(), Precision(scheme=INT4))
+    context_length = architecture.served_context or architecture.rope.context_length
     if images and reads_images(architecture):
-        architecture.build_vision_model(
-            weights, images, architecture.served_context or architecture.rope.context_length
-        )
+        architecture.build_vision_model(weights, images, context_length)
     architecture.build(weights)
     quantization = read_quantization_config(architecture.quantization_config)
     matrices, vector_values = [], 0
