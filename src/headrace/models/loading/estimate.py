@@ -67,7 +67,7 @@ def plan_weights(architecture: Architecture, images: ImageInfo | None = None) ->
             vector_values += count
             continue
         scheme = parameter.storage.scheme
-        module = architecture.published_name(name.removesuffix(".weight"))
+        module, _ = architecture.published_module(name.removesuffix(".weight"))
         bits = quantization.expected_bits(module) if quantization and scheme else None
         matrices.append(_PlannedMatrix(count, bits, scheme))
     return WeightPlan(matrices, vector_values)
