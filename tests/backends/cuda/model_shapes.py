@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
-from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm, StateShape
+from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm, PositionScale, StateShape
 from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, IQ3_S, MXFP4, Q2_K, Quantized, Scheme
 from tests.backends.cpu.rig import windowed_shape
 from tests.backends.recurrent import kv_shape, mixer
@@ -47,6 +47,8 @@ class ModelShape:
     vocabulary_scheme: Scheme | None = None
     block: int = 1
     answer_window: int = 0
+    qk_norm: bool = False
+    query_scale: PositionScale | None = None
     is_gemma4: bool = False  # adds value norms, scales, a gate and bidirectional images
 
     @property
@@ -60,6 +62,7 @@ class ModelShape:
         project = ops.matrix([blank((heads.query + 2 * heads.kv * (not heads.latent)) * heads.size, hidden)])
         rotary = ops.rotary(np.ones((heads.size - heads.latent) // 2, np.float32), 1)
         sinks = vector(ops, heads.query) if self.sinks else None
+        qk_norms = [Norm(vector(ops, count * heads.size), 1e-6) for count in (heads.query, heads.kv)]
         key, key_norm = ops.matrix([blank(heads.size, hidden)]), Norm(vector(ops, heads.value_size), 1e-6)
         narrow, out = ops.matrix([blank(128, heads.value_size)] * heads.query), heads.query * min(128, heads.size)
         out = ops.matrix([blank(hidden, out if heads.latent else heads.query * heads.size)])
@@ -77,7 +80,10 @@ class ModelShape:
             if heads.latent:
                 queries = ops.latent_store(context, queries, ops.linear(x, key), layer, heads, rotary, key_norm)
             else:
+                queries = ops.qk_norm(queries, *qk_norms) if self.qk_norm else queries
                 queries = ops.rope_store(context, queries, layer, heads, rotary, *head_norms)
+            if self.query_scale:
+                queries = ops.scale_by_position(context, queries, self.query_scale)
             mixed = ops.attention(context, queries, layer, heads, 0.1, self.cap, sinks)
             return ops.head_linear(mixed, narrow) if heads.latent else mixed
 
@@ -141,6 +147,9 @@ MODEL_SHAPES = {
     ),
     "qwen3-30b-a3b-iq3": ModelShape(
         2048, 768, HeadShape(32, 4, 128), experts=128, routing=MoeRouting(8), scheme=IQ3_S, vocabulary_scheme=Q2_K
+    ),
+    "olmo-2-with-scaled-queries": ModelShape(
+        5120, 27648, HeadShape(40, 8, 128), qk_norm=True, query_scale=PositionScale(0.1, 16384)
     ),
     "llada2-mini": ModelShape(
         2048, 512, HeadShape(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32

@@ -13,8 +13,10 @@ from headrace.backends.cuda import kernels as kernel_package
 
 EXPERT_KERNELS = {"_route", "_multiply_experts", "_combine"}
 RECURRENT_KERNELS = {"_gather", "_convolve", "_scan", "_gated_norm"}
+QUERY_KEY_KERNELS = {"_mean_squares", "_normalize", "_scale_by_position"}
 NON_LLAMA_KERNELS = (
     EXPERT_KERNELS
+    | QUERY_KEY_KERNELS
     | RECURRENT_KERNELS
     | {"_quantized_matmul", "_latent_store", "_activate", "_apply_gate", "_scale_add"}
 )
@@ -86,6 +88,7 @@ def test_kernels_compile_fit_the_gpu_and_are_all_warmed_up(gpu, model, mode):
         ("sm_80", "nemotron-h-56b", "fast", RECURRENT_KERNELS),
         ("sm_89", "granite-4-h-small", "fast", RECURRENT_KERNELS),
         ("sm_89", "lfm2-1.2b", "fast", RECURRENT_KERNELS - {"_scan"}),
+        ("sm_90", "olmo-2-with-scaled-queries", "fast", QUERY_KEY_KERNELS),
         ("sm_90", "vision-encoder", "fast", {"_activate"}),
     ],
 )
