@@ -106,6 +106,14 @@ def test_a_vector_that_is_not_finite_fails_its_input_alone(tmp_path):
     assert (result.errors, list(result.embeddings)) == ({0: "the embedding is not finite"}, [1])
 
 
+def test_a_decoder_that_is_not_causal_embeds_with_bidirectional_attention(tmp_path):
+    config, given = QWEN3 | {"is_causal": False}, inputs(typed=False)
+    write_modules(write_checkpoint(tmp_path, config, random_weights(config)), {"pooling_mode": "cls"})
+    for backend in "reference", instruction_sets()[0]:
+        found = embed(load(tmp_path, backend, dtype="float16", is_embedding=False), given)
+        np.testing.assert_allclose(found, [rows[0] for rows in outputs_of(tmp_path, given)], atol=0.004)
+
+
 def test_a_headless_decoder_asks_for_is_embedding(tmp_path):
     with pytest.raises(LaunchError, match="--is-embedding"):
         load(write_headless_qwen(tmp_path), "reference", is_embedding=False)

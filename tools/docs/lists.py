@@ -34,6 +34,7 @@ FAMILY_TITLES: Final = {
     "Granite": "Granite, dense and MoE",
     "GraniteMoe": "Granite, dense and MoE",
     "Glm": "GLM-4",
+    "ChatGlm": "GLM-4",
     "Glm4": "GLM-4",
     "Glm4Moe": "GLM-4.5 to 4.7",
     "Mixtral": "Mixtral",

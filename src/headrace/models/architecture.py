@@ -22,6 +22,7 @@ Epsilon = Annotated[float, Meta(ge=0, le=1)]
 
 _SLIDING: Final = "sliding_attention"
 _LAYER_TYPES: Final = ("full_attention", _SLIDING)
+_MAY_BE_BIDIRECTIONAL: Final = ("qwen2", "qwen3")
 _MAX_HEAD_DIM: Final = 4096
 
 
@@ -37,7 +38,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     """
 
     model_type: ClassVar[str]
-    causal: ClassVar[bool] = True  # whether a token attends only to itself and earlier tokens
     partial_rotary: ClassVar[bool] = False  # whether the family supports a `partial_rotary_factor` below 1
     qk_norm_spans_heads: ClassVar[bool] = False  # whether one RMSNorm covers all query heads, and one all key heads
     overflows_float16: ClassVar[bool] = False  # activations can overflow float16, so a GPU defaults to bfloat16
@@ -67,6 +67,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     quantization_config: dict[str, Any] = {}
     language_model_only: bool = False  # whether to leave out the vision encoder, if the family has one
 
+    is_causal: bool = True  # false in a decoder that was retrained as a bidirectional embedder, such as gte-Qwen2
+
     rope_scaling: dict[str, Any] = {}
     rope_theta: float | None = None
     partial_rotary_factor: float | None = None
@@ -75,7 +77,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     # These options are not implemented and would change results, so each is accepted only at its "off" value.
     rope_interleaved: Literal[False] = False
     use_bidirectional_attention: Literal[False] = False
-    is_causal: Literal[True] = True
 
     @classmethod
     def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +110,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         fused = ((f"{parent}.{name}", parts[last]) for name, parts in self.fused_modules.items() if last in parts)
         container, rows = next(fused, (module, slice(None)))
         return self.published_name(container), rows
+
+    @property
+    def causal(self) -> bool:
+        """Whether a token attends only to itself and earlier tokens."""
+        return self.is_causal
 
     @property
     def diffusion(self) -> DiffusionInfo | None:
@@ -293,6 +299,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
         self._check_heads()
         self._check_layer_types()
         self._check_ropes()
+        if not self.is_causal and (self.model_type not in _MAY_BE_BIDIRECTIONAL or self.kv.has_sliding_window):
+            raise LaunchError("is_causal may be false only for a dense Qwen2 or Qwen3 without a sliding window")
         if self.diffusion and self.diffusion.mask_token >= self.vocab_size:
             raise LaunchError(
                 f"mask_token_id {self.diffusion.mask_token} is outside the vocabulary of {self.vocab_size}"

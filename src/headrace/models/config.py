@@ -118,7 +118,7 @@ def read_config(
 def make_config(
     source: ModelSource, files: ConfigFiles, overrides: dict[str, Any], is_embedding: bool, context: int | None
 ) -> ModelConfig:
-    """Validates the config. A model without an LM head is an embedding model, whatever `is_embedding` says."""
+    """Validates the config. A bidirectional model, or one without an LM head, is an embedding model in any case."""
     path, generation, generation_path = files.config_path, files.generation, files.generation_path
     origin = _origin(path, overrides)
     saved, overrides = _flatten_text_config(files.config), _flatten_text_config(overrides)
@@ -132,6 +132,7 @@ def make_config(
         architecture.check()
     except LaunchError as error:
         raise LaunchError(f"{origin}: {error}") from None
+    is_embedding = is_embedding or not architecture.causal
     embedding = None if _is_generative(name, is_embedding) else read_embedding(source, architecture, fields)
     return ModelConfig(
         structs.replace(architecture, pooling=embedding.pooling if embedding else None),
@@ -153,7 +154,7 @@ def _identify(fields: dict[str, Any], origin: Path | str) -> tuple[str, type[Arc
 
 
 def _is_generative(name: str, is_embedding: bool) -> bool:
-    return not is_embedding and name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM"))
+    return not is_embedding and name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM", "ChatGLMModel"))
 
 
 def _warn_of_unknown_overrides(added: set[str], family: type[Architecture]) -> None:

@@ -13,6 +13,7 @@ from headrace.models.families.bert import (
     XlmRoberta,
     XlmRobertaClassifier,
 )
+from headrace.models.families.chatglm import ChatGlm
 from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.families.gemma import Gemma2, Gemma3
 from headrace.models.families.gemma3_vl import Gemma3Multimodal
@@ -71,6 +72,8 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
     "GlmForCausalLM": Glm,
+    "ChatGLMModel": ChatGlm,
+    "ChatGLMForConditionalGeneration": ChatGlm,
     "Glm4ForCausalLM": Glm4,
     "Glm4MoeForCausalLM": Glm4Moe,
     "GptOssForCausalLM": GptOss,

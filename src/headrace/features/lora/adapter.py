@@ -27,6 +27,7 @@ _ROOTS: Final = (
     "language_model.model.",
     "model.",
     "backbone.",
+    "transformer.encoder.",
     "bert.",
     "roberta.",
     "mpnet.",

@@ -12,12 +12,15 @@ from headrace.models.architecture import Architecture
 
 
 class TextEncoder(Architecture, frozen=True, kw_only=True):
-    causal = False
     is_classifier: ClassVar[bool] = False  # whether the model has a head that turns its vector into label logits
 
     id2label: dict[int, str] = field(default_factory=dict)
     num_labels: Annotated[int, Meta(ge=1, le=1 << 20)] = 2
     is_decoder: Literal[False] = False
+
+    @property
+    def causal(self) -> bool:
+        return False
 
     @property
     def heads(self) -> HeadShape:

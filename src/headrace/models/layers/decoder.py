@@ -113,6 +113,7 @@ class SelfAttention:
         if options.interleaved_rope:
             pairs = layer.config.rotary_args(layer.index)[0].shape[-1]
             self._rope_order = weights.ops.vector(_deinterleaving_order(heads, pairs))
+        self._encoder_ops = None if layer.config.causal else weights.embedding_ops
         self._query_scale = options.query_scale
         self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
         gate = {f"{prefix}.output_gate": q_size}
@@ -136,7 +137,10 @@ class SelfAttention:
             queries = ops.rope_queries(context, qkv, layer, heads, self._rotary, self._q_norm)
         if self._query_scale:
             queries = ops.scale_by_position(context, queries, self._query_scale)
-        attended = ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks)
+        if self._encoder_ops:
+            attended = self._encoder_ops.bidirectional_attention(context, queries, layer, heads, self._scale)
+        else:
+            attended = ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks)
         if self._output_gate:
             attended = ops.apply_gate(attended, self._output_gate(normed), "sigmoid")
         return self._o_proj(attended, x)
