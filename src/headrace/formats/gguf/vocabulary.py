@@ -88,6 +88,8 @@ def read_vocabulary(header: GgufHeader) -> Vocabulary:
         if values and len(values) != count:
             raise damaged(header.path, f"{PREFIX}{key} has {len(values)} entries for {count} tokens")
     defaults = _DEFAULT_IDS.get(vocabulary.model, {})
+    if defaults and TokenType.UNKNOWN in vocabulary.token_type:
+        defaults = defaults | {"unknown_token_id": vocabulary.token_type.index(TokenType.UNKNOWN)}
     return structs.replace(
         vocabulary,
         token_type=vocabulary.token_type or [TokenType.NORMAL] * count,
