@@ -22,7 +22,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
-.PHONY: serve install test test-browser test-clients test-cuda test-deploy test-install
+.PHONY: serve install test test-browser test-clients test-cuda test-deploy test-install test-llama-cpp
 .PHONY: bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
@@ -47,6 +47,9 @@ test test-deploy test-install soak bench: export CUDA_VISIBLE_DEVICES :=
 
 test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
 	$(BIN)/pytest -m '' tests/clients $(ARGS)
+
+test-llama-cpp: install $(VENV)/.llama-cpp-installed
+	$(BIN)/pytest -m llama_cpp tests/llama_cpp $(ARGS)
 
 test-browser: install $(VENV)/.browser-installed
 	$(BIN)/pytest -m browser tests/browser $(ARGS)
@@ -128,6 +131,10 @@ $(VENV)/.browser-installed: requirements-browser.txt | $(VENV)/.dev-installed
 
 $(VENV)/.deploy-installed: requirements-deploy.txt | $(VENV)/.dev-installed
 	@$(PIP) --constraint requirements-dev.txt --requirement requirements-deploy.txt
+	@touch $@
+
+$(VENV)/.llama-cpp-installed: requirements-llama-cpp.txt | $(VENV)/.dev-installed
+	@$(PIP) --requirement requirements-llama-cpp.txt
 	@touch $@
 
 $(DEPLOY)/.installed: | $(BIN)/pip

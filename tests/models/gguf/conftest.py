@@ -10,14 +10,14 @@ from tests.models.gguf.samples import sample
 
 @functools.cache
 def _contents(name):
-    reader = gguf.GGUFReader(sample(name))
+    reader = gguf.GGUFReader(sample(name) if isinstance(name, str) else name)
     fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     return fields, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
 
 
 @pytest.fixture
 def edited(tmp_path):
-    """Returns a function that rewrites a sample with changed fields and tensors. A value of None removes one."""
+    """Returns a function that rewrites a sample, or any file, with changed fields and tensors. None removes one."""
     serial = itertools.count()
 
     def write(fields=None, tensors=None, name="qwen3"):

@@ -8,6 +8,7 @@ import tokenizers
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from headrace.formats.gguf.tokenizer import tokenizer_files
+from headrace.formats.gguf.vocabulary import Vocabulary
 from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import sample
@@ -72,6 +73,10 @@ def test_sentencepiece_merges_by_score_and_then_from_the_left(edited):
         ("llama-bpe", ["I", "'M", " ", "123", "4", " (", "camelCase", ").\n"]),
         ("qwen2", ["I", "'M", " ", "1", "2", "3", "4", " (", "camelCase", ").\n"]),
         ("tekken", ["I", "'M", " ", "1", "2", "3", "4", " (", "camel", "Case", ").\n"]),
+        ("gpt-4o", ["I'M", " ", "123", "4", " (", "camel", "Case", ").\n"]),
+        ("qwen35", ["I", "'M", " ", "1", " cafe\u0301s", ").\n"]),
+        ("kimi-k2", ["I'M", " ", "123", "4", " mill", "水车", "Race", ").\n"]),
+        ("deepseek-v3", ["I", "'M", " ", "123", "4", " (", "camelCase", ".x", "水车", ").\n"]),
         ("deepseek-coder", ["I", "'", "M", " ", "1", "2", "3", "4", " (", "camelCase", ").", "\n"]),
     ],
 )
@@ -115,3 +120,47 @@ def test_the_files_for_a_gateway_make_the_same_tokenizer(tmp_path):
     assert_same(sample("biased-llama"), tmp_path)
     assert load_chat_template(str(tmp_path), None).render([{"role": "user", "content": "red"}]) == "<s>red</s>"
     assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == [2]
+
+
+def test_gemma_4_uses_its_merges_falls_back_to_bytes_and_always_adds_a_bos(edited):
+    tokens = ["<pad>", "<bos>", "<eos>", "▁", "a", "b", "▁a", "ab", "<0x63>"]
+    tokenizer = tokenizer_with(edited, tokens, [3, 3, 3, 1, 1, 1, 1, 1, 6], model="gemma4", merges=["a b", "▁ a"])
+    assert tokenizer.encode("ab ab ac") == [1, 7, 3, 7, 6, 8]
+    assert tokenizer.decode([3, 7, 6, 8]) == " ab ac"
+
+
+def test_wordpiece_gets_its_prefixes_back_and_gives_a_pair_two_token_types(edited):
+    tokens, ids = ["[UNK]", "[CLS]", "[SEP]", "▁mill", "s", "▁!"], {"unknown_token_id": 0, "seperator_token_id": 2}
+    tokenizer = tokenizer_with(edited, tokens, [3, 3, 3, 1, 1, 1], model="bert", **ids)
+    pair = tokenizer.encode_parts(["Mílls!", "race"])
+    assert (pair.ids, pair.types) == ([1, 3, 4, 5, 2, 0, 2], [0] * 5 + [1] * 2)
+    cased = tokenizer_with(edited, tokens, [3, 3, 3, 1, 1, 1], model="bert", **ids, **{"normalizer.lowercase": False})
+    assert cased.encode("Mill mill") == [1, 0, 3, 2]
+
+
+def test_unigram_takes_the_likeliest_split_and_joins_a_pair_as_roberta_does(edited):
+    tokens, types = ["<pad>", "<s>", "</s>", "<unk>", "▁", "▁a", "b", "ab"], [3, 3, 3, 2, 1, 1, 1, 1]
+    more = {"model": "t5", "scores": [0.0] * 4 + [-1.0, -2.0, -3.0, -2.0], "remove_extra_whitespaces": True}
+    tokenizer = tokenizer_with(edited, tokens, types, **more, add_bos_token=None, add_eos_token=None)
+    assert tokenizer.encode_parts([" ab   a ", "z"]).ids == [1, 4, 7, 5, 2, 2, 4, 3, 2]
+    with pytest.raises(LaunchError, match="precompiled_charsmap is not a trie"):
+        tokenizer_with(edited, tokens, types, **more, precompiled_charsmap=[9, 0, 0, 0, 1])
+
+
+def test_phi_3_drops_the_whitespace_after_its_markers(edited):
+    fields = {"tokens": ["▁", "<s>", "<|end|>", "a", "\n"], "token_type": [1, 3, 3, 1, 1], "scores": None}
+    fields = {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {"general.architecture": "phi3"}
+    assert load_tokenizer(str(edited(fields))).encode("<|end|>\na<s>\n", add_special_tokens=False) == [2, 0, 3, 1, 0, 4]
+
+
+@pytest.mark.parametrize(
+    ("markers", "ending"),
+    [
+        ({"<|end|>": 4, "<|user|>": 3}, ["<|end|>"]),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, ["<|return|>", "<|call|>"]),
+        ({"</s>": 4, "<turn|>": 3, "<|tool_response>": 4}, ["<turn|>", "<|tool_response>"]),
+    ],
+)
+def test_each_family_ends_at_its_own_markers(markers, ending):
+    vocabulary = Vocabulary(tokens=list(markers), token_type=list(markers.values()))
+    assert [vocabulary.tokens[token] for token in vocabulary.generation_config["eos_token_id"]] == ending
