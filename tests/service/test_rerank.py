@@ -10,6 +10,7 @@ from headrace import Engine
 from headrace.core.errors import RequestError
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import MARCO
+from tests.support.server import Server
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "qwen3_reranker.jinja"
 DEFAULT = "Given a web search query, retrieve relevant passages that answer the query"
@@ -82,6 +83,17 @@ def test_truncation_cuts_the_document_and_keeps_the_rest_of_the_prompt(engine, e
             scores(engine, document)
     with pytest.raises(RequestError, match=r"query.* makes a prompt of"):
         scores(engine, "In France.", truncate_prompt_tokens=20)
+
+
+def test_the_http_route_ranks_documents_that_share_their_querys_kv(folder):
+    body = {"query": QUERY, "documents": ["In France.", "Cats purr.", ""], "instruct": "Find places"}
+    with Server(folder) as server:
+        ranked = server.post("/v1/rerank", body).json()
+        refused = server.post("/v1/rerank", body | {"documents": ["One two. " * 200]})
+    assert sorted(each["index"] for each in ranked) == [0, 1, 2]
+    assert 1 > ranked[0]["score"] > ranked[1]["score"] > ranked[2]["score"] > 0
+    assert sum(each["meta_info"]["cached_tokens"] > 0 for each in ranked) == 2
+    assert (refused.status_code, "documents" in refused.json()["error"]["message"]) == (400, True)
 
 
 def test_other_models_say_what_they_lack(tiny_model):

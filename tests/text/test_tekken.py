@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
+from headrace.api.grpc.tokenizer import TokenizerArchive
 from headrace.core.errors import LaunchError
 from headrace.formats.byte_level import BYTE_OF_CHAR
 from headrace.models.source import tokenizer_folder
@@ -48,6 +49,12 @@ def test_ids_equal_those_of_transformers_converter(tmp_path, tekken):
         assert tokenizer.decode(ids, skip_special_tokens=False) == text
     assert (tokenizer.eos_token_id, tokenizer.special_ids) == (2, set(range(30)))
     assert tokenizer.vocab_size == tekken["config"]["default_vocab_size"]
+
+
+def test_a_gateway_gets_the_converted_files(tmp_path, tekken):
+    tokenizer, files = load(tmp_path, tekken), TokenizerArchive(str(tmp_path), None)._files()
+    assert Tokenizer.from_buffer(files["tokenizer.json"]).encode(CORPUS).ids == tokenizer.encode(CORPUS)
+    assert json.loads(files["tokenizer_config.json"])["eos_token"] == "</s>"
 
 
 def test_an_older_file_gets_mistrals_special_tokens_and_a_template_gets_their_names(tmp_path, tekken):
