@@ -29,7 +29,7 @@ def saved_as(folder, family, dtype):
 
 
 @pytest.mark.parametrize("saved", [np.float32, np.float16])
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt_oss", "deepseek_v3", "glm4", "glm4_moe"])
 def test_a_family_that_overflows_float16_gets_bfloat16(tmp_path, family, saved):
     assert precisions(saved_as(tmp_path, family, saved)) == (torch.bfloat16, "bfloat16")
 

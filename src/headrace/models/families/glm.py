@@ -44,6 +44,7 @@ class Glm4(Glm, frozen=True, kw_only=True):
     """GLM-4-0414 and GLM-Z1, which also normalize each sublayer's output."""
 
     model_type = "glm4"
+    overflows_float16 = True
 
     def build(self, weights: Weights) -> Forward:
         options = DecoderOptions(
@@ -56,6 +57,7 @@ class Glm4Moe(DeepseekMoe, frozen=True, kw_only=True):
     """GLM-4.5 to GLM-4.7: DeepSeek-V3's experts with grouped-query attention."""
 
     model_type = "glm4_moe"
+    overflows_float16 = True
     partial_rotary = True
 
     num_key_value_heads: Positive | None = 8
