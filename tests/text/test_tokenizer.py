@@ -71,10 +71,13 @@ def test_the_model_type_can_overrule_the_declared_class(sentencepiece, model_typ
     assert tokenizer.token_text(tokenizer.encode("</s>red")[-1]) == ("d" if model_type == "llama" else " red")
 
 
-def test_smolvlm2_keeps_the_splitting_of_its_file(smollm_copy):
+@pytest.mark.parametrize("model_type", ["smolvlm", "granite", "granitemoe", "granitemoehybrid", "olmo2"])
+def test_some_model_types_keep_the_splitting_of_their_file(smollm_copy, model_type):
     folder = smollm_copy()
-    (folder / "config.json").write_text(json.dumps({"model_type": "smolvlm"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert_agrees(folder)
+    tokenizer = load_tokenizer(str(folder))
+    assert list(map(tokenizer.token_text, tokenizer.encode("a\n\n1"))) == ["a", "\n\n", "1"]
 
 
 def test_tokens_that_only_the_config_lists_are_added(smollm_copy):

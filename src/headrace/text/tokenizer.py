@@ -33,7 +33,9 @@ _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # For these model types, transformers keeps the pre-tokenizer of `tokenizer.json`. For other types it may replace the
 # pre-tokenizer, depending on the `tokenizer_class` in `tokenizer_config.json`.
-_PRETOKENIZED_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
+_PRETOKENIZED_AS_SAVED: Final = (
+    "phi3", "mistral", "ministral", "mixtral", "smolvlm", "granite", "granitemoe", "granitemoehybrid", "olmo2",
+)  # fmt: skip
 
 # Before version 5, transformers let `add_bos_token` decide whether these classes add BOS. Their `tokenizer.json` may
 # therefore omit a BOS that the model expects.
