@@ -19,13 +19,16 @@ pytestmark = pytest.mark.anyio
 CALLS = {
     "deepseekv3": f"{{{{ call.type + '{CALL_SEPARATOR}' + name + '```json' + call.function.arguments }}}}",
     "deepseekv31": f"{{{{ name + '{CALL_SEPARATOR}' + call.function.arguments }}}}",
+    "gemma4": "<|tool_call>call:{{ name }}{{ call.function.arguments | tojson }}",
+    "glm": "<tool_call>{{ name }}<arg_key><arg_value>{{ call.function.arguments | tojson }}",
+    "lfm2": "<|tool_call_start|>[{{ name }}{{ call.function.arguments | tojson }}",
     "qwen3_coder": "<tool_call><function={{ name }}><parameter={{ call.function.arguments | tojson }}",
 }
 TEMPLATE = (
     "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}"
     "{% for call in turn.tool_calls %}{% set name = call.function.name %}CALL{% endfor %}{% endfor %}"
 )
-ARGUMENTS = '{"zip": "75001", "days": 2}'
+ARGUMENTS = '{"days": 2, "zip": "75001"}'
 SCHEMA = {"type": "object", "properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
 BODY = {
     "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],

@@ -9,12 +9,12 @@ from headrace.config.field_types import Int64, Port, Positive, Seconds, Size, fl
 from headrace.config.server_args import ServerArgs
 
 ToolCallParser = Literal[
-    "auto", "deepseekv3", "deepseekv31", "gpt-oss", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25",
-    "qwen3_coder",
+    "auto", "deepseekv3", "deepseekv31", "gemma4", "glm", "glm45", "glm47", "gpt-oss", "granite", "hermes", "lfm2",
+    "llama3", "mistral", "nemotron", "pythonic", "qwen", "qwen25", "qwen3_coder",
 ]  # fmt: skip
 ReasoningParser = Literal[
-    "auto", "deepseek-r1", "deepseek-v3", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo", "minimax",
-    "mistral", "nemotron_3", "none", "qwen3", "qwen3-thinking", "step3", "step3p5",
+    "auto", "deepseek-r1", "deepseek-v3", "gemma4", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo",
+    "minimax", "mistral", "nemotron_3", "none", "qwen3", "qwen3-thinking", "step3", "step3p5",
 ]  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 import pytest
 
 from headrace.core.errors import InvalidRequestError
+from headrace.service.chat.rendering import Renderer
+from headrace.service.protocol.call import Conversation
 from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS
 from headrace.text.chat.template import ChatTemplate
@@ -98,3 +100,24 @@ def test_a_template_like_gemmas_gets_roles_that_alternate(refused, opening):
     assert [each["role"] for each in fitted] == [*opening, "assistant", "user"]
     prompt = template.render(fitted)
     assert prompt.startswith("Be.") and "And?\n\nAdd.|" in prompt and prompt.endswith("</tool_response>\n\nAnd?|")
+
+
+def test_lfm2_gets_calls_as_text_and_results_in_their_own_role():
+    template = ChatTemplate({"default": "{{ tools }}{% for each in messages %}{{ each.content }}{% endfor %}"}, {})
+    _, calls, *results = ToolMessageAdapter(template, TOOL_FORMATS["lfm2"]).fit(MESSAGES, TOOLS)
+    assert calls == {"role": "assistant", "content": "<|tool_call_start|>[add(a=1), add(a=1)]<|tool_call_end|>"}
+    assert results == MESSAGES[2:]
+
+
+def test_text_beside_gemmas_call_precedes_it_and_leaves_the_turn_open():
+    source = (
+        "{% for each in messages if each.role != 'tool' %}{% for call in each.tool_calls %}"
+        "<|tool_call>call:{{ call.function.name }}{{ call.function.arguments }}"
+        " response:{{ call.function.name }}={{ messages[-1].content }}{% endfor %}"
+        "{% if each.content %}{{ each.content }}<turn|>{% endif %}{% endfor %}"
+    )
+    template = ChatTemplate({"default": source}, {})
+    renderer = Renderer(template, ToolMessageAdapter(template, TOOL_FORMATS["gemma4"]), None, is_harmony=False)
+    messages = [MESSAGES[0], {"role": "assistant", "content": "Well.", "tool_calls": [CALL]}, MESSAGES[2]]
+    prompt = renderer.render(Conversation(messages=messages))
+    assert prompt == "Add.<turn|>Well.<|tool_call>call:add{'a': 1} response:add=1"

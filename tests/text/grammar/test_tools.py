@@ -16,9 +16,8 @@ MOVE = {
 FUNCTIONS = [Function("move", MOVE, True), Function("move_on", {"properties": {}}, True)]
 UP, ON, WRONG = ToolCall("move", '{"to": "up"}'), ToolCall("move_on", "{}"), ToolCall("move", '{"to": "left"}')
 
-every_format = pytest.mark.parametrize(
-    "name", ["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31"]
-)
+# GLM is left out, because its grammar is Hermes's.
+every_format = pytest.mark.parametrize("name", sorted({each.name for each in TOOL_FORMATS.values()} - {"glm"}))
 
 
 def rules(name, required, parallel=True, functions=FUNCTIONS, answer=None):
@@ -92,7 +91,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(grammars, na
         ("mistral", '[TOOL_CALLS] [{"name": "move", "arguments": {"to": "up"}, "id": "a1b2c3d4e"}]'),
         ("mistral", '[TOOL_CALLS]move[ARGS]{"to": "up"}[TOOL_CALLS]move_on[CALL_ID]a1b2c3d4e[ARGS]{}'),
         ("pythonic", '<|python_start|>[move(fast=True, to="up")]<|python_end|>'),
-        *((name, written(name, UP, ON)) for name in ("qwen3_coder", "deepseekv3", "deepseekv31")),
+        *((name, written(name, UP, ON)) for name in ("qwen3_coder", "gemma4", "lfm2", "deepseekv3", "deepseekv31")),
     ],
 )
 def test_markers_may_be_special_tokens(grammars, marker_grammars, name, text):
@@ -136,3 +135,38 @@ def test_a_schema_that_xml_cannot_hold_is_enforced_in_json(grammars, schema):
     assert grammars.accepts("tools", source, calling("hermes", "ab") + "\n" + written("hermes", UP))
     for text in (calling("hermes", "abc"), calling("qwen3_coder", "abc"), written("qwen3_coder", UP)):
         assert not grammars.accepts("tools", source, text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        ({"type": "string"}, ["", 'a < "b"\\\n é}'], [1]),
+        ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}]}, ["up", None], ["left", "upper"]),
+        ({"type": "array", "items": {"type": "string"}}, [[], ["a", "b"]], [[1]]),
+        ({"type": "array", "items": {"type": "integer", "maximum": 20}}, [[1, 12]], [[21]]),
+        ({"type": "object", "properties": {"z": {"type": "string"}, "B": {}}}, [{"z": "a", "B": 1}, {}], [{"z": 1}]),
+        ({"type": ["string", "null"]}, ["a", None], [1]),
+        ({"type": ["string", "null"], "enum": ["a", None]}, ["a", None], ["b"]),
+        ({"type": ["string", "null"], "enum": ["a"]}, ["a"], ["b", None]),
+        ({"type": ["array", "null"], "items": {"type": "string"}}, [["a"], None], [[1]]),
+        ({}, ["a", -1.5, True, None, [[], {"x-y": {"z": ["a", 2]}}]], []),
+    ],
+)
+def test_gemma_values_keep_their_own_syntax(grammars, marker_grammars, schema, allowed, refused):
+    source = rules("gemma4", True, functions=one_argument(schema))
+    for each in (grammars, marker_grammars):
+        for value in allowed + refused:
+            assert each.accepts("tools", source, calling("gemma4", value)) == (value in allowed), value
+
+
+def test_gemma_writes_json_where_a_constraint_has_no_translation(grammars):
+    either = Function("g", {"anyOf": [{"required": ["x"]}, {"required": ["y"]}]}, True)
+    source = rules("gemma4", True, functions=[*one_argument({"type": "string", "pattern": "^a+$"}), either])
+    for call, is_valid in (('f{a:"aa"}', True), ('f{a:"b"}', False), ('g{"y": 1}', True), ('g{"z": 1}', False)):
+        assert grammars.accepts("tools", source, f"<|tool_call>call:{call}<tool_call|>") == is_valid
+
+
+def test_glm_is_constrained_to_json_that_its_parser_reads(grammars):
+    text = written("hermes", UP, ON)
+    assert grammars.accepts("tools", rules("glm", True), text)
+    assert AnswerParser(None, TOOL_FORMATS["glm"], {"move": MOVE, "move_on": {}}).finish(text, False) == [UP, ON]

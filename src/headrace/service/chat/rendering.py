@@ -13,8 +13,8 @@ from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.chat.dropped_content import TaggedConversation, TaggedItem
 from headrace.text.chat.jinja import TemplateTooSlowError
 from headrace.text.chat.message import Message, normalize_messages
-from headrace.text.chat.mistral_text import render_with_text_at_calls
 from headrace.text.chat.template import ChatTemplate
+from headrace.text.chat.text_at_calls import render_with_text_at_calls
 from headrace.text.chat.tool_turns import TemplateRepair, ToolMessageAdapter
 
 
@@ -114,7 +114,7 @@ class Renderer:
             template_kwargs=conversation.template_kwargs,
             arguments_as_text=self._tool_messages.arguments_as_text,
         )
-        if TemplateRepair.TEXT_AT_MISTRAL_CALLS in plan.repairs:
+        if TemplateRepair.TEXT_AT_CALLS in plan.repairs or self._tool_messages.misplaces_text:
             return render_with_text_at_calls(messages, render)
         return render(messages)
 

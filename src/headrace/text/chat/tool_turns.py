@@ -35,7 +35,7 @@ _PROBE_CALL: Final = {"name": "probe_name", "arguments": {"key": "probe_argument
 _PROBE: Final[list[Message]] = [
     {"role": "user", "content": "a"},
     {"role": "assistant", "tool_calls": [{"id": "123456789", "type": "function", "function": _PROBE_CALL}]},
-    {"role": "tool", "tool_call_id": "123456789", "name": "probe_name", "content": "b"},
+    {"role": "tool", "tool_call_id": "123456789", "name": "probe_name", "content": "probe_result"},
 ]
 
 
@@ -45,7 +45,7 @@ class TemplateRepair(Flag):
     ONE_SYSTEM = auto()  # Keep a system message only at the start.
     NO_SYSTEM = auto()  # Turn system messages into user text.
     ONE_CALL_EACH = auto()  # Give each tool call a turn of its own.
-    TEXT_AT_MISTRAL_CALLS = auto()  # Insert a message's text into the prompt, as `mistral_text` does.
+    TEXT_AT_CALLS = auto()  # Insert a message's text into the prompt, as `text_at_calls` does.
     TEXT_BEFORE_CALLS = auto()  # Give the text beside a tool call a message of its own.
     TOOLS_AS_TEXT = auto()  # Describe the tools in the first message.
     CALLS_AS_TEXT = auto()  # Write earlier calls and their results as message text.
@@ -72,6 +72,11 @@ class ToolMessageAdapter:
         self.arguments_as_text = tool_format.name.startswith("deepseek") and not self._writes_calls
         if self.arguments_as_text:
             self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
+        # Granite 3's and some of LFM2's templates expect calls as text, but results in messages with the role "tool".
+        self._keeps_results = tool_format.name in ("granite", "lfm2") and self.lists_tools
+        # Whether the text beside a call would come after the call's result, as in Gemma 4's template.
+        with_text = template.probe([_PROBE[0], _PROBE[1] | {"content": "probe_text"}, _PROBE[2]])
+        self.misplaces_text = "probe_text" in with_text.partition("probe_result")[2] and "<|tool_call>" in with_text
         self._roles = RoleAdapter(template)
 
     def fit(
@@ -95,7 +100,7 @@ class ToolMessageAdapter:
     def _calls_as_text(self, messages: list[Message]) -> list[Message]:
         fitted: list[Message] = []
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if are_results:
+            if are_results and not self._keeps_results:
                 results = (f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}" for message in run)
                 fitted.append({"role": "user", "content": "\n".join(results)})
                 continue

@@ -1,17 +1,21 @@
-"""Builds grammars for tool arguments written as Python keywords or as XML, from the schema of `parameters`."""
+"""Builds grammars for tool arguments written as Python keywords, as XML or in Gemma 4's syntax, from a schema."""
 
 import json
 import re
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any, Final
 
 from msgspec import Struct
 
+from headrace.text.chat.parsers import gemma_arguments as gemma
 from headrace.text.chat.parsers import xml_arguments as xml
 from headrace.text.chat.parsers.tool_formats import NAME
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
+from headrace.text.grammar.tags import MarkerBuilder
 from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node, Repeat, Rule, choice, literal
 from headrace.text.schemas import Schema, possible_types, resolve, type_of
 
@@ -39,6 +43,82 @@ def keyword_arguments(schema: Schema) -> Node:
 def xml_arguments(schema: Schema) -> Node:
     """Returns a grammar for a series of `<parameter=name>` elements."""
     return _arguments(schema, _Syntax("an XML call", _xml_argument, ""))
+
+
+class GemmaValues:
+    """Builds grammars for values in Gemma 4's syntax.
+
+    llguidance enforces a schema only on JSON. So a value with a constraint that is not translated here, such as a
+    string's `pattern`, is written in JSON, which the parser reads too. Numbers are the same in both.
+    """
+
+    def __init__(self, markers: MarkerBuilder) -> None:
+        self._quote = Rule(markers.marker(gemma.QUOTE))
+        self._string = Rule(Concat([self._quote, markers.text_until((), gemma.QUOTE, len(gemma.QUOTE))]))
+        self._any = Rule(Concat([]))
+        constant = read_schema({"type": ["number", "boolean", "null"]})
+        member = Concat([read_regex(r"[\w.$@/-]+:"), self._any])
+        containers = _bracketed("[", self._any, "]"), _bracketed("{", member, "}")
+        self._any.body = Alternatives([self._string, constant, *containers])
+
+    def arguments(self, schema: Schema) -> Node:
+        return self._object(schema, schema) or read_schema(schema)
+
+    def _object(self, schema: Schema, root: Schema) -> Node | None:
+        if isinstance(properties := schema.get("properties"), dict):
+            schema = schema | {"properties": gemma.sorted_keys(properties)}
+        try:
+            members = _arguments(schema, _Syntax("a Gemma 4 call", partial(self._member, root), ","))
+        except GrammarError:
+            return None
+        return Concat([Rule(literal("{")), members, literal("}")])
+
+    def _member(self, root: Schema, name: Node, schema: object, _parent: Schema) -> Node:
+        return Concat([Concat([name, literal(":")]), self._value(schema, root)])
+
+    def _value(self, schema: object, root: Schema) -> Node:
+        nodes: list[Node] = []
+        in_json: list[Schema] = []
+        for branch in chain.from_iterable(map(_one_type_each, _branches(schema, root))):
+            if node := self._translate(branch, root):
+                nodes.append(node)
+            else:
+                in_json.append(branch)
+        if not nodes:
+            return _in_json(schema, root)
+        return choice([*nodes, _in_json({"anyOf": in_json}, root)] if in_json else nodes)
+
+    def _translate(self, schema: Schema, root: Schema) -> Node | None:
+        """Returns None if the value must be written in JSON."""
+        if not schema:
+            return self._any
+        if schema == {"type": "string"}:
+            return self._string
+        values = _listed_values(schema, root)
+        if values and all(isinstance(value, str) and value and "<" not in value for value in values):
+            return Concat([self._quote, Rule(choice([literal(str(value)) for value in values])), self._quote])
+        if '"$ref"' in json.dumps(schema):  # The schema may be recursive.
+            return None
+        if schema.get("type") == "array" and schema.keys() <= {"type", "items"}:
+            return _bracketed("[", self._value(schema.get("items", True), root), "]")
+        return self._object(schema, root) if schema.get("type") == "object" else None
+
+
+def _one_type_each(schema: Schema) -> list[Schema]:
+    """Splits a schema that lists several types, as a nullable string's does, into one schema for each type."""
+    types = schema.get("type")
+    if not isinstance(types, list) or not types:
+        return [schema]
+    # A type that `enum` rules out is left out, because llguidance refuses a schema that nothing can match.
+    enum = schema.get("enum")
+    if isinstance(enum, list) and all(value is None or isinstance(value, str) for value in enum):
+        types = [name for name in types if name in map(type_of, enum)] or types
+    return [schema | {"type": name} for name in types]
+
+
+def _bracketed(opener: str, item: Node, closer: str) -> Node:
+    items = Concat([item, Repeat(Concat([literal(","), item]), 0, None)])
+    return Concat([Rule(literal(opener)), Repeat(items, 0, 1), literal(closer)])
 
 
 def _arguments(schema: Schema, syntax: _Syntax) -> Node:
@@ -86,6 +166,10 @@ def _keyword_argument(name: Node, schema: object, root: Schema) -> Node:
 def _json_value(schema: object, root: Schema) -> Node:
     if isinstance(schema, dict) and schema.get("type") == "boolean" and schema.keys() <= _ANNOTATIONS | {"type"}:
         return read_regex("True|False|true|false")
+    return _in_json(schema, root)
+
+
+def _in_json(schema: object, root: Schema) -> Node:
     if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
         schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
     return read_schema(schema)

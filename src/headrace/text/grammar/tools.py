@@ -6,6 +6,7 @@ one function for each format, and `text/chat/parsers/tool_formats.py` shows an e
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Final
 
 import msgspec
@@ -15,7 +16,7 @@ from headrace.core.constraint import Grammar
 from headrace.text.chat.parsers import harmony
 from headrace.text.chat.parsers import tool_formats as formats
 from headrace.text.chat.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
-from headrace.text.grammar.arguments import keyword_arguments, xml_arguments
+from headrace.text.grammar.arguments import GemmaValues, keyword_arguments, xml_arguments
 from headrace.text.grammar.limits import GrammarError, parse_grammar_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
@@ -144,14 +145,38 @@ def _mistral(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _Call
     return _CallGrammar({formats.MISTRAL_CALLS: Alternatives([listed, *named])}, "")
 
 
-def _pythonic(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
+def _python_calls(schemas: _Schemas, parallel: bool) -> tuple[Node, dict[str, Node]]:
+    """Returns a node for a list of calls in Python, and for each way in which it can start, a node for the rest."""
     arguments = {name: Rule(Concat([keyword_arguments(schema), literal(")")])) for name, schema in schemas.items()}
     call = choice([Concat([literal(f"{name}("), rest]) for name, rest in arguments.items()])
     more = Repeat(Concat([literal(", "), call]), 0, None if parallel else 0)
     close = Rule(Concat([more, literal("]")]))
     after_opener: dict[str, Node] = {f"[{name}(": Concat([rest, close]) for name, rest in arguments.items()}
-    tagged = Concat([literal("["), call, close, _optional(markers.marker(formats.PYTHON_CLOSE))])
+    return Concat([literal("["), call, close]), after_opener
+
+
+def _pythonic(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
+    calls, after_opener = _python_calls(schemas, parallel)
+    tagged = Concat([calls, _optional(markers.marker(formats.PYTHON_CLOSE))])
     return _CallGrammar(after_opener | {formats.PYTHON_OPEN: tagged}, None)
+
+
+def _lfm2(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
+    calls, _ = _python_calls(schemas, parallel)
+    return _CallGrammar({formats.LFM2_OPEN: Concat([calls, markers.marker(formats.LFM2_CLOSE)])}, None)
+
+
+def _json_list(opener: str, closer: str, schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
+    call = Concat([literal('{"name"'), _after_name_key(_as_json(schemas), "arguments"), literal("}")])
+    rest = Concat([literal("["), _repeated(call, ", ", parallel), markers.marker(f"]{closer}")])
+    return _CallGrammar({opener: rest}, None)
+
+
+def _gemma4(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
+    values = GemmaValues(markers)
+    named: list[Node] = [Concat([literal(name), values.arguments(schema)]) for name, schema in schemas.items()]
+    rest = Concat([literal(formats.GEMMA_CALL), choice(named), markers.marker(formats.GEMMA_CLOSE)])
+    return _CallGrammar({formats.GEMMA_OPEN: rest}, "")
 
 
 def _qwen3_coder(schemas: _Schemas, parallel: bool, markers: MarkerBuilder) -> _CallGrammar:
@@ -229,6 +254,11 @@ _CALL_GRAMMARS: Final[dict[formats.FormatName, Callable[[_Schemas, bool, MarkerB
     "mistral": _mistral,
     "pythonic": _pythonic,
     "qwen3_coder": _qwen3_coder,
+    "gemma4": _gemma4,
+    "glm": _hermes,  # GLM's parser reads this format too.
+    "granite": partial(_json_list, formats.GRANITE_CALLS, ""),
+    "lfm2": _lfm2,
+    "nemotron": partial(_json_list, formats.NEMOTRON_OPEN, formats.NEMOTRON_CLOSE),
     "deepseekv3": _deepseek_v3,
     "deepseekv31": _deepseek_v31,
 }

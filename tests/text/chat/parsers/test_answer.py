@@ -16,8 +16,8 @@ NAMES = {"add": {}, "get.time": {}}
 ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
 ADD_JSON, TIME_JSON = '{"name": "add", "arguments": {"a":1,"b":"\\u00e9"}}', '{"name": "get.time", "arguments": {}}'
 LLAMA_ADD = ADD_JSON.replace("arguments", "parameters")
-IN_JSON = ("hermes", "llama3", "mistral", "pythonic", "deepseekv3", "deepseekv31")
-FORMATS = (*IN_JSON, "qwen3_coder")
+IN_JSON = ("hermes", "llama3", "mistral", "pythonic", "granite", "lfm2", "nemotron", "deepseekv3", "deepseekv31")
+FORMATS = (*IN_JSON, "qwen3_coder", "gemma4", "glm")
 THINK = Thinking("<think>", "</think>", begun=False)
 BEGUN = Thinking("<think>", "</think>", begun=True)
 
@@ -29,6 +29,7 @@ def deepseek(text):
 
 
 XML_ADD = "<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\né\n</parameter>\n</function>"
+GLM_ADD = "<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key>\n<arg_value>é</arg_value>\n"
 V3_ADD = '<call begin>function<sep>add\n```json\n{"a":1,"b":"é"}\n```<call end>'
 V3_TIME = "<call begin>function<sep>get.time\n```json\n{}\n```<call end>"
 V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call begin>get.time<sep>{}<call end>"
@@ -56,6 +57,17 @@ def parse(text, name=None, thinking=None, cut_short=False, separate=True):
     ("name", "text", "calls"),
     [
         ("hermes", f"<tool_call>\n{ADD_JSON}\n</tool_call>\n<tool_call>{TIME_JSON}</tool_call>", [ADD, TIME]),
+        ("gemma4", '<|tool_call>call:add{a:1,b:<|"|>é<|"|>}<tool_call|><|tool_call>call:get.time{}', [ADD, TIME]),
+        ("gemma4", '<|tool_call>call:add{ <|"|>a<|"|>: 1, "b": "\\u00e9" }<tool_call|>', [ADD]),
+        (
+            "gemma4",
+            '<|tool_call>call:add{a b:[None,true,-1e3,{c:<|"|>\\n,"<}<|"|>}]}<tool_call|>',
+            [ToolCall("add", r'{"a b": [null, true, -1000.0, {"c": "\\n,\"<}"}]}')],
+        ),
+        ("glm", f"<tool_call>add\n{GLM_ADD}</tool_call>\n<tool_call>get.time\n</tool_call>", [ADD, TIME]),
+        ("glm47", f"<tool_call>add{GLM_ADD.replace(chr(10), '')}</tool_call>", [ADD]),
+        ("lfm2", "<|tool_call_start|>[add(a=1, b='é'), get.time()]<|tool_call_end|>", [ADD, TIME]),
+        ("nemotron", f"<TOOLCALL>[{ADD_JSON}, {TIME_JSON}]</TOOLCALL>", [ADD, TIME]),
         ("qwen25", f"<tool_call>[{ADD_JSON}, {TIME_JSON}]</tool_call>", [ADD, TIME]),
         ("qwen", '<tool_call>{"arguments": "{}", "name": "get.time"}</tool_call>', [TIME]),
         ("hermes", f"<tool_call>{ADD_JSON}", [ADD]),
@@ -137,6 +149,11 @@ def test_python_values_become_json():
         ("hermes", "<tool_call>[]</tool_call> a < b <tool_ \n"),
         ("llama3", '{"name": "add", "age": 3}'),
         ("llama3", "<|python_tag|>print(1)"),
+        ("gemma4", "<|tool_call>call:other{}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:add{a:Paris}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:add{a:<|"|>Paris}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:add{a:" + "[" * 70 + "]" * 70 + "}<tool_call|>"),
+        ("glm", "<tool_call>add<arg_key>a</arg_key></tool_call>"),
         ("qwen3_coder", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
         ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
         ("deepseekv3", deepseek(f"<calls begin>{V31_ADD}<calls end> <calls begin><calls end>")),
@@ -253,6 +270,11 @@ def test_any_arguments_survive(name, arguments):
         ("""{{ '<|python_start|>' }} "parameters": """, "pythonic", None),
         ("<seed:think>{{ thought }}</seed:think>", None, "seed_oss"),
         ("<|channel>thought{{ thought }}<channel|>", None, "gemma4"),
+        ("{{ '<|tool_call>call:' + name }}", "gemma4", None),
+        ("<tool_call>{{ name }}<arg_key>{{ k }}</arg_key><arg_value>", "glm", None),
+        ('{{ "List of tools: [" }}', "lfm2", None),
+        ("respond only with <|tool_call|> followed by a JSON list", "granite", None),
+        ("<TOOLCALL>[", "nemotron", None),
         ("{{ message.content }}", None, None),
     ],
 )
@@ -280,3 +302,8 @@ def test_calls_that_end_unclosed_reasoning_count(name):
 def test_reasoning_ends_even_inside_what_looks_like_a_call():
     opening = '<tool_call>{"name": "add", "arguments": {"b": "'
     assert parse(f"{opening}</think>4", "hermes", BEGUN) == [Reasoning(opening), Text("4")]
+
+
+def test_gemmas_empty_reasoning_after_a_tools_result_is_not_part_of_the_answer():
+    thinking = REASONING_FORMATS["gemma4"].after("<tool_response|>", wanted=False)
+    assert parse("<|channel>thought\n<channel|>Rain.", "gemma4", thinking) == [Text("Rain.")]

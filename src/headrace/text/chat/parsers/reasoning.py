@@ -12,6 +12,7 @@ class ReasoningFormat(Struct, frozen=True):
     start: str = "<think>"
     end: str = "</think>"
     always: bool = False  # whether the model reasons even if nothing writes the start marker
+    unasked: bool = False  # whether the model may write the markers even with reasoning turned off
 
     @property
     def markers(self) -> tuple[str, str]:
@@ -26,7 +27,7 @@ class ReasoningFormat(Struct, frozen=True):
         tail = prompt.rstrip()
         if tail.endswith(self.start):
             return Thinking(self.start, self.end, begun=True)
-        if tail.endswith(self.end) or not (wanted or self.always):
+        if tail.endswith(self.end) or not (wanted or self.always or self.unasked):
             return None
         return Thinking(self.start, self.end, begun=wanted and self.always)
 
@@ -43,6 +44,8 @@ class ReasoningFormat(Struct, frozen=True):
 REASONING_FORMATS: Final = {
     **dict.fromkeys(("deepseek-r1", "minimax", "qwen3-thinking", "step3", "step3p5"), ReasoningFormat(always=True)),
     **dict.fromkeys(("deepseek-v3", "glm45", "interns1", "kimi_k2", "mimo", "nemotron_3", "qwen3"), ReasoningFormat()),
+    # With reasoning off, Gemma 4's template writes an empty block to start a turn, but none after a tool's result.
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>", unasked=True),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     harmony.PARSER: ReasoningFormat(harmony.ANALYSIS + harmony.MESSAGE, harmony.END),
@@ -52,7 +55,7 @@ REASONING_FORMATS: Final = {
 DETECTED_FORMATS: Final = {
     **{name: REASONING_FORMATS[name] for name in ("qwen3", "kimi", "mistral")},
     "cohere_command4": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
-    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "gemma4": REASONING_FORMATS["gemma4"],
     "minimax-m3": ReasoningFormat("<mm:think>", "</mm:think>"),
     "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
 }

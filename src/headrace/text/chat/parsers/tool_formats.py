@@ -8,6 +8,11 @@ breaks left out:
     mistral      [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}], or [TOOL_CALLS]f[ARGS]{"x": 1}
     pythonic     [f(x=1)]
     qwen3_coder  <tool_call><function=f><parameter=x>1</parameter></function></tool_call>
+    gemma4       <|tool_call>call:f{x:1}<tool_call|>
+    glm          <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
+    granite      <|tool_call|>[{"name": "f", "arguments": {"x": 1}}]
+    lfm2         <|tool_call_start|>[f(x=1)]<|tool_call_end|>
+    nemotron     <TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>
     deepseekv3   CALLS_BEGIN CALL_BEGIN function CALL_SEPARATOR f ```json{"x": 1}``` CALL_END CALLS_END
     deepseekv31  CALLS_BEGIN CALL_BEGIN f CALL_SEPARATOR {"x": 1} CALL_END CALLS_END
 
@@ -22,13 +27,17 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
+from headrace.text.chat.parsers import gemma_arguments as gemma
 from headrace.text.chat.parsers import xml_arguments as xml
 from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
 from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.chat.parsers.values import NotACallError, dump_arguments, expect, load_json, read_json, read_python
 from headrace.text.schemas import Schema
 
-FormatName = Literal["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31", "harmony"]
+FormatName = Literal[
+    "hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "gemma4", "glm", "granite", "lfm2", "nemotron",
+    "deepseekv3", "deepseekv31", "harmony",
+]  # fmt: skip
 Functions = Mapping[str, Schema]  # the parameter schema of each function that the request offers
 
 NAME: Final = re.compile(r"[\w.:/$@-]*")  # the name of a function or of a keyword argument
@@ -37,6 +46,10 @@ HERMES_OPEN, HERMES_CLOSE = "<tool_call>", "</tool_call>"
 LLAMA_TAG, LLAMA_NAMED, LLAMA_TYPED = "<|python_tag|>", '{"name"', '{"type": "function"'
 MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 PYTHON_OPEN, PYTHON_CLOSE = "<|python_start|>", "<|python_end|>"
+GEMMA_OPEN, GEMMA_CALL, GEMMA_CLOSE = "<|tool_call>", "call:", "<tool_call|>"
+GRANITE_CALLS = "<|tool_call|>"
+LFM2_OPEN, LFM2_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
+NEMOTRON_OPEN, NEMOTRON_CLOSE = "<TOOLCALL>", "</TOOLCALL>"
 CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, CALL_SEPARATOR = _DEEPSEEK_MARKERS = tuple(
     f"<\N{FULLWIDTH VERTICAL LINE}tool▁{name}\N{FULLWIDTH VERTICAL LINE}>"
     for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
@@ -57,13 +70,23 @@ class ToolFormat(Struct, frozen=True):
     write: Callable[[list[ToolCall]], str]  # Writes calls as the model would, for use in a prompt.
 
 
-def _read_hermes(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
-    yield from expect(cursor, HERMES_OPEN)
+def _read_between(
+    opener: str,
+    read: Callable[[Cursor, Functions], Read[list[ToolCall]]],
+    closer: str,
+    cursor: Cursor,
+    functions: Functions,
+) -> Read[list[ToolCall]]:
+    yield from expect(cursor, opener)
     yield from cursor.span(SPACE)
-    calls = _calls((yield from read_json(cursor)), functions)
-    if not (yield from _accept_closer(cursor, HERMES_CLOSE)):
+    calls = yield from read(cursor, functions)
+    if not (yield from _accept_closer(cursor, closer)):
         raise NotACallError
     return calls
+
+
+def _read_json_calls(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    return _calls((yield from read_json(cursor)), functions)
 
 
 def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
@@ -71,17 +94,31 @@ def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCal
 
     The grammar makes the model write JSON if a function's schema cannot be enforced in XML.
     """
-    yield from expect(cursor, HERMES_OPEN)
+    if not (yield from cursor.accept(xml.FUNCTION_OPEN)):
+        return (yield from _read_json_calls(cursor, functions))
+    name = yield from _read_name(cursor, functions)
+    yield from expect(cursor, ">")
+    return [ToolCall(name, dump_arguments((yield from xml.read_arguments(cursor, functions[name]))))]
+
+
+def _read_glm(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    """Reads a call in XML, or in Hermes's JSON, which is what the grammar makes the model write."""
+    if (yield from cursor.starts_with("{")):
+        return (yield from _read_json_calls(cursor, functions))
+    name = yield from _read_name(cursor, functions)
+    return [ToolCall(name, dump_arguments((yield from xml.read_glm_arguments(cursor, functions[name], HERMES_CLOSE))))]
+
+
+def _read_granite(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from expect(cursor, GRANITE_CALLS)
     yield from cursor.span(SPACE)
-    if (yield from cursor.accept(xml.FUNCTION_OPEN)):
-        name = yield from _read_name(cursor, functions)
-        yield from expect(cursor, ">")
-        calls = [ToolCall(name, dump_arguments((yield from xml.read_arguments(cursor, functions[name]))))]
-    else:
-        calls = _calls((yield from read_json(cursor)), functions)
-    if not (yield from _accept_closer(cursor, HERMES_CLOSE)):
-        raise NotACallError
-    return calls
+    return (yield from _read_json_calls(cursor, functions))
+
+
+def _read_gemma4(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from expect(cursor, GEMMA_CALL)
+    name = yield from _read_name(cursor, functions)
+    return [ToolCall(name, dump_arguments((yield from gemma.read_value(cursor))))]
 
 
 def _read_deepseek(
@@ -139,13 +176,18 @@ def _read_mistral(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
 
 def _read_pythonic(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
     yield from cursor.accept(PYTHON_OPEN)
+    calls = yield from _read_python_calls(cursor, functions)
+    yield from cursor.accept(PYTHON_CLOSE)
+    return calls
+
+
+def _read_python_calls(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
     yield from expect(cursor, "[")
     calls: list[ToolCall] = []
     while not calls or not (yield from cursor.accept("]")):
         name = yield from _read_name(cursor, functions)
         calls.append(ToolCall(name, dump_arguments((yield from _read_keywords(cursor)))))
         yield from _skip_comma(cursor)
-    yield from cursor.accept(PYTHON_CLOSE)
     return calls
 
 
@@ -201,6 +243,10 @@ def _as_json(call: ToolCall, key: str) -> str:
     return f'{{"name": "{call.name}", "{key}": {call.arguments}}}'
 
 
+def _as_json_list(calls: list[ToolCall]) -> str:
+    return f"[{', '.join(_as_json(call, 'arguments') for call in calls)}]"
+
+
 def _write_hermes(calls: list[ToolCall]) -> str:
     return "\n".join(f"{HERMES_OPEN}\n{_as_json(call, 'arguments')}\n{HERMES_CLOSE}" for call in calls)
 
@@ -210,7 +256,15 @@ def _write_llama3(calls: list[ToolCall]) -> str:
 
 
 def _write_mistral(calls: list[ToolCall]) -> str:
-    return f"{MISTRAL_CALLS}[{', '.join(_as_json(call, 'arguments') for call in calls)}]"
+    return MISTRAL_CALLS + _as_json_list(calls)
+
+
+def _write_granite(calls: list[ToolCall]) -> str:
+    return GRANITE_CALLS + _as_json_list(calls)
+
+
+def _write_nemotron(calls: list[ToolCall]) -> str:
+    return NEMOTRON_OPEN + _as_json_list(calls) + NEMOTRON_CLOSE
 
 
 def _write_pythonic(calls: list[ToolCall]) -> str:
@@ -228,6 +282,20 @@ def _write_qwen3_coder(calls: list[ToolCall]) -> str:
     return "\n".join(f"{HERMES_OPEN}\n{function(call)}\n{HERMES_CLOSE}" for call in calls)
 
 
+def _write_gemma4(calls: list[ToolCall]) -> str:
+    bodies = (call.name + gemma.write_value(json.loads(call.arguments)) for call in calls)
+    return "".join(GEMMA_OPEN + GEMMA_CALL + body + GEMMA_CLOSE for body in bodies)
+
+
+def _write_glm(calls: list[ToolCall]) -> str:
+    bodies = (f"{call.name}\n{xml.write_glm_arguments(json.loads(call.arguments))}" for call in calls)
+    return "\n".join(HERMES_OPEN + body + HERMES_CLOSE for body in bodies)
+
+
+def _write_lfm2(calls: list[ToolCall]) -> str:
+    return LFM2_OPEN + _write_pythonic(calls) + LFM2_CLOSE
+
+
 def _write_deepseek_v3(calls: list[ToolCall]) -> str:
     bodies = (f"function{CALL_SEPARATOR}{call.name}\n{FENCE_OPEN}\n{call.arguments}\n{FENCE_CLOSE}" for call in calls)
     return CALLS_BEGIN + "\n".join(CALL_BEGIN + body + CALL_END for body in bodies) + CALLS_END
@@ -238,7 +306,19 @@ def _write_deepseek_v31(calls: list[ToolCall]) -> str:
     return CALLS_BEGIN + "".join(each) + CALLS_END
 
 
-HERMES: Final = ToolFormat("hermes", Markers(HERMES_OPEN), (HERMES_OPEN, HERMES_CLOSE), _read_hermes, _write_hermes)
+def _enclosed(
+    name: FormatName,
+    markers: tuple[str, ...],
+    read: Callable[[Cursor, Functions], Read[list[ToolCall]]],
+    write: Callable[[list[ToolCall]], str],
+) -> ToolFormat:
+    """Returns a format whose calls lie between the first and the last of `markers`. `read` reads what is in between."""
+    return ToolFormat(name, Markers(markers[0]), markers, partial(_read_between, markers[0], read, markers[-1]), write)
+
+
+_GLM_MARKERS: Final = (HERMES_OPEN, xml.KEY_OPEN, xml.KEY_CLOSE, xml.VALUE_OPEN, xml.VALUE_CLOSE, HERMES_CLOSE)
+
+HERMES: Final = _enclosed("hermes", (HERMES_OPEN, HERMES_CLOSE), _read_json_calls, _write_hermes)
 
 # Keyed by the values of `--tool-call-parser`.
 TOOL_FORMATS: Final = {
@@ -252,7 +332,12 @@ TOOL_FORMATS: Final = {
     "pythonic": ToolFormat(
         "pythonic", Markers(PYTHON_OPEN, "["), (PYTHON_OPEN, PYTHON_CLOSE), _read_pythonic, _write_pythonic
     ),
-    "qwen3_coder": ToolFormat("qwen3_coder", HERMES.openers, HERMES.special, _read_qwen3_coder, _write_qwen3_coder),
+    "qwen3_coder": _enclosed("qwen3_coder", HERMES.special, _read_qwen3_coder, _write_qwen3_coder),
+    "gemma4": _enclosed("gemma4", (GEMMA_OPEN, gemma.QUOTE, GEMMA_CLOSE), _read_gemma4, _write_gemma4),
+    **dict.fromkeys(("glm", "glm45", "glm47"), _enclosed("glm", _GLM_MARKERS, _read_glm, _write_glm)),
+    "granite": ToolFormat("granite", Markers(GRANITE_CALLS), (GRANITE_CALLS,), _read_granite, _write_granite),
+    "lfm2": _enclosed("lfm2", (LFM2_OPEN, LFM2_CLOSE), _read_python_calls, _write_lfm2),
+    "nemotron": _enclosed("nemotron", (NEMOTRON_OPEN, NEMOTRON_CLOSE), _read_json_calls, _write_nemotron),
     "deepseekv3": ToolFormat(
         "deepseekv3",
         Markers(CALLS_BEGIN),
@@ -273,8 +358,14 @@ TOOL_FORMATS: Final = {
 # recognizes a format that has no parser, and keeps a later pattern from mistaking it for another format.
 _TEMPLATE_PATTERNS: Final = (
     ("qwen3_coder", r"(?s)<tool_call>(\\n|\s)*<function=.*<parameter="),
+    ("glm", r"(?s)<tool_call>.*<arg_key>.*<arg_value>"),
     # These are other XML formats, which use the same outer markers as Hermes.
     (None, r"<function=|<arg_key>"),
+    ("gemma4", r"<\|tool_call>call:"),
+    # Some of LFM2's templates list the tools, but do not write calls.
+    ("lfm2", r'<\|tool_call_start\|>\[|<\|tool_list_start\|>|"List of tools: \["'),
+    ("granite", r"<\|tool_call\|> followed by a JSON list"),
+    ("nemotron", NEMOTRON_OPEN),
     ("mistral", r"\[TOOL_CALLS\]"),
     ("qwen", r"<tool_call>"),
     ("pythonic", r"<\|python_start\|>|\[func_name1\(|(?i:python list of (function )?calls)"),

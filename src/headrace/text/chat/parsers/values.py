@@ -29,6 +29,11 @@ def read_json(cursor: Cursor) -> Read[Any]:
     return load_json((yield from _read_bracketed(cursor, ('"',))))
 
 
+def read_json_string(cursor: Cursor) -> Read[str]:
+    """Reads a JSON string, whose opening quote must come next."""
+    return str(load_json((yield from _read_string(cursor, ('"',)))))
+
+
 def read_python(cursor: Cursor) -> Read[Any]:
     """Reads one argument's value as a Python literal. JSON's `true`, `false` and `null` are accepted too."""
     quotes = ('"""', "'''", '"', "'")

@@ -1,6 +1,7 @@
-"""Restores the text that a Mistral model wrote before its tool calls, which Mistral's older templates drop.
+"""Puts the text that a model wrote before its tool calls back there, for templates that would not.
 
-Those templates require roles to alternate, so the text cannot be given an assistant message of its own. Instead, a
+Mistral's older templates drop that text. Gemma 4's writes it after the calls' results and then ends the turn, which
+leaves the model no turn to answer in. Neither template lets the text have an assistant message of its own. Instead, a
 random tag is put in front of the function name in the message's first tool call. After rendering, the tag shows where
 in the prompt the text belongs.
 """
@@ -13,8 +14,8 @@ from typing import Final
 from headrace.text.chat.message import Message
 
 _TAG: Final = secrets.token_hex(8)
-# Group 1 is the opening of a list of calls, if the tag directly follows one. Group 2 is the message's index.
-_TAGGED_CALL: Final = re.compile(rf'(\[TOOL_CALLS\] ?(?:\[\{{"name": ")?)?{_TAG}(\d+)_')
+# Group 1 is the opening of the calls, if the tag directly follows one. Group 2 is the message's index.
+_TAGGED_CALL: Final = re.compile(rf'(\[TOOL_CALLS\] ?(?:\[\{{"name": ")?|<\|tool_call>call:)?{_TAG}(\d+)_')
 
 
 def render_with_text_at_calls(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
