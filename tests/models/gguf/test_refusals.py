@@ -21,6 +21,8 @@ ABSURD = struct.pack("<Q", 2**62)
     ("fields", "named"),
     [
         ({"general.architecture": "falcon"}, r"general.architecture 'falcon' is not supported \(supported: llama"),
+        ({"general.architecture": "gptoss"}, "Ollama's own layout for gptoss"),
+        ({"general.architecture": "gemma3", "gemma3.mm.tokens_per_image": 256}, "Ollama's own layout for gemma3"),
         ({"general.type": "adapter"}, "general.type 'adapter'"),
         ({"qwen3.expert_count": 8}, "qwen3.expert_count = 8 is not supported"),
         ({"qwen3.attention.sliding_window": 64}, "sliding_window = 64"),

@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import GgufHeader, unsupported
 from headrace.formats.gguf.vocabulary import read_vocabulary
 from headrace.models.loading.gguf.families import (
@@ -59,6 +60,10 @@ GGUF_FAMILIES: Final[dict[str, type[GgufFamily]]] = {
     "modern-bert": bert.ModernBert,
 }
 
+# Ollama has a converter of its own for some families. Only its files have these architectures, or these keys.
+_OLLAMA_ARCHITECTURES: Final = ("gptoss", "qwen25vl", "glm4moelite")
+_OLLAMA_KEYS: Final = ("vision.block_count", "mm.tokens_per_image", "rope.global.freq_base", "ssm.v_head_reordered")
+
 _SAMPLING: Final = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -73,6 +78,12 @@ def open_family(header: GgufHeader) -> GgufFamily:
     file_type, name = header.fields.get("general.type", "model"), str(header.fields.get("general.architecture"))
     if file_type != "model":
         raise unsupported(header.path, f"general.type {file_type!r:.80}", "model")
+    has_ollama_key = any(f"{name}.{key}" in header.fields for key in _OLLAMA_KEYS)
+    if name in _OLLAMA_ARCHITECTURES or (name in GGUF_FAMILIES and has_ollama_key):
+        raise LaunchError(
+            f"{header.path} is in Ollama's own layout for {name}, which is not supported; "
+            "use a GGUF file that llama.cpp converted, such as one from the Hugging Face hub"
+        )
     if name not in GGUF_FAMILIES:
         raise unsupported(header.path, f"general.architecture {name!r:.80}", ", ".join(GGUF_FAMILIES))
     return GGUF_FAMILIES[name](header, read_raw_tensors(header))
