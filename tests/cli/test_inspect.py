@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -12,7 +13,7 @@ from headrace.engine.launch import launch_engine
 from headrace.models.loading import preview
 from headrace.models.weights.storage import precision_of
 from headrace.runner.load import load_model
-from headrace.runner.requirements import find_requirements
+from headrace.runner.requirements import check_before_download, find_requirements
 from tests.models.gguf.samples import sample
 from tests.models.hub import install_hub
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -132,3 +133,88 @@ def test_a_launch_that_would_fail_downloads_no_weights(hub, flags, broken, cause
     with pytest.raises(LaunchError, match=cause):
         launch_engine(ModelArgs(model_path="org/tiny", device="cpu", **flags), print)
     assert not [file for file in hub.sent if file.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("model", ["org/tiny", "org/tiny/model.gguf"])
+def test_a_gguf_file_that_gives_the_tokenizer_is_not_downloaded(hub, model):
+    shutil.copy(sample("qwen3"), hub.folder / "model.gguf")
+    assert rows(model, tokenizer_path="org/tiny/model.gguf")["Chat format"][0].startswith("tool calls")
+    assert "model.gguf" not in hub.sent
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["a-BF16.gguf", "a-Q4_K_M.gguf", "mmproj-F16.gguf"], r"name one, such as org/tiny/a-Q4_K_M\.gguf"),
+        (["pytorch_model.bin"], "org/tiny has no safetensors or GGUF weights"),
+    ],
+)
+def test_a_repository_with_a_config_but_no_safetensors_is_refused(hub, files, cause):
+    (hub.folder / "model.safetensors").unlink()
+    for file in files:
+        (hub.folder / file).touch()
+    with pytest.raises(LaunchError, match=cause):
+        rows("org/tiny")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"intermediate_size": 8}, "has shape"),
+        ({"num_hidden_layers": 9}, "no tensor model.layers"),
+        ({"attention_bias": False}, "config.json has no use for"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_refused_as_a_launch_would(tmp_path, changes, cause):
+    config = TINY_LLAMA | {"attention_bias": True}
+    folder = write_checkpoint(tmp_path / "model", config | changes, random_weights(config))
+    for check in (find_requirements, load_model):
+        with pytest.raises(LaunchError, match=cause):
+            check(ModelArgs(model_path=str(folder), skip_tokenizer_init=True))
+
+
+def test_a_gguf_file_whose_tensors_do_not_fit_its_metadata_is_not_downloaded(hub):
+    key = b"qwen3.feed_forward_length\4\0\0\0"
+    (hub.folder / "model.gguf").write_bytes(sample("qwen3").read_bytes().replace(key + b"\x20", key + b"\x40"))
+    with pytest.raises(LaunchError, match=r"^org/tiny/model\.gguf: .* but the metadata implies \[64, 256\]"):
+        launch_engine(ModelArgs(model_path="org/tiny/model.gguf"), print)
+    assert hub.sent == []
+
+
+def test_the_layers_must_split_among_the_ranks(tmp_path):
+    with pytest.raises(LaunchError, match="--tp-size 64 is more than the model's 32 attention heads"):
+        rows(config_only(tmp_path, LLAMA_8B), tp_size=64)
+
+
+def test_settings_in_a_file_of_their_own_count_in_the_estimate(hub):
+    config_only(hub.folder, LLAMA_8B)
+    (hub.folder / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128, "zero_point": true}')
+    assert rows("org/tiny")["As published"][0] == "6.0 GiB"
+    check_before_download(ModelArgs(model_path="org/tiny", device="cpu", host_memory=8 << 30), print)
+
+
+def test_a_hub_that_serves_only_whole_files_still_launches(hub, monkeypatch, caplog):
+    shutil.copy(sample("qwen3"), hub.folder / "model.gguf")
+    monkeypatch.setattr(hub, "open", mock.Mock(side_effect=ConnectionError("no ranges")))
+    check_before_download(ModelArgs(model_path="org/tiny/model.gguf"), print)
+    assert "not checked before its download" in caplog.text
+    with pytest.raises(LaunchError, match="no ranges"):
+        rows("org/tiny/model.gguf")
+
+
+def test_an_mmproj_file_that_is_left_out_is_not_looked_for(hub):
+    shutil.copy(sample("qwen3"), hub.folder / "model.gguf")
+    assert rows("org/tiny/model.gguf", mmproj="org/tiny/other.gguf", language_model_only=True)["Serves"] == ["text"]
+
+
+@pytest.mark.parametrize("field", ["hidden_size", "vocab_size", "num_local_experts"])
+def test_an_absurd_size_is_refused(tmp_path, field):
+    moe = {"architectures": ["MixtralForCausalLM"], "head_dim": 128, "num_local_experts": 8, "num_experts_per_tok": 2}
+    with pytest.raises(LaunchError, match="which is too large"):
+        rows(config_only(tmp_path, LLAMA_8B | moe | {field: 2**40}))
+
+
+def test_an_error_in_modelopts_file_names_that_file(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(LaunchError, match=r"hf_quant_config\.json: .*W4A8_AWQ"):
+        rows(config_only(tmp_path, LLAMA_8B))

@@ -46,7 +46,10 @@ def _model_rows(needs: Requirements) -> Iterator[Row]:
         yield "Serves", "text. Images were not checked, and the sizes leave out the vision encoder"
     else:
         yield "Serves", "text"
-    yield "Context", f"{needs.model_context:,} tokens"
+    if config.embedding and (default := config.embedding.max_tokens) < needs.model_context:
+        yield "Context", f"{default:,} tokens, or up to {needs.model_context:,} with --context-length"
+    else:
+        yield "Context", f"{needs.model_context:,} tokens"
 
 
 def _cache_rows(needs: Requirements) -> Iterator[Row]:

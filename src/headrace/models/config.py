@@ -11,7 +11,8 @@ from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.formats.checkpoint_json import convert, read_object, read_optional, without_nulls
 from headrace.models.architecture import Architecture
 from headrace.models.pooling import read_embedding
-from headrace.models.quantization.modelopt import read_modelopt_file
+from headrace.models.quantization.methods import read_quantization_config
+from headrace.models.quantization.modelopt import MODELOPT_FILE, read_modelopt_file
 from headrace.models.registry import find_family
 from headrace.models.source import ModelSource
 from headrace.models.vision.encoder import ImageProcessorFields
@@ -109,8 +110,8 @@ def read_config(
     name, _ = _identify(_flatten_text_config(fields) | _flatten_text_config(overrides), _origin(path, overrides))
     if _is_generative(name, is_embedding):
         source.fetch_optional([generation_path.name])
-    if not _flatten_text_config(fields).get("quantization_config") and (modelopt := read_modelopt_file(folder)):
-        fields["quantization_config"] = modelopt
+    if not (_flatten_text_config(fields).get("quantization_config") or "quantization_config" in overrides):
+        fields |= _modelopt_fields(folder)
     files = ConfigFiles(fields, path, read_optional(generation_path), generation_path)
     return make_config(source, files, overrides, is_embedding, context)
 
@@ -141,6 +142,15 @@ def make_config(
         without_nulls(structs.asdict(convert(generation, _SamplingDefaults, generation_path))),
         embedding,
     )
+
+
+def _modelopt_fields(folder: Path) -> dict[str, Any]:
+    """Returns the settings in ModelOpt's own file. They are checked here, so that an error names that file."""
+    settings = read_modelopt_file(folder)
+    try:
+        return {"quantization_config": settings} if read_quantization_config(settings) else {}
+    except LaunchError as error:
+        raise LaunchError(f"{folder / MODELOPT_FILE}: {error}") from None
 
 
 def _origin(path: Path, overrides: dict[str, Any]) -> Path | str:

@@ -38,6 +38,10 @@ _METADATA: Final = (
 )
 
 
+class DownloadError(LaunchError):
+    """A transfer from the hub failed, which says nothing about the model."""
+
+
 class ModelSource(Struct, frozen=True):
     """A model's folder, which is either local or a snapshot in the Hugging Face cache.
 
@@ -208,6 +212,6 @@ def _hub_errors(repo: str, revision: str | None, wanted: str = "it") -> Iterator
     except errors.RevisionNotFoundError as error:
         raise LaunchError(f"{repo} has no revision {revision!r}") from error
     except Exception as error:  # network, disk and hub errors have no narrower base class
-        raise LaunchError(
+        raise DownloadError(
             f"{repo!r} is not a folder, and downloading {wanted} from the hub failed: {_cause(error)}"
         ) from error

@@ -1,8 +1,9 @@
 """Works out what a model needs, and whether this machine has it, without downloading or reading its weights."""
 
+import logging
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -15,14 +16,23 @@ from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo
 from headrace.models.config import ModelConfig
-from headrace.models.loading.checkpoint import find_tokenizer, has_weights, needs_download, open_checkpoint
+from headrace.models.loading.checkpoint import (
+    check_hub_has_safetensors,
+    expected_sidecar,
+    find_tokenizer,
+    has_weights,
+    needs_download,
+    open_checkpoint,
+)
 from headrace.models.loading.estimate import plan_weights
 from headrace.models.loading.preview import without_weights
 from headrace.models.loading.traits import traits_of
+from headrace.models.source import DownloadError
 from headrace.models.vision.encoder import reads_images
 from headrace.models.weights.storage import Precision, precision_of
 from headrace.runner.device import resolve_device
 from headrace.runner.diffusion import check_diffusion_args
+from headrace.runner.distributed.shard_layout import split_model
 from headrace.runner.host import available_memory
 from headrace.runner.limits import (
     CPU_DEFAULTS,
@@ -32,10 +42,14 @@ from headrace.runner.limits import (
     max_draft_tokens,
     resolve_limits,
     unconstrained_limits,
+    with_room_for_whole_images,
+    with_room_for_whole_prompts,
 )
 from headrace.runner.load import NO_FOOTPRINT, group_costs, kv_shape
 from headrace.runner.pool_sizes import GroupCost
-from headrace.runner.vision_encoder import image_info
+from headrace.runner.vision_encoder import encoder_working_bytes, image_info
+
+logger = logging.getLogger(__name__)
 
 # A size that comes from a config alone is an estimate. A launch is refused early only if it is over by more than this.
 _ESTIMATE_MARGIN: Final = 1.1
@@ -53,6 +67,7 @@ class Requirements(Struct, frozen=True):
     tokenizer: Path | None  # the folder or GGUF file that should hold it, or None if it is not needed
     num_parameters: int
     weight_bytes: Callable[[Precision], int]
+    encoder_bytes: int  # the vision encoder's working memory
     kv: KvShape
     costs: list[GroupCost]
 
@@ -64,10 +79,15 @@ class Requirements(Struct, frozen=True):
         """Returns the longest request that a launch would allow in `memory` bytes, or 0 if it would fail."""
         on_cuda, embedding = resolve_device(args) == "cuda", self.config.embedding
         working = int(memory * _GPU_WORKING_SHARE) if on_cuda else None
-        estimate = MemoryEstimate(memory, self.weight_bytes(precision_of(args)), self.costs, working)
+        fixed_bytes = self.weight_bytes(precision_of(args)) + self.encoder_bytes
+        defaults = gpu_defaults(memory) if on_cuda else CPU_DEFAULTS
         context = embedding.max_tokens if embedding and not args.context_length else self.model_context
         try:
-            limits = resolve_limits(args, context, estimate, gpu_defaults(memory) if on_cuda else CPU_DEFAULTS)
+            if self.images and self.images.bidirectional:
+                args = with_room_for_whole_images(args, self.images.max_item_tokens, defaults)
+            if embedding and embedding.whole_prompts:
+                args = with_room_for_whole_prompts(args, context)
+            limits = resolve_limits(args, context, MemoryEstimate(memory, fixed_bytes, self.costs, working), defaults)
         except LaunchError:
             return 0
         return limits.max_request_tokens
@@ -79,13 +99,17 @@ def weightless_args(args: ModelArgs) -> Iterator[ModelArgs]:
 
     They differ from `args` only for a GGUF file on the hub, which holds its config, tokenizer and weights together.
     """
-    mmproj = args.mmproj or ""
+    mmproj = "" if args.language_model_only else args.mmproj or ""
+    shares_file = args.tokenizer_path == args.model_path
+    tokenizer = "" if shares_file or args.skip_tokenizer_init else args.tokenizer_path or ""
     in_same_repo = mmproj.split("/")[:2] == args.model_path.split("/")[:2]
     with (
         without_weights(args.model_path, args.revision) as model_path,
         without_weights(mmproj, args.revision if in_same_repo else None) as mmproj_path,
+        without_weights(tokenizer, None) as tokenizer_path,
     ):
-        yield replace(args, model_path=model_path, mmproj=mmproj_path or None)
+        tokenizer_path = model_path if shares_file else tokenizer_path
+        yield replace(args, model_path=model_path, mmproj=mmproj_path or None, tokenizer_path=tokenizer_path or None)
 
 
 def find_requirements(args: ModelArgs) -> Requirements:
@@ -94,18 +118,29 @@ def find_requirements(args: ModelArgs) -> Requirements:
     config, architecture = checkpoint.config, checkpoint.config.architecture
     check_compatibility(args, traits_of(config), config.name, resolve_device(args) == "cuda")
     check_diffusion_args(args, config)
+    if args.tp_size > 1:
+        split_model(architecture, args.tp_size)
+    if needs_download(args):
+        check_hub_has_safetensors(args)
+    if checkpoint.format == "safetensors" and not architecture.quantization_config:
+        architecture = replace(architecture, quantization_config=expected_sidecar(args))
     tensors = checkpoint.open_tensors() if has_weights(args) else None
     images = _image_info(args, config, is_complete=tensors is not None)
     kv = kv_shape(args, architecture)
     costs = group_costs(kv, NO_FOOTPRINT, None, max_draft_tokens(args))
     unconstrained_limits(args, architecture.rope.context_length, costs, CPU_DEFAULTS)  # checks the size flags
-    plan = plan_weights(architecture, images)
+    real_tensors = None if checkpoint.format == "dummy" else tensors
+    plan = plan_weights(architecture, images, real_tensors, overridden=bool(args.json_model_override_args))
+    vision_model = plan.vision_model
+    encoder_bytes = encoder_working_bytes(architecture, images, vision_model) if images and vision_model else 0
     # Only the tensors show which of them are quantized, and how. But their own estimate takes --quantization to apply
     # to every float tensor, so it is used only where it knows more than the plan does.
     is_quantized = checkpoint.format == "gguf" or bool(architecture.quantization_config)
     weight_bytes = tensors.nbytes if tensors and is_quantized else plan.nbytes
     tokenizer = None if args.skip_tokenizer_init else find_tokenizer(args)
-    return Requirements(config, checkpoint.format, images, tokenizer, plan.num_parameters, weight_bytes, kv, costs)
+    return Requirements(
+        config, checkpoint.format, images, tokenizer, plan.num_parameters, weight_bytes, encoder_bytes, kv, costs
+    )
 
 
 def usable_memory(args: ModelArgs) -> int | None:
@@ -126,7 +161,13 @@ def check_before_download(args: ModelArgs, check_text: Callable[[str], None]) ->
     """
     if not needs_download(args):
         return
-    with weightless_args(args) as weightless:
+    with ExitStack() as stack:
+        try:
+            weightless = stack.enter_context(weightless_args(args))
+        except (DownloadError, OSError) as error:
+            # A mirror of the hub may serve only whole files, and the temporary folder may be read-only.
+            logger.warning("The model is not checked before its download, since its header is out of reach: %s", error)
+            return
         needs = find_requirements(weightless)
         if needs.tokenizer:
             check_text(str(needs.tokenizer))

@@ -15,6 +15,7 @@ from headrace.models.vision.chunking import StageGroup
 from headrace.models.vision.encoder import (
     PREPROCESSOR_FILES,
     MultiModalModel,
+    VisionModel,
     make_image_info,
     read_image_processor,
     reads_images,
@@ -50,6 +51,16 @@ def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
     return info
 
 
+def encoder_working_bytes(architecture: Architecture, info: ImageInfo, model: VisionModel) -> int:
+    """Returns the memory to leave free for encoding, and for the DeepStack features of the largest image.
+
+    Those features can outgrow the encoder cache, which keeps an image of any size while a prompt needs it.
+    """
+    max_tokens = max(group.limits.context_length for group in model.stage_groups) // info.merge_size**2
+    deepstack_bytes = max_tokens * architecture.deepstack_levels * architecture.hidden_size * 4
+    return sum(map(_working_bytes, model.stage_groups)) + deepstack_bytes
+
+
 def _working_bytes(stages: StageGroup) -> int:
     kv, limits, row_bytes = stages.kv, stages.limits, stages.heads.query * stages.heads.size * 4
     return limits.max_total_tokens * kv.bytes_per_token + limits.chunked_prefill_size * _ACTIVATION_COPIES * row_bytes
@@ -83,24 +94,12 @@ class VisionEncoder:
         self._backend = backend
         self._encodes = encodes
         self._width = (1 + architecture.deepstack_levels) * architecture.hidden_size
-        self._deepstack_bytes_per_token = architecture.deepstack_levels * architecture.hidden_size * 4
+        self.working_bytes = encoder_working_bytes(architecture, info, self._model) if encodes else 0
         heads = architecture.heads
         # Estimate the language model's multiply-accumulates per token, from its attention projections and its MLP. The
         # encoder may then do about one prefill chunk's work in each step.
         inner = 2 * (heads.query + heads.kv) * heads.size + 3 * architecture.intermediate_size
         self._macs_per_token = architecture.num_hidden_layers * architecture.hidden_size * inner
-
-    @property
-    def working_bytes(self) -> int:
-        """The memory to leave free for encoding, and for the DeepStack features of the largest image.
-
-        Those features can outgrow the encoder cache, which keeps an image of any size while a prompt needs it.
-        """
-        if not self._encodes:
-            return 0
-        groups = self._model.stage_groups
-        max_tokens = max(group.limits.context_length for group in groups) // self._info.merge_size**2
-        return sum(map(_working_bytes, groups)) + max_tokens * self._deepstack_bytes_per_token
 
     def compile(self, limits: Limits) -> MultiModalInputBuilder:
         uses_mrope = isinstance(self._info.layout, DynamicResolutionLayout)

@@ -18,15 +18,15 @@ from headrace.formats.gguf.tokenizer import GgufTokenizer
 from headrace.models.architecture import Architecture
 from headrace.models.config import ConfigFiles, ModelConfig, make_config, read_config
 from headrace.models.loading.dummy import DummyTensors
-from headrace.models.loading.gguf.files import find_gguf, uncached_hub_model
+from headrace.models.loading.gguf.files import find_gguf, is_mmproj, uncached_hub_model
 from headrace.models.loading.gguf.registry import generation_fields, open_family
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.mmproj.pairing import find_mmproj
 from headrace.models.loading.traits import traits_of
-from headrace.models.quantization.methods import check_quantization_flag
-from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
-from headrace.models.source import ModelSource, locate, must_download, tokenizer_folder
+from headrace.models.quantization.methods import check_quantization_flag, read_quantization_config
+from headrace.models.quantization.sidecar import GPTQ_FILE, find_gptq_or_awq, gptq_weight_file, read_sidecar
+from headrace.models.source import ModelSource, list_files, locate, must_download, tokenizer_folder
 from headrace.models.vision.encoder import PREPROCESSOR_FILES
 from headrace.models.weights.tensors import Safetensors, Tensors, weight_files
 
@@ -70,12 +70,43 @@ def has_weights(args: ModelArgs) -> bool:
     return any(path.suffix in _WEIGHT_SUFFIXES for path in folder.iterdir())
 
 
+def check_hub_has_safetensors(args: ModelArgs) -> None:
+    """Refuses a repository that has a config, but whose weights are only GGUF files or pickles."""
+    source = _locate_config(args)
+    try:
+        files = sorted(list_files(source.name, source.folder.name))
+    except LaunchError:
+        return  # a download may work without a listing
+    if any(file.endswith(".safetensors") for file in files):
+        return
+    if models := [file for file in files if file.endswith(".gguf") and not is_mmproj(Path(file))]:
+        example = next((file for file in models if "q4_k_m" in file.lower()), models[0])
+        raise LaunchError(f"{source.name} holds GGUF files; name one, such as {source.name}/{example}")
+    raise LaunchError(f"{source.name} has no safetensors or GGUF weights, and other formats are not supported")
+
+
+def expected_sidecar(args: ModelArgs) -> dict[str, Any]:
+    """Returns the GPTQ or AWQ settings that lie beside a config, for estimates made without the tensors.
+
+    This refuses nothing, because a dequantized checkpoint may have kept a file that no longer applies.
+    """
+    with suppress(LaunchError):
+        settings = find_gptq_or_awq(_locate_config(args))
+        read_quantization_config(settings)
+        return settings
+    return {}
+
+
 def find_tokenizer(args: ModelArgs) -> Path:
     """Returns the folder or GGUF file that holds the tokenizer, downloading it if needed."""
     if not args.tokenizer_path:
         return _find_gguf(args) or tokenizer_folder(args.model_path, args.revision)
     name, revision = args.tokenizer_path, args.revision if args.tokenizer_path == args.model_path else None
     return find_gguf(name, revision, preferred="tokenizer.json") or tokenizer_folder(name, revision)
+
+
+def _locate_config(args: ModelArgs) -> ModelSource:
+    return locate(args.model_path, args.revision, lambda _: ["config.json"])
 
 
 def _find_gguf(args: ModelArgs) -> Path | None:

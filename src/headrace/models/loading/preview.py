@@ -30,7 +30,8 @@ def without_weights(name: str, revision: str | None) -> Iterator[str]:
         return
     repo, files = on_hub
     with TemporaryDirectory(prefix="headrace-") as temporary:
-        folder = Path(temporary).resolve()
+        # A split model's mmproj file is also looked for one level up, which must not be the shared temporary folder.
+        (folder := Path(temporary).resolve() / "model").mkdir()
         try:
             for file in files:
                 _copy_header(repo, revision, file, folder / Path(file).name)
@@ -39,7 +40,7 @@ def without_weights(name: str, revision: str | None) -> Iterator[str]:
                     _copy_header(repo, revision, mmproj.as_posix(), folder / mmproj.name)
             yield str(folder / Path(files[0]).name)
         except LaunchError as error:  # The message should name the user's file, and not the copy.
-            raise LaunchError(str(error).replace(str(folder), name.rpartition("/")[0])) from None
+            raise type(error)(str(error).replace(str(folder), name.rpartition("/")[0])) from None
 
 
 def _copy_header(repo: str, revision: str | None, file: str, copy: Path) -> None:

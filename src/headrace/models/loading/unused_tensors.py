@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Final
 
 from headrace.backends.dtypes import widen
@@ -30,14 +30,14 @@ def is_ignorable_tensor(name: str) -> bool:
     return name.endswith(_IGNORABLE_SUFFIXES)
 
 
-def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> None:
+def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool, planned: Set[str] = frozenset()) -> None:
     """Raises `LaunchError` for an unread weight or bias in a decoder layer or LM head that the model uses.
 
     Ignoring such a tensor would give wrong output. Any other unread tensor only causes a warning. `loaded` has the
     names of the tensors that the model did load. If the user has `overridden` the config, dropping a tensor may be
-    deliberate, so this only warns.
+    deliberate, so this only warns. The tensors in `planned` count as read.
     """
-    if not (names := sorted(name for name in tensors.unread if not is_ignorable_tensor(name))):
+    if not (names := sorted(name for name in tensors.unread - planned if not is_ignorable_tensor(name))):
         return
     used_layers = {match[1] for match in map(_IN_DECODER.fullmatch, loaded) if match}
     shapes, unused = tensors.shapes(), []
