@@ -109,11 +109,40 @@ def test_a_new_chat_reuses_the_system_prompt_however_long_the_others_grew(state_
         assert reply.last.cached_tokens == (288 if chat else 0)
 
 
+def test_a_new_chat_reuses_a_system_prompt_that_has_special_tokens_around_its_tools():
+    rig, system = hybrid(), message(*text(40), START, *text(260, 1), START)
+    replies = [ask(rig, [*system, *message(*text(500, chat + 2)), START]) for chat in range(2)]
+    assert [reply.last.cached_tokens for reply in replies] == [0, 304]
+
+
+@pytest.mark.parametrize(("state_slots", "chats"), [(3, 1), (8, 3), (12, 6)])
+def test_chats_that_reason_take_turns_in_a_small_pool(state_slots, chats):
+    rig, histories = hybrid(state_slots, chunk=512), [message(*text(50)) for _ in range(chats)]
+    for turn in range(3):
+        for chat, history in enumerate(histories):
+            history += [*message(*text(20 + turn, 10 * chat + turn + 1)), START, 9]
+            reply = ask(rig, [*history, THINK, 9], 70)
+            assert not turn or reply.finish_info.recomputed_tokens == 0
+            history += [*text(10, turn), END]
+
+
+def test_reasoning_that_will_be_dropped_does_not_evict_what_edits_need():
+    rig, prompt = hybrid(9), [*message(*text(500)), START]
+    ask(rig, [*prompt, THINK], 300)
+    assert_edits_are_cheap(rig, prompt)
+
+
+def test_a_long_answer_keeps_the_system_prompt_in_a_pool_of_four():
+    rig, system = hybrid(4, chunk=512), message(*text(300))
+    ask(rig, [*system, *message(*text(40, 1)), START], 100)
+    assert ask(rig, [*system, *message(*text(40, 2)), START]).last.cached_tokens == 288
+
+
 def test_a_fork_without_markers_is_checkpointed_once_the_tree_has_seen_it():
     rig = hybrid()
     replies = [ask(rig, [*text(300), *text(500, seed)], 100) for seed in (1, 2, 3, 4)]
-    assert [reply.last.cached_tokens for reply in replies] == [0, 0, 288, 288]
-    assert [reply.finish_info.recomputed_tokens for reply in replies] == [0, 288, 0, 0]
+    assert [reply.last.cached_tokens for reply in replies] == [0, 256, 288, 288]
+    assert [reply.finish_info.recomputed_tokens for reply in replies] == [0, 32, 0, 0]
 
 
 @pytest.mark.parametrize("config", MODES)

@@ -10,7 +10,7 @@ from headrace.core.cache_group import CacheKind, PoolSpec
 from headrace.core.chat_markers import ChatMarkers
 from headrace.runner.recurrent_inputs import recurrent_inputs
 
-MARKERS = ChatMarkers(frozenset({1, 2}), {3: 4})
+MARKERS = ChatMarkers(frozenset({1, 2}), {3: 4}, frozenset({2}))
 
 
 def has_recurrent_state(seed):

@@ -14,6 +14,7 @@ class ChatMarkers(Struct, frozen=True):
 
     messages: frozenset[int] = frozenset()  # the tokens that may begin or end a message
     reasoning: dict[int, int] = {}  # each token that begins reasoning, and the token that ends it
+    message_ends: frozenset[int] = frozenset()  # those of `messages` that are known to end one: the EOS tokens
 
 
 NO_MARKERS: Final = ChatMarkers()

@@ -12,8 +12,9 @@ from headrace.kv_cache.page_pool import PagePool
 
 CheckpointKey = tuple[Namespace, bytes]  # a namespace, and the page hash of the prefix
 
-# A pool this small can hold little more than one chat's likely checkpoints, so none of them is demoted.
-_MIN_LIKELY_SLOTS: Final = 8
+# In a small pool, resuming chats matters more than cheap edits, so likely checkpoints may take more than half of it.
+_SMALL_POOL_LIKELY_SLOTS: Final = 8
+_ONE_CHAT_LIKELY_SLOTS: Final = 3  # after the system prompt, after the prompt and after the answer
 
 
 class Priority(IntEnum):
@@ -47,9 +48,11 @@ class CheckpointCache:
         self._by_key: dict[CheckpointKey, Checkpoint] = {}
         self._by_slot: dict[int, Checkpoint] = {}  # also has the locked checkpoints that `clear` left without a key
         self._evictable: list[OrderedDict[Checkpoint, None]] = [OrderedDict() for _ in Priority]
+        # The two slots that are left over hold a live state and a spare checkpoint.
+        small_pool_quota = max(min(pool.capacity - 2, _SMALL_POOL_LIKELY_SLOTS), _ONE_CHAT_LIKELY_SLOTS)
         self._quotas = {
             Priority.SHARED: max(pool.capacity // 8, 1),
-            Priority.LIKELY: max(pool.capacity // 2, _MIN_LIKELY_SLOTS),
+            Priority.LIKELY: max(pool.capacity // 2, small_pool_quota),
         }
 
     def __iter__(self) -> Iterator[Checkpoint]:
@@ -80,6 +83,12 @@ class CheckpointCache:
         checkpoint.priority = priority
         if not checkpoint.locks:
             self._make_evictable(checkpoint)
+
+    def evict_first(self, checkpoint: Checkpoint) -> None:
+        """Makes a checkpoint the least recently used spare one."""
+        self.touch(checkpoint, Priority.SPARE)
+        if not checkpoint.locks:
+            self._evictable[Priority.SPARE].move_to_end(checkpoint, last=False)
 
     def lock(self, checkpoint: Checkpoint) -> None:
         self._evictable[checkpoint.priority].pop(checkpoint, None)

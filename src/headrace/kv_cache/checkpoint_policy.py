@@ -16,6 +16,10 @@ from headrace.core.chat_markers import ChatMarkers
 from headrace.core.step import PAGE_TOKENS
 from headrace.kv_cache.checkpoint_cache import Priority
 
+# A prompt without messages gives no hint of where a shared prefix ends. It gets a checkpoint here, at twice this
+# position and so on, so that a second prompt reuses at least half of any longer prefix.
+_MIN_UNMARKED_PREFIX: Final = 256 // PAGE_TOKENS
+
 
 class CheckpointPlan:
     """The checkpoints that a request should have once `tokens` are prefilled from checkpoint `start` on.
@@ -25,20 +29,32 @@ class CheckpointPlan:
     """
 
     def __init__(self, tokens: list[int], prompt_length: int, start: int, fork: int, markers: ChatMarkers) -> None:
-        prompt = tokens[:prompt_length]
-        after_markers = (index + 1 for index, token in enumerate(prompt) if token in markers.messages)
+        prompt, prompt_end = tokens[:prompt_length], _last_checkpoint(prompt_length)
+        after_markers = [index + 1 for index, token in enumerate(prompt) if token in markers.messages]
         boundaries = sorted({position // PAGE_TOKENS for position in after_markers} - {0})
+        message_ends = [
+            position // PAGE_TOKENS
+            for position in after_markers
+            if position >= PAGE_TOKENS and prompt[position - 1] in markers.message_ends
+        ]
+        reasoning = _first_reasoning(prompt, markers)
         # The next turn may drop everything from here on. The checkpoints before this one are therefore spaced as if the
         # sequence ended here, however long the model then reasons.
-        self._lasting = _first_reasoning(prompt, markers) // PAGE_TOKENS or _last_checkpoint(prompt_length)
-        likely = [
-            *boundaries[:1],  # the end of the system prompt, which the next chat shares
-            *boundaries[-1:],  # the start of the answer, which the template may write differently in the next turn
-            self._lasting,
-            _last_checkpoint(prompt_length),  # for other samples of this prompt, and for a regenerated answer
-            start,
-        ]
-        priorities = dict.fromkeys(likely, Priority.LIKELY)
+        self._lasting = reasoning // PAGE_TOKENS or prompt_end
+        # A prompt that opens reasoning, but has none from earlier turns, suggests a template that drops it.
+        self._drops_answer = bool(after_markers) and reasoning >= after_markers[-1]
+        # The next chat shares the system prompt. That ends at the first boundary, unless it has special tokens of its
+        # own, as some templates put around tools.
+        likely = [*boundaries[:1], *message_ends[:1]]
+        if not self._drops_answer:
+            # The next turn may write the answer's header differently. Other samples resume from the prompt's end.
+            likely += [*boundaries[-1:], prompt_end]
+        # The checkpoints from which later requests are expected to resume. The last is the most valuable.
+        self.likely: Final = [each for each in (*likely, self._lasting) if each]
+        num_doublings = 0 if boundaries else (prompt_end // _MIN_UNMARKED_PREFIX).bit_length()
+        self._unmarked_prefixes = {_MIN_UNMARKED_PREFIX << doubling for doubling in range(num_doublings)}
+        self._start = start
+        priorities = dict.fromkeys([*self.likely, start], Priority.LIKELY)
         if fork > start:
             priorities[fork] = Priority.SHARED
         # Walk back from the end in steps as long as allowed. An edit tends to begin at a message, so prefer those.
@@ -49,6 +65,7 @@ class CheckpointPlan:
             earliest = self._earliest_before(checkpoint, len(tokens))
             nearest = preferred[min(bisect_left(preferred, earliest), len(preferred) - 1)]
             checkpoint = nearest if earliest <= nearest < checkpoint else earliest
+        priorities = dict.fromkeys(self._unmarked_prefixes, Priority.SPARE) | priorities
         priorities.pop(0, None)
         self.priorities: Final = dict(sorted(priorities.items()))
 
@@ -56,11 +73,21 @@ class CheckpointPlan:
         """Returns whether a later request is expected to resume from this checkpoint."""
         return self.priorities.get(checkpoint, Priority.SPARE) > Priority.SPARE
 
+    def is_dropped(self, checkpoint: int) -> bool:
+        """Returns whether this checkpoint lies after reasoning that the next turn is expected to drop."""
+        return self._drops_answer and checkpoint > self._lasting
+
     def redundant(self, checkpoints: Sequence[int], removable: Container[int], num_tokens: int) -> list[int]:
         """Returns those of `removable` that the sequence can do without. `checkpoints` are all that it has, sorted."""
+        # An edit of the last message resumes from where this request did.
+        kept = {self._start, *self._unmarked_prefixes}
         redundant, before = [], 0
         for checkpoint, after in pairwise(checkpoints):
-            if checkpoint in removable and before >= self._earliest_before(after, num_tokens):
+            if (
+                checkpoint in removable
+                and checkpoint not in kept
+                and before >= self._earliest_before(after, num_tokens)
+            ):
                 redundant.append(checkpoint)
             else:
                 before = checkpoint

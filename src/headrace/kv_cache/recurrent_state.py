@@ -1,5 +1,6 @@
 """The manager of a recurrent cache group, as in Mamba2 or a gated delta net."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -142,7 +143,13 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
         if not (is_first or crossed or position < start):
             return None
         if namespace is not None and pages.plan and crossed:
-            self._reserve(pages, namespace, req, crossed[-1], Priority.LIKELY)
+            # A step that is still in flight may end the request, which then needs the checkpoint before this one.
+            if req.computed == start:
+                self._supersede(pages, namespace, req, crossed[0] - 1)
+            # A checkpoint after dropped reasoning saves one answer at most, so it may not evict a whole chat's.
+            in_answer = crossed[-1] * PAGE_TOKENS >= req.prompt_length
+            is_spare = pages.plan.is_dropped(crossed[-1]) and in_answer and req.params.pin is None
+            self._reserve(pages, namespace, req, crossed[-1], Priority.SPARE if is_spare else Priority.LIKELY)
             plan = pages.plan.priorities
             for checkpoint in crossed[:-1]:
                 # No plan covers replayed draft tokens, and so near the end every page needs a checkpoint.
@@ -187,11 +194,13 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
         pages.pending.clear()
         self._unlock(pages)
         if namespace is not None:
-            latest_first = sorted((each for each in pages.path if each <= num_pages), reverse=True)
-            pages.locked = next(filter(None, (self._find(namespace, page_hashes, each) for each in latest_first)), None)
-            if pages.locked:
-                self.checkpoints.lock(pages.locked)
-                self.checkpoints.touch(pages.locked, max(pages.locked.priority, Priority.LIKELY))
+            for last in sorted((each for each in pages.path if each <= num_pages), reverse=True):
+                if checkpoint := self._find(namespace, page_hashes, last):
+                    pages.locked = checkpoint
+                    self.checkpoints.lock(checkpoint)
+                    if not (pages.plan and pages.plan.is_dropped(last)):
+                        self.checkpoints.touch(checkpoint, max(checkpoint.priority, Priority.LIKELY))
+                    break
         return num_pages
 
     def free(self, pages: StateAllocation) -> None:
@@ -245,20 +254,42 @@ class RecurrentStateManager(GroupManager[StateAllocation]):
             if key:
                 self._pending_keys.add(key)
 
-    def _thin(self, pages: StateAllocation, namespace: Namespace, req: Request, newest: int) -> None:
-        """Demotes the checkpoints that `newest` supersedes, and frees those that now lie closer than they need to."""
+    def _supersede(self, pages: StateAllocation, namespace: Namespace, req: Request, num_pages: int) -> None:
+        """Demotes the answer's checkpoint at `num_pages`, so that the next one can take its slot in a full pool."""
         assert pages.plan is not None
+        if num_pages * PAGE_TOKENS < req.prompt_length or num_pages in pages.plan.likely:
+            return
+        checkpoint = self._find(namespace, req.page_hashes, num_pages)
+        if checkpoint and checkpoint.priority is not Priority.SHARED:
+            self._demote(pages.plan, num_pages, checkpoint)
+
+    def _demote(self, plan: CheckpointPlan, num_pages: int, checkpoint: Checkpoint) -> None:
+        if plan.is_dropped(num_pages):
+            self.checkpoints.evict_first(checkpoint)
+        else:
+            self.checkpoints.touch(checkpoint, Priority.SPARE)
+
+    def _thin(self, pages: StateAllocation, namespace: Namespace, req: Request, newest: int) -> None:
+        """Ranks the sequence's checkpoints for eviction, and frees those that now lie closer than they need to."""
+        plan = pages.plan
+        assert plan is not None
         passed = sorted(each for each in pages.path if each <= newest)
         found = {each: checkpoint for each in passed if (checkpoint := self._find(namespace, req.page_hashes, each))}
+        # The checkpoint before a likely one stands in for it if it is missing.
+        positions = [0, *found]
+        nearest = (positions[bisect_right(positions, each) - 1] for each in plan.likely if each <= newest)
+        likely = list(filter(None, nearest))
         removable = set()
-        for num_pages, checkpoint in found.items():
-            if num_pages == newest or pages.plan.is_likely(num_pages) or checkpoint.priority is Priority.SHARED:
+        # The earliest checkpoints have the widest gaps and so save the most work. They are touched last.
+        for num_pages, checkpoint in reversed(found.items()):
+            if num_pages == newest or num_pages in likely or checkpoint.priority is Priority.SHARED:
                 continue
-            if checkpoint.priority is Priority.LIKELY:
-                self.checkpoints.touch(checkpoint, Priority.SPARE)
+            self._demote(plan, num_pages, checkpoint)
             if not checkpoint.locks:
                 removable.add(num_pages)
-        for num_pages in pages.plan.redundant(list(found), removable, len(req.tokens)):
+        for num_pages in likely:
+            self.checkpoints.touch(found[num_pages], max(found[num_pages].priority, Priority.LIKELY))
+        for num_pages in plan.redundant(list(found), removable, len(req.tokens)):
             self.checkpoints.drop(found.pop(num_pages))
         pages.path -= set(passed) - found.keys()
 

@@ -12,4 +12,5 @@ def find_chat_markers(tokenizer: Tokenizer, eos_token_ids: Set[int]) -> ChatMark
     ids = {text: token for token, text in tokenizer.added_tokens.items()}
     formats = (DETECTED_FORMATS | REASONING_FORMATS).values()
     reasoning = {ids[each.start]: ids[each.end] for each in formats if each.start in ids and each.end in ids}
-    return ChatMarkers((tokenizer.special_ids - {*reasoning, *reasoning.values()}) | eos_token_ids, reasoning)
+    messages = (tokenizer.special_ids - {*reasoning, *reasoning.values()}) | eos_token_ids
+    return ChatMarkers(messages, reasoning, frozenset(eos_token_ids))
