@@ -146,7 +146,7 @@ def test_a_gguf_file_that_gives_the_tokenizer_is_not_downloaded(hub, model):
     ("files", "cause"),
     [
         (["a-BF16.gguf", "a-Q4_K_M.gguf", "mmproj-F16.gguf"], r"name one, such as org/tiny/a-Q4_K_M\.gguf"),
-        (["pytorch_model.bin"], "org/tiny has no safetensors or GGUF weights"),
+        (["tf_model.h5", "training_args.bin"], "org/tiny has no weights as safetensors, pytorch_model.bin or GGUF"),
     ],
 )
 def test_a_repository_with_a_config_but_no_safetensors_is_refused(hub, files, cause):

@@ -56,7 +56,7 @@ class _RemoteFile(io.BytesIO):
         super().__init__(data)
         self.hub, self.size = hub, len(data)
 
-    def read(self, size):
+    def read(self, size=-1):
         data = super().read(size)
         self.hub.bytes_read += len(data)
         return data

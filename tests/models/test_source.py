@@ -99,10 +99,11 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     assert not set(hub.sent) & set(SHARDS)
 
 
-def test_a_hub_model_without_safetensors_is_refused(hub):
+def test_a_hub_model_without_an_index_to_its_safetensors_is_refused(hub):
     (hub.folder / "model.safetensors.index.json").unlink()
-    with pytest.raises(LaunchError, match=r"no model.safetensors.*\.bin weights.*FILE\.gguf"):
+    with pytest.raises(LaunchError, match=r"no model.safetensors.*FILE\.gguf"):
         load("org/tiny")
+    assert "pytorch_model.bin" not in hub.sent
 
 
 def test_a_tokenizer_from_the_hub_brings_no_weights(hub):

@@ -144,9 +144,9 @@ def test_a_bad_index_is_named(tmp_path, config, weights, index, named):
         load(tmp_path)
 
 
-def test_another_format_is_named(tmp_path, config):
-    (tmp_path / "pytorch_model.bin").touch()
-    for _ in ("without a config", "with one"):
-        with pytest.raises(LaunchError, match=r"pytorch_model\.bin, but only safetensors and GGUF"):
+def test_weights_under_another_name_are_not_read(tmp_path, config):
+    (tmp_path / "consolidated.00.pth").touch()
+    for missing in ("config.json", "model.safetensors"):
+        with pytest.raises(LaunchError, match=rf"has no {missing}.*as safetensors or as pytorch_model\.bin"):
             load(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(config))

@@ -70,8 +70,7 @@ class ModelSource(Struct, frozen=True):
 
         Whenever the repository's files have to be listed, those that match the glob `pattern` are downloaded too.
         """
-        # An empty file in this folder marks a file that the hub lacks. The hub's own client uses the same markers.
-        no_exist_dir = self.folder.parent.parent / ".no_exist" / self.folder.name
+        no_exist_dir = _no_exist_dir(self.folder)
         unknown = _missing(no_exist_dir, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
         if not unknown:
             return
@@ -99,7 +98,7 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
     if os.path.isdir(path):  # noqa: PTH112
         return ModelSource(name, Path(path).resolve())
     if os.path.isfile(path):  # noqa: PTH113
-        raise LaunchError(f"cannot load {name!r}: it is a file; give a folder with config.json and safetensors weights")
+        raise LaunchError(f"cannot load {name!r}: it is a file; give a folder with config.json and the weights")
     if not _HUB_ID.fullmatch(name):
         raise LaunchError(f"there is no folder {name!r}")
     snapshot = _cached_snapshot(name, revision or "main")
@@ -114,6 +113,11 @@ def must_download(name: str, revision: str | None, needed: Callable[[Path], Sequ
         return False
     snapshot = _cached_snapshot(name, revision or "main")
     return bool(_missing(snapshot, needed(snapshot)))
+
+
+def is_known_absent(snapshot: Path, file: str) -> bool:
+    """Returns whether the cache records that the hub lacks this file. This makes no network call."""
+    return (_no_exist_dir(snapshot) / file).is_file()
 
 
 @contextmanager
@@ -147,6 +151,11 @@ def _tokenizer_files(folder: Path) -> list[str]:
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:
     return [file for file in files if not (folder / file).is_file()]
+
+
+def _no_exist_dir(snapshot: Path) -> Path:
+    """An empty file in this folder marks a file that the hub lacks. The hub's own client uses the same markers."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path:

@@ -17,7 +17,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo
 from headrace.models.config import ModelConfig
 from headrace.models.loading.checkpoint import (
-    check_hub_has_safetensors,
+    check_hub_weights,
     expected_sidecar,
     find_tokenizer,
     has_weights,
@@ -62,7 +62,7 @@ class Requirements(Struct, frozen=True):
     """What a supported model needs."""
 
     config: ModelConfig
-    format: str  # a value of --load-format, other than auto
+    format: str  # as in `Checkpoint`
     images: ImageInfo | None
     tokenizer: Path | None  # the folder or GGUF file that should hold it, or None if it is not needed
     num_parameters: int
@@ -121,8 +121,8 @@ def find_requirements(args: ModelArgs) -> Requirements:
     if args.tp_size > 1:
         split_model(architecture, args.tp_size)
     if needs_download(args):
-        check_hub_has_safetensors(args)
-    if checkpoint.format == "safetensors" and not architecture.quantization_config:
+        check_hub_weights(args, checkpoint)
+    if checkpoint.format in ("safetensors", "pt") and not architecture.quantization_config:
         architecture = replace(architecture, quantization_config=expected_sidecar(args))
     tensors = checkpoint.open_tensors() if has_weights(args) else None
     images = _image_info(args, config, is_complete=tensors is not None)

@@ -29,9 +29,26 @@ from headrace.features.weight_update.incoming_tensors import (
     as_weights,
     tensor_from_bytes,
 )
-from headrace.features.weight_update.safe_unpickle import STORAGE_DTYPES, Record, load_records
 from headrace.features.weight_update.trainer import require_torch
+from headrace.formats.safe_unpickle import STORAGE_DTYPES, Record, RefusedPickleError, load_records
 
+_ALLOWED: Final = {
+    "builtins": {"list"},
+    "collections": {"OrderedDict"},
+    "multiprocessing.resource_sharer": {"DupFd"},
+    "sglang.srt.model_executor.model_runner": {"LocalSerializedTensor", "FlattenedTensorMetadata"},
+    "sglang.srt.utils.patch_torch": {"_rebuild_cuda_tensor_modified"},
+    "sglang.srt.patch_torch": {"_rebuild_cuda_tensor_modified"},
+    "sglang.srt.weight_sync.tensor_bucket": {"FlattenedTensorMetadata"},
+    "torch": {"Size", "Tensor", *ITEM_SIZES, *STORAGE_DTYPES},
+    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2"},
+    "torch.multiprocessing.reductions": {
+        "rebuild_cuda_tensor", "rebuild_storage_fd", "rebuild_storage_filename", "rebuild_tensor",
+        "rebuild_typed_storage",
+    },
+    "torch.nn.parameter": {"Parameter"},
+    "torch.storage": {"TypedStorage", "UntypedStorage", "_load_from_bytes"},
+}  # fmt: skip
 _TORCH_SEGMENT: Final = re.compile(rb"/torch_\d+_\d+_\d+")
 
 
@@ -82,7 +99,7 @@ def tensors_in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
     Any further pickles are meant for other tensor-parallel ranks. They are opened only to release their shared memory.
     """
     try:
-        content, reader = load_records(file := io.BytesIO(pickled)), _Reader()
+        content, reader = load_records(file := io.BytesIO(pickled), _ALLOWED), _Reader()
         if flattened:
             tensors = _unflatten(reader.view(content["flattened_tensor"]), content["metadata"])
         else:
@@ -91,6 +108,8 @@ def tensors_in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
         return tensors
     except HeadraceError:
         raise
+    except RefusedPickleError as error:
+        raise UpdateError(str(error)) from error
     # A damaged pickle can raise nearly any exception.
     except Exception as error:
         expected = "a flattened bucket" if flattened else "a list of (name, tensor) pairs"
@@ -134,7 +153,7 @@ class _Reader:
         # The loop ends with the exception that the end of the file raises.
         with suppress(Exception):
             while True:
-                content = load_records(file)
+                content = load_records(file, _ALLOWED)
                 for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
                     self.view(tensor)
         with suppress(Exception):
@@ -144,7 +163,7 @@ class _Reader:
 
     def _view_inner(self, pickled: bytes) -> _View:
         self._opened.add(pickled)
-        return self.view(load_records(io.BytesIO(pickled)))
+        return self.view(load_records(io.BytesIO(pickled), _ALLOWED))
 
     def view(self, tensor: Any) -> _View:
         match tensor:
@@ -194,7 +213,7 @@ def _layout(dtype: str, offset: Any, shape: Any, strides: Any) -> _Layout:
 def _saved_storage(saved: bytes) -> tuple[str, Bytes]:
     """Parses torch's legacy format: five pickles (the fourth describes the storage), a count, and the data."""
     file = io.BytesIO(saved)
-    pickles = [load_records(file) for _ in range(5)]
+    pickles = [load_records(file, _ALLOWED) for _ in range(5)]
     _, kind, *_ = pickles[3]
     return STORAGE_DTYPES[kind.__name__], np.frombuffer(saved, np.uint8, offset=file.tell() + 8)
 

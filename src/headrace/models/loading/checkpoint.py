@@ -23,6 +23,14 @@ from headrace.models.loading.gguf.registry import generation_fields, open_family
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.mmproj.pairing import find_mmproj
+from headrace.models.loading.pytorch_bin import (
+    bin_files,
+    check_bin_on_hub,
+    holds_only_bin,
+    is_bin_snapshot,
+    open_bin,
+    uses_bin,
+)
 from headrace.models.loading.traits import traits_of
 from headrace.models.quantization.methods import check_quantization_flag, read_quantization_config
 from headrace.models.quantization.sidecar import GPTQ_FILE, find_gptq_or_awq, gptq_weight_file, read_sidecar
@@ -36,7 +44,7 @@ _WEIGHT_SUFFIXES: Final = (".safetensors", ".bin", ".pth", ".pt")
 class Checkpoint(Struct, frozen=True):
     """A model whose config has been read, but whose weights have not."""
 
-    format: str  # a value of --load-format, other than auto
+    format: str  # "pt" for .bin files, or else a value of --load-format other than auto
     config: ModelConfig
     # Calling this may download the weights, so validate everything else first.
     open_tensors: Callable[[], Tensors]
@@ -57,7 +65,11 @@ def needs_download(args: ModelArgs) -> bool:
     """Returns whether loading the model would download weights. This itself makes no network call."""
     if uncached_hub_model(args.model_path, args.revision):
         return True
-    return args.load_format != "dummy" and must_download(args.model_path, args.revision, _weight_files)
+    return args.load_format != "dummy" and must_download(
+        args.model_path,
+        args.revision,
+        lambda snapshot: bin_files(snapshot) if is_bin_snapshot(snapshot) else _weight_files(snapshot),
+    )
 
 
 def has_weights(args: ModelArgs) -> bool:
@@ -66,13 +78,16 @@ def has_weights(args: ModelArgs) -> bool:
         return False
     if args.load_format == "dummy" or _find_gguf(args):
         return True
-    folder = locate(args.model_path, args.revision, _weight_files).folder
+    folder = locate(args.model_path, args.revision, _loadable_files).folder
     return any(path.suffix in _WEIGHT_SUFFIXES for path in folder.iterdir())
 
 
-def check_hub_has_safetensors(args: ModelArgs) -> None:
-    """Refuses a repository that has a config, but whose weights are only GGUF files or pickles."""
+def check_hub_weights(args: ModelArgs, checkpoint: Checkpoint) -> None:
+    """Refuses a repository that has a config, but whose weights are only GGUF files or are in an unsupported format."""
     source = _locate_config(args)
+    if checkpoint.format == "pt":
+        check_bin_on_hub(source)
+        return
     try:
         files = sorted(list_files(source.name, source.folder.name))
     except LaunchError:
@@ -82,7 +97,7 @@ def check_hub_has_safetensors(args: ModelArgs) -> None:
     if models := [file for file in files if file.endswith(".gguf") and not is_mmproj(Path(file))]:
         example = next((file for file in models if "q4_k_m" in file.lower()), models[0])
         raise LaunchError(f"{source.name} holds GGUF files; name one, such as {source.name}/{example}")
-    raise LaunchError(f"{source.name} has no safetensors or GGUF weights, and other formats are not supported")
+    raise LaunchError(f"{source.name} has no weights as safetensors, pytorch_model.bin or GGUF")
 
 
 def expected_sidecar(args: ModelArgs) -> dict[str, Any]:
@@ -142,13 +157,17 @@ def _open_gguf(path: Path, args: ModelArgs) -> Checkpoint:
 def _open_folder(args: ModelArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
     source = locate(
-        args.model_path, args.revision, lambda folder: ["config.json", *([] if dummy else _weight_files(folder))]
+        args.model_path, args.revision, lambda folder: ["config.json", *([] if dummy else _loadable_files(folder))]
     )
     config = read_config(source, _overrides(args), args.is_embedding, args.context_length)
     # Random weights need only a config, so they get a vision encoder only if the image settings are there too.
     if args.language_model_only or (dummy and not any((source.folder / file).is_file() for file in PREPROCESSOR_FILES)):
         config = replace(config, architecture=replace(config.architecture, language_model_only=True))
-    return Checkpoint("safetensors", config, partial(_open_safetensors, source, config.architecture))
+    is_bin = not dummy and uses_bin(source)
+    if is_bin and args.load_format == "safetensors":
+        raise LaunchError(f"--load-format safetensors: {source.name} has only .bin weights")
+    open_tensors = partial(_open_tensors, source, config.architecture, is_bin)
+    return Checkpoint("pt" if is_bin else "safetensors", config, open_tensors)
 
 
 def _overrides(args: ModelArgs) -> dict[str, Any]:
@@ -161,8 +180,8 @@ def _overrides(args: ModelArgs) -> dict[str, Any]:
     raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
 
 
-def _open_safetensors(source: ModelSource, architecture: Architecture) -> Tensors:
-    files = Safetensors(source.folder, _fetch_weights(source))
+def _open_tensors(source: ModelSource, architecture: Architecture, is_bin: bool) -> Tensors:
+    files = open_bin(source) if is_bin else Safetensors(source.folder, _fetch_weights(source))
     # The tensors decide whether the model is quantized, because a dequantized checkpoint may have kept its quantization
     # settings file.
     if not architecture.quantization_config:
@@ -181,8 +200,13 @@ def _fetch_weights(source: ModelSource) -> list[str]:
     return _weight_files(folder)
 
 
+def _loadable_files(snapshot: Path) -> list[str]:
+    """Returns the weight files with which a cached model can start if the hub is unreachable."""
+    return bin_files(snapshot) if holds_only_bin(snapshot) else _weight_files(snapshot)
+
+
 def _weight_files(folder: Path) -> list[str]:
-    """Returns the usual weight file names, or AutoGPTQ's if only that file exists."""
+    """Returns the usual safetensors file names, or AutoGPTQ's if only that file exists."""
     usual = weight_files(folder)
     gptq_file = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
     return [gptq_file] if gptq_file and (folder / gptq_file).is_file() else usual

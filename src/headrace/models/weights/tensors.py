@@ -19,9 +19,8 @@ from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import convert, read_object
 from headrace.models.weights.storage import Precision
 
-_SINGLE_FILE: Final = "model.safetensors"
-_INDEX_FILE: Final = "model.safetensors.index.json"
-_PICKLE_SUFFIXES: Final = (".bin", ".pth", ".pt")
+SAFETENSORS_FILE: Final = "model.safetensors"
+SAFETENSORS_INDEX: Final = "model.safetensors.index.json"
 _DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _RAW_DTYPES: Final[dict[str, Any]] = {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
 
@@ -50,28 +49,24 @@ class _Index(Struct):
     weight_map: dict[str, str]
 
 
-def weight_files(folder: Path) -> list[str]:
-    """Returns the files that should hold the weights, whether or not they exist yet."""
-    if (folder / _SINGLE_FILE).is_file() or not (folder / _INDEX_FILE).is_file():
-        return [_SINGLE_FILE]
-    files = sorted(set(convert(read_object(folder / _INDEX_FILE), _Index, folder / _INDEX_FILE).weight_map.values()))
+def weight_files(folder: Path, single: str = SAFETENSORS_FILE, index: str = SAFETENSORS_INDEX) -> list[str]:
+    """Returns the files that should hold the weights, whether or not they exist yet: `single`, or `index`'s shards."""
+    if (folder / single).is_file() or not (folder / index).is_file():
+        return [single]
+    files = sorted(set(convert(read_object(folder / index), _Index, folder / index).weight_map.values()))
     for file in files:
         if Path(file).name != file:
-            raise LaunchError(f"{folder / _INDEX_FILE} names {file!r}, which is outside its folder")
+            raise LaunchError(f"{folder / index} names {file!r}, which is outside its folder")
     return files
 
 
 def missing_file_error(folder: Path, file: str) -> LaunchError:
     """Returns an error that explains why `folder` lacks a file that every supported checkpoint has."""
-    names = sorted(path.name for path in folder.glob("*"))
-    if "adapter_config.json" in names:
+    if (folder / "adapter_config.json").is_file():
         return LaunchError(f"{folder} holds a LoRA adapter: give it to --lora-paths or /load_lora_adapter instead")
-    pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
-    if pickles and not any(name.endswith(".safetensors") for name in names):
-        return LaunchError(f"{folder} holds {pickles[0]}, but only safetensors and GGUF checkpoints are supported")
     return LaunchError(
-        f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files "
-        "(.bin weights are not supported; a GGUF file on the hub is named as OWNER/REPOSITORY/FILE.gguf)"
+        f"{folder} has no {file}: a checkpoint needs config.json and all of its weights, as safetensors or as "
+        "pytorch_model.bin (a GGUF file on the hub is named as OWNER/REPOSITORY/FILE.gguf)"
     )
 
 
@@ -84,24 +79,24 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _read_errors(path):
+        with read_errors(path):
             self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> HostArray:
-        with _read_errors(self.path):
+        with read_errors(self.path):
             self._file.seek(offset)
             return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
 
     def read_rows(self, offsets: range, dtype: np.dtype[Any], width: int) -> HostArray:
-        with _read_errors(self.path):
+        with read_errors(self.path):
             data = b"".join(os.pread(self._file.fileno(), width * dtype.itemsize, offset) for offset in offsets)
             return np.frombuffer(data, dtype).reshape(len(offsets), width)
 
 
-class _Entry(Struct):
+class TensorEntry(Struct):
     file: TensorFile
-    dtype: str
+    dtype: str  # as safetensors names it, such as BF16
     shape: tuple[int, ...]
     offset: int  # the byte offset of the tensor's data in the file
 
@@ -115,9 +110,11 @@ class Safetensors:
 
     def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
         self.folder: Final = folder
-        self._entries = {
-            name: entry for file in files or weight_files(folder) for name, entry in _entries(folder / file)
-        }
+        self._entries: dict[str, TensorEntry] = {}
+        for file in files or weight_files(folder):
+            if not (folder / file).is_file():
+                raise missing_file_error(folder, file)
+            self._entries.update(self._read_entries(folder / file))
         self.unread = set(self._entries)
 
     def __contains__(self, name: str) -> bool:
@@ -164,12 +161,15 @@ class Safetensors:
         dtype, wanted = np.dtype(_RAW_DTYPES[entry.dtype]), shape if index is None else shape[1:]
         return entry.file.read(entry.offset + (index or 0) * math.prod(wanted) * dtype.itemsize, dtype, wanted)
 
-    def _find(self, name: str) -> _Entry:
+    def _read_entries(self, path: Path) -> Iterator[tuple[str, TensorEntry]]:
+        return _safetensors_entries(path)
+
+    def _find(self, name: str) -> TensorEntry:
         if name not in self._entries:
             raise self.missing_tensor_error(name)
         return self._entries[name]
 
-    def _entry(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _DTYPES) -> _Entry:
+    def _entry(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _DTYPES) -> TensorEntry:
         entry = self._find(name)
         where = f"{entry.file.path}: {name}"
         if entry.dtype not in dtypes:
@@ -180,21 +180,22 @@ class Safetensors:
         return entry
 
 
-def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
-    if not path.is_file():
-        raise missing_file_error(path.parent, path.name)
+def _safetensors_entries(path: Path) -> Iterator[tuple[str, TensorEntry]]:
     opened = TensorFile(path)
     # The library validates the header, but cannot return bfloat16 without ml_dtypes, so the data is read here.
-    with _read_errors(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
+    with read_errors(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_bytes))
         for name in checked.offset_keys():
             fields = header[name]
-            yield name, _Entry(opened, fields["dtype"], tuple(fields["shape"]), file.tell() + fields["data_offsets"][0])
+            yield (
+                name,
+                TensorEntry(opened, fields["dtype"], tuple(fields["shape"]), file.tell() + fields["data_offsets"][0]),
+            )
 
 
 @contextmanager
-def _read_errors(path: Path) -> Iterator[None]:
+def read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, ValueError) as error:
