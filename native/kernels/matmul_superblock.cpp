@@ -180,7 +180,7 @@ __attribute__((noinline)) void multiply_tiles(const MatmulTask& task, Index firs
       const std::byte* operands = input.data + row * input.row_bytes + first * rows * kActivationBytes<kArithmetic>;
       if (first + chunk.count == count) prefetch_outputs(task, row, rows, panel);
       with_constant<kIntegerTileRows>(rows, [&]<int TileRows>(Constant<TileRows>) {
-        multiply_chunk<kArithmetic, TileRows>(chunk, operands, sums + row - bounds[0]);
+        multiply_chunk<kArithmetic, TileRows>(chunk, operands, sums + (row - bounds[0]));
       });
     }
   }
