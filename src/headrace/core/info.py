@@ -55,6 +55,7 @@ class ModelInfo(Struct, frozen=True):
     load_format: str = "safetensors"
     images: ImageInfo | None = None
     diffusion: DiffusionInfo | None = None
+    suppressed_token_ids: tuple[int, ...] = ()  # tokens that are never sampled, such as Gemma 4's end-of-image marker
 
 
 class Limits(Struct, frozen=True):

@@ -47,6 +47,7 @@ class _SpecialTokens(Struct):
     eos_token_id: int | list[int] = []
     bos_token_id: int | None = None
     pad_token_id: int | None = None
+    suppress_tokens: list[int] = []
 
     @property
     def eos_ids(self) -> list[int]:
@@ -86,6 +87,7 @@ class ModelConfig(Struct, frozen=True):
             weight_bytes=weight_bytes,
             embedding=self.embedding,
             diffusion=self.architecture.diffusion,
+            suppressed_token_ids=tuple(token for token in generation.suppress_tokens if 0 <= token < vocab_size),
         )
 
 

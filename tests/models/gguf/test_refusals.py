@@ -81,6 +81,11 @@ def test_metadata_without_effect_is_accepted(edited):
     assert configs[0] == configs[1]
 
 
+def test_suppressed_tokens_are_read(edited):
+    config = open_checkpoint(ModelArgs(model_path=str(edited({"tokenizer.ggml.suppress_tokens": [3, 4]})))).config
+    assert config.info("float16", 0).suppressed_token_ids == (3, 4)
+
+
 @pytest.mark.parametrize(
     ("after", "skip", "patch", "named"),
     [

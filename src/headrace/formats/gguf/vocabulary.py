@@ -48,6 +48,7 @@ class Vocabulary(Struct, frozen=True):
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     separator_token_id: int | None = field(default=None, name="seperator_token_id")  # GGUF's spelling
+    suppress_tokens: list[int] = []
 
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
@@ -78,7 +79,8 @@ class Vocabulary(Struct, frozen=True):
         known = {index for token, index in markers.items() if token in _EOS_TEXTS}
         ids = {"bos_token_id": self.bos_token_id, "pad_token_id": self.padding_token_id}
         present = {role: token_id for role, token_id in ids.items() if self.token(token_id)}
-        return {"eos_token_id": sorted(stated | known), **present}
+        suppressed = {"suppress_tokens": self.suppress_tokens} if self.suppress_tokens else {}
+        return {"eos_token_id": sorted(stated | known), **present, **suppressed}
 
 
 def read_vocabulary(header: GgufHeader) -> Vocabulary:

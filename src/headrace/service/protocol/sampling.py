@@ -91,6 +91,7 @@ class SamplingRules:
     def __init__(self, args: ModelArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
+        self._suppressed = dict.fromkeys(model.suppressed_token_ids, -_LARGEST_BIAS)
         self._diffusion = model.diffusion
         self._stream_interval = args.stream_interval
         self._max_new_tokens = max_new_tokens_limit() or 2**62
@@ -146,6 +147,7 @@ class SamplingRules:
         check_token_ids("logit_bias", list(biases), self._vocab_size)
         if any(map(math.isnan, biases.values())):
             raise InvalidRequestError(("The values of ", Field("logit_bias"), " must not be NaN."))
+        biases |= self._suppressed
         return tuple((token, max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))) for token, bias in biases.items())
 
     def _stop_rule(self, params: SamplingParams) -> StopRule:
