@@ -168,6 +168,8 @@ class Fleet(World):
             if len(peers.reasons) == 2:
                 del self._peers[serial]
             elif peers.reasons and peers.has_a_lone_request:
-                peers.alone_since = min(peers.alone_since, self.now)
+                # The prefill worker runs the timeout, and cannot start it before the `Ask` has crossed the network.
+                is_unheard = self._network.carries_ask(peers.spec.bootstrap.room)
+                peers.alone_since = self.now if is_unheard else min(peers.alone_since, self.now)
                 peers.ticks_overdue += self.now > max(peers.alone_since, self._disturbed_at) + PAIRING_TIMEOUT_SECONDS
                 assert peers.ticks_overdue <= PROMPTLY, f"{peers.spec.rid} outlived its peer"

@@ -7,7 +7,7 @@ from itertools import count
 import msgspec
 
 from headrace.core.step import PAGE_TOKENS
-from headrace.features.disaggregation.peer_messages import PeerMessage
+from headrace.features.disaggregation.peer_messages import Ask, PeerMessage
 from headrace.features.disaggregation.transport_events import ConnectionLost, PagesSent, Received
 
 LINK_LOST = "The link to the peer was lost."
@@ -53,6 +53,10 @@ class End:
     @property
     def is_quiet(self):
         return self.silent_for is None and not (self.messages or self.turns or self.on_the_wire)
+
+    def carries_ask(self, room):
+        sent = [_DECODER.decode(data) for transfer, _, data in self.on_the_wire if transfer is None]
+        return any(isinstance(each, Ask) and each.room == room for each in (*self.messages, *sent))
 
     def pump(self):
         """Delivers one frame, and sends more until `MAX_FRAMES_IN_FLIGHT` are on the wire."""
@@ -167,6 +171,9 @@ class Network:
         """Whether a message that is sent now may be lost, or take long."""
         unnoticed = any(isinstance(event, ConnectionLost) for each in self.transports for event in each.events)
         return unnoticed or any(end.silent_for is not None or len(end.messages) > BACKLOG for end in self.ends)
+
+    def carries_ask(self, room):
+        return any(end.carries_ask(room) for end in self.ends)
 
     def join(self, runner, scheduler, address=None):
         self.transports.append(transport := FakeTransport(self, runner, scheduler))
