@@ -275,6 +275,11 @@ class Checker:
         spec, finish_info, count = reply.spec, reply.finish_info, len(reply.tokens)
         origins = [self._runner.origins.get((spec.serial, len(spec.prompt) + index)) for index in range(count or 1)]
         spans = _spans(origin.version for origin in origins[:count]) or [WeightSpan(self._version, 0, 0)]
+        # A memory release that was queued behind a weight update finishes the requests whose KV has been sent. An empty
+        # output then has the update's version, though both changes arrive in one `EngineUpdate`.
+        is_released = finish_info.transferred and self._scheduler.asleep
+        if not count and is_released and reply.last.weight_version == self._runner.version:
+            spans = [WeightSpan(self._runner.version, 0, 0)]
         assert finish_info.weight_spans == spans, f"{spec.rid} got wrong spans"
         assert reply.last.weight_version == spans[-1].version
         was_computed = count or reply.withheld or not isinstance(finish_info.reason, Aborted)
