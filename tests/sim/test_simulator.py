@@ -48,6 +48,11 @@ def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
     assert spared
 
 
+def test_a_retraction_in_an_empty_plan_does_not_put_the_engine_to_sleep():
+    # HiCache retracts a pulled request after the claims were arranged, and an optimistic one holds the pages it needs.
+    assert run_seed(9335)[0] >= 100
+
+
 def test_no_request_is_lost_with_recurrent_state():
     for seed in [*filter(has_recurrent_state, range(140)), 1081]:  # The last retracts a received state twice.
         run_seed(seed)

@@ -109,14 +109,17 @@ class EngineLoop:
             self._grammars.collect()
             self._scheduler.deadlines.expire()
             self._advance_plugins()
+            retractions = self._scheduler.stats.totals.retractions
             plan = self._scheduler.plan()
+            has_retracted = self._scheduler.stats.totals.retractions != retractions
         if plan:
             self._launched.append(self._launch(plan))
             # If the runner can overlap steps, the next one is planned before this one's result is awaited.
             if len(self._launched) < self._runner.max_in_flight:
                 return True
         if not self._launched:
-            return False
+            # The plugins arrange the queues before a plan, so only the next plan can act on a retraction in this one.
+            return has_retracted
         self._collect(self._launched.popleft())
         return True
 
