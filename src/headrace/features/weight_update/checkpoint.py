@@ -31,6 +31,8 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: Loa
     As at launch, config overrides apply and tensors that the model lacks are skipped.
     """
     revision = args.revision if path == args.model_path else None
+    # A launch with random weights may have left out the vision encoder without being told to.
+    args = structs.replace(args, language_model_only=model.config.architecture.language_model_only)
     checkpoint = open_checkpoint(
         structs.replace(args, model_path=path, revision=revision, load_format="auto", quantization=None)
     )
