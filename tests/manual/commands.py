@@ -66,7 +66,7 @@ def _headrace(words):
     match words:
         case ["--version" | "--help"] | [_] | [_, "--help"]:
             assert words == ["--help"] or f"headrace {words[0]}" in USAGE
-        case ["serve", *flags]:
+        case ["serve" | "inspect", *flags]:
             launch_args(flags)
         case ["bench", *flags]:
             read_bench_arguments(flags)
