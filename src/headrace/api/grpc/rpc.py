@@ -32,6 +32,10 @@ MESSAGE_SECONDS: Final = 60
 SLOW_MESSAGE_SECONDS: Final = 5
 # An RPC is ended if its client reads nothing for this long.
 UNREAD_SECONDS: Final = 60
+# gRPC holds the GIL while it copies a message, and so does protobuf while it copies a long string out of it. Between
+# the two copies of a huge message, the other streams get time to send a token.
+_HUGE_MESSAGE_BYTES: Final = 8 << 20
+_CATCH_UP_SECONDS: Final = 0.02
 
 _throttled: Final = ThrottledLog(logger)
 # The gRPC status for each HTTP status that the service's errors carry.
@@ -154,6 +158,8 @@ class RpcEndpoint:
             is_large = len(body) > SMALL_MESSAGE_BYTES
             if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
+            if len(body) > _HUGE_MESSAGE_BYTES:
+                await asyncio.sleep(_CATCH_UP_SECONDS)
             # A size of 0 makes a small message parse right here on the event loop, where it takes one short C call.
             size = InputSize(cheap_values=len(body) if is_large else 0)
             request = await self._service.workers.run(lambda: self._parse(body), size, ahead_of_tokenizing=True)
