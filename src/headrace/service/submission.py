@@ -91,7 +91,10 @@ class Submitter:
         self._rules = SamplingRules(args, replicas.info.model, input_processor.eos_token_ids)
 
     async def submit(self, call: Call, defer: DeferHook | None, check_accepting: Callable[[], None]) -> Generation:
-        """Validates, registers, tokenizes and sends a call. Returns once the engine has accepted all of it."""
+        """Validates, registers, tokenizes and sends a call. Returns once the engine has accepted all of it.
+
+        It empties `call.prompts` once they are tokenized, so that a large call's samples can reuse their memory.
+        """
 
         def abort_peers_on_error(_type: object, error: BaseException | None, _traceback: object) -> None:
             if error:
@@ -141,8 +144,13 @@ class Submitter:
                 reservation.reserve(sum(len(prompt.ids) for prompt in prompts) * TOKEN_BYTES)
             undo.pop_all()
 
+        if prompts:  # After an abort there are none, and a worker thread may still be reading the call's.
+            call.prompts.clear()
+
         # Build the samples and send them.
-        return await _wait_until_accepted(send(prompts))
+        generation = send(prompts)
+        del prompts  # The dispatcher frees them one by one.
+        return await _wait_until_accepted(generation)
 
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
         """Returns each prompt's validated sampling parameters. An object that prompts share is validated only once."""

@@ -3,7 +3,7 @@
 import itertools
 import random
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Final
 
@@ -15,7 +15,7 @@ from headrace.service.dispatch.output_router import OutputRouter
 from headrace.service.dispatch.pacing import SlicePacer
 from headrace.service.dispatch.pending import AbortRecord, PendingCall
 from headrace.service.dispatch.placement import PlacementManager
-from headrace.service.dispatch.registry import REQUESTS_PER_MESSAGE, CallRegistry
+from headrace.service.dispatch.registry import REQUESTS_PER_MESSAGE, CallRegistry, SentSample
 from headrace.service.dispatch.replicas import Replica, Replicas
 from headrace.service.inputs.input_processor import ProcessedPrompt
 from headrace.service.outputs.generation import Generation
@@ -74,12 +74,15 @@ class Dispatcher:
         generation.priority = self._priorities.resolve(priority if prompts else None)
         for rid in self._calls.ids.take_early_aborts(generation.all_ids):
             pending.abort(AbortReq(rid), self._replicas.weight_version)
-        self._pacer.run(self._send_slices(pending, generation, prompts))
+        self._pacer.run(self._send_slices(pending, generation, deque(prompts)))
 
     def _send_slices(
-        self, pending: PendingCall, generation: Generation, prompts: list[ProcessedPrompt]
+        self, pending: PendingCall, generation: Generation, prompts: deque[ProcessedPrompt]
     ) -> Iterator[bool]:
-        """Builds and sends one message's worth of samples at a time, and yields True between two such slices."""
+        """Builds and sends one message's worth of samples at a time, and yields True between two such slices.
+
+        Each prompt is dropped after its last sample, so that a large call never holds all its prompts and samples.
+        """
         n, num_samples = pending.ids.n, pending.ids.num_samples
         seeds = array("q", (self._seeds.getrandbits(63) for _ in prompts))
         slice_size = _requests_per_message(prompts, n)
@@ -94,10 +97,12 @@ class Dispatcher:
                     sample = self._aborted_sample(pending, index, abort)
                     aborted.append((sample, abort))
                 else:
-                    request = self._make_request(pending, generation, index, prompts[index // n], seeds[index // n])
-                    sample = self._sent_sample(pending, generation, index, prompts[index // n], request)
+                    request = self._make_request(pending, generation, index, prompts[0], seeds[index // n])
+                    sample = self._sent_sample(pending, generation, index, prompts[0], request)
                     requests[self._replicas[sample.dp_rank or 0]].append(request)
                 generation.samples.append(sample)
+                if prompts and index % n == n - 1:
+                    prompts.popleft()
             for replica, batch in requests.items():
                 replica.engine.send(SubmitReq(batch))
             if pending.num_built == num_samples:
@@ -161,7 +166,7 @@ class Dispatcher:
             adapter=pending.adapters[prompt_index],
         )
         self._replicas[sample.dp_rank or 0].num_unfinished += 1
-        self._calls.sent[request.serial] = (generation, sample)
+        self._calls.sent[request.serial] = SentSample(generation, sample)
         self._recorder.received(generation, sample)
         return sample
 
@@ -181,7 +186,7 @@ def _aborted_output(abort: AbortRecord) -> RequestOutput:
     )
 
 
-def _requests_per_message(prompts: list[ProcessedPrompt], n: int) -> int:
+def _requests_per_message(prompts: deque[ProcessedPrompt], n: int) -> int:
     """Returns how many requests fit in one `SubmitReq`, given its limits on requests, tokens and pixel bytes."""
     longest = max((len(prompt.ids) for prompt in prompts), default=1)
     with_images = (prompt.mm_items for prompt in prompts if prompt.mm_items)

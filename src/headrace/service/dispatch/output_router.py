@@ -107,7 +107,7 @@ class OutputRouter:
         """Applies one update, and yields True between its slices."""
         now, sent = time.monotonic(), self._calls.sent
         for serial in update.accepted:
-            generation, sample = sent[serial]
+            generation, sample = sent[serial].generation, sent[serial].sample
             # On a decode worker, a request that has a peer on a prefill worker counts as accepted only when its first
             # output arrives. The reply stream therefore does not start before then. This matters because the gateway
             # stops waiting for the prefill worker only if the decode request fails before its stream starts.
@@ -116,9 +116,9 @@ class OutputRouter:
         for count, output in enumerate(update.outputs, 1):
             if count % _OUTPUTS_PER_SLICE == 0:
                 yield True
-            generation, sample = sent[output.serial] if output.finish_info is None else sent.pop(output.serial)
+            found = sent[output.serial] if output.finish_info is None else sent.pop(output.serial)
             replica.num_unfinished -= output.finish_info is not None
-            self.add(generation, sample, output, now)
+            self.add(found.generation, found.sample, output, now)
         if update.kv_events:
             self._on_kv_events(update.kv_events)
         for reply in update.replies:

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from msgspec import Struct
+
 from headrace.core.messages import AbortReq
 from headrace.service.dispatch.ids import IdRegistry
 from headrace.service.dispatch.pending import PendingCall
@@ -11,6 +13,11 @@ from headrace.service.outputs.sample import Sample
 
 # The engine holds its lock while it handles a message, so a larger call is sent and aborted in several messages.
 REQUESTS_PER_MESSAGE: Final = 256
+
+
+class SentSample(Struct, frozen=True, gc=False):
+    generation: Generation
+    sample: Sample
 
 
 class CallRegistry:
@@ -24,7 +31,7 @@ class CallRegistry:
     def __init__(self) -> None:
         self.ids = IdRegistry()
         self.pending: dict[str, PendingCall] = {}  # the calls not yet fully sent, by first id, oldest first
-        self.sent: dict[int, tuple[Generation, Sample]] = {}  # the unfinished samples in an engine, by serial number
+        self.sent: dict[int, SentSample] = {}  # the unfinished samples in an engine, by serial number
         # Calls that are too large to abort in one message, each with the aborts that have matched it.
         self.large: dict[Generation, set[AbortReq]] = {}
         self._images: dict[Generation, ImageReservation] = {}

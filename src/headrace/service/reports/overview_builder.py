@@ -137,7 +137,7 @@ class OverviewBuilder:
             if (found := self._calls.sent.get(listed.serial)) is None:
                 count -= 1
             elif len(requests) < limit:
-                requests.append(live_summary(*found, kind, listed))
+                requests.append(live_summary(found.generation, found.sample, kind, listed))
         return ListSummary(name=kind.value, load=kind.load, waits_for=kind.waits_for, count=count, requests=requests)
 
     def _preparing(self, rid: str | None, limit: int) -> ListSummary:
