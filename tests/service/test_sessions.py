@@ -60,8 +60,7 @@ async def test_sessions_are_bounded_in_number_and_in_memory(tiny_model, monkeypa
 async def test_a_session_times_out_only_between_turns(tiny_model):
     service, engine = scripted_service(tiny_model)
     service.open_session(SessionOptions(session_id="s", streaming=True, timeout=1e-9))
-    call = Call(prompts=[Prompt(source=[5], sampling={})], rid="a", session=SessionParams(id="s"))
-    await service.submit(call)
+    await service.submit(Call(prompts=[Prompt(source=[5], sampling={})], rid="a", session=SessionParams(id="s")))
     service.open_session(SessionOptions(streaming=True, timeout=0.001))
     await settle(lambda: engine.unpinned)
     with pytest.raises(InvalidRequestError, match="already open"):
@@ -69,7 +68,7 @@ async def test_a_session_times_out_only_between_turns(tiny_model):
     engine.emit("a", [9], ReachedLength(1))
     await settle(lambda: engine.submits[0][0].pin in engine.unpinned)
     with pytest.raises(InvalidRequestError, match="timed out"):
-        await service.submit(call)
+        await service.submit(Call(prompts=[Prompt(source=[5], sampling={})], rid="a", session=SessionParams(id="s")))
 
 
 async def test_only_long_idle_sessions_are_evicted_longest_idle_first(tiny_model, monkeypatch):

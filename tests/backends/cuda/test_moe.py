@@ -23,9 +23,8 @@ GROUPED = MoeRouting(
 def routed(logits, routing, num_valid):
     torch_device = device().torch_device
     bias = None if routing.bias is None else torch.from_numpy(routing.bias).to(torch_device)
-    routes = route(
-        torch.from_numpy(logits).to(torch_device), torch.tensor([num_valid], device=torch_device).int(), routing, bias
-    )
+    valid = torch.tensor([num_valid], device=torch_device).int()
+    routes = route(torch.from_numpy(logits).to(torch_device), valid, routing, bias, expert_scales=None)
     chosen = np.full(routes.weights.numel(), -1)
     for expert, (pairs, length) in enumerate(zip(routes.lists.tolist(), routes.lengths.tolist(), strict=True)):
         chosen[pairs[:length]] = expert
