@@ -25,6 +25,7 @@ from headrace.models.loading.checkpoint import (
     open_checkpoint,
 )
 from headrace.models.loading.estimate import plan_weights
+from headrace.models.loading.mmproj.pairing import mmproj_revision
 from headrace.models.loading.preview import without_weights
 from headrace.models.loading.traits import traits_of
 from headrace.models.source import DownloadError
@@ -102,10 +103,9 @@ def weightless_args(args: ModelArgs) -> Iterator[ModelArgs]:
     mmproj = "" if args.language_model_only else args.mmproj or ""
     shares_file = args.tokenizer_path == args.model_path
     tokenizer = "" if shares_file or args.skip_tokenizer_init else args.tokenizer_path or ""
-    in_same_repo = mmproj.split("/")[:2] == args.model_path.split("/")[:2]
     with (
         without_weights(args.model_path, args.revision) as model_path,
-        without_weights(mmproj, args.revision if in_same_repo else None) as mmproj_path,
+        without_weights(mmproj, mmproj_revision(args, mmproj)) as mmproj_path,
         without_weights(tokenizer, None) as tokenizer_path,
     ):
         tokenizer_path = model_path if shares_file else tokenizer_path

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from headrace.backends.dtypes import BFLOAT16, round_to_bfloat16
 from headrace.backends.ops import HostArray, Ops
 from headrace.models.architecture import Architecture
+from headrace.models.loading.estimate import NoBackend
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.storage import DTYPES, Precision
 
@@ -37,7 +38,7 @@ class DummyTensors:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         recorder = _ShapeRecorder()
-        self._architecture.build(Weights(cast(Ops, recorder), recorder, Precision()))
+        self._architecture.build(Weights(cast(Ops, NoBackend()), recorder, Precision()))
         return recorder.shapes
 
     def count_values(self) -> int:
@@ -55,7 +56,7 @@ class DummyTensors:
 
 
 class _ShapeRecorder:
-    """Acts as both the checkpoint and the backend while a model is built, and records the shapes it loads."""
+    """Acts as the checkpoint while a model is built, and records the shapes it loads."""
 
     def __init__(self) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -66,8 +67,3 @@ class _ShapeRecorder:
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
         self.shapes[name] = shape
         return np.broadcast_to(np.float16(0), shape)
-
-    def _discard(self, *_: object) -> None:
-        return None
-
-    matrix = gated_matrix = moe_weights = vector = rotary = _discard

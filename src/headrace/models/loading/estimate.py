@@ -67,7 +67,7 @@ def plan_weights(
     """
     placeholders, vision_model = _Placeholders(tensors), None
     # Building with int4 shows, for each matrix, whether and how far --quantization would shrink it.
-    weights = Weights(cast(Ops, _NoBackend()), placeholders, Precision(scheme=INT4))
+    weights = Weights(cast(Ops, NoBackend()), placeholders, Precision(scheme=INT4))
     context_length = architecture.served_context or architecture.rope.context_length
     if images and reads_images(architecture):
         vision_model = architecture.build_vision_model(weights, images, context_length)
@@ -113,7 +113,7 @@ class _Placeholders:
         return np.broadcast_to(np.float16(1), shape)
 
 
-class _NoBackend:
+class NoBackend:
     """Accepts every load-time operation, and keeps nothing."""
 
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:

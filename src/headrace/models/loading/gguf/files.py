@@ -31,7 +31,7 @@ def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | 
         return None
     if not (on_hub := _ON_HUB.fullmatch(name)):
         raise LaunchError(f"there is no file {name!r}; name one on the hub as OWNER/REPOSITORY/FILE.gguf")
-    files = [str(part) for part in split_paths(Path(on_hub["file"]))]
+    files = _hub_files(on_hub)
     source = locate(on_hub["repo"], revision, lambda _: files)
     for file in files:
         source.fetch([file])
@@ -45,7 +45,7 @@ def uncached_hub_model(name: str, revision: str | None) -> tuple[str, list[str]]
     on_hub = _ON_HUB.fullmatch(name) if name.endswith(_SUFFIX) and not os.path.exists(name) else None  # noqa: PTH110
     if on_hub is None:
         return None
-    files = [str(part) for part in split_paths(Path(on_hub["file"]))]
+    files = _hub_files(on_hub)
     return (on_hub["repo"], files) if must_download(on_hub["repo"], revision, lambda _: files) else None
 
 
@@ -67,6 +67,10 @@ def split_paths(path: Path) -> list[Path]:
         return [path]
     stem, count = part["stem"], part["count"]
     return [path.with_name(f"{stem}-{index:05}-of-{count}{_SUFFIX}") for index in range(1, int(count) + 1)]
+
+
+def _hub_files(on_hub: re.Match[str]) -> list[str]:
+    return [str(part) for part in split_paths(Path(on_hub["file"]))]
 
 
 def _first_part(path: Path) -> Path:

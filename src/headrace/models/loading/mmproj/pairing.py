@@ -69,9 +69,13 @@ def find_mmproj(args: ModelArgs, text: GgufHeader, text_config: Config) -> Mmpro
     return None
 
 
+def mmproj_revision(args: ModelArgs, name: str) -> str | None:
+    """Returns the revision of the mmproj file `name`. --revision applies only within the model's own repository."""
+    return args.revision if name.split("/")[:2] == args.model_path.split("/")[:2] else None
+
+
 def _named_file(args: ModelArgs, name: str) -> Path:
-    in_same_repo = name.split("/")[:2] == args.model_path.split("/")[:2]
-    path = find_gguf(name, args.revision if in_same_repo else None, preferred=None)
+    path = find_gguf(name, mmproj_revision(args, name), preferred=None)
     if path is None:
         raise LaunchError(f"--mmproj: {name!r} is not a GGUF file, or one on the hub as OWNER/REPOSITORY/FILE.gguf")
     return path
