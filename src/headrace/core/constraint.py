@@ -1,10 +1,12 @@
 """Constrained decoding: a grammar's source, and the matcher that says which tokens may come next."""
 
-from typing import Literal, Protocol
+from typing import Final, Literal, Protocol
 
 from msgspec import Struct
 
 GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+
+CUSTOM_INPUT: Final = "input"
 
 
 class Thinking(Struct, frozen=True, gc=False):
@@ -25,6 +27,13 @@ class Grammar(Struct, frozen=True, gc=False):
     # Marker strings, such as a message header. If there are any, the constrained text must start with one of them, and
     # `text` describes what follows that marker.
     leads: tuple[str, ...] = ()
+
+
+class InputGrammar(Struct, frozen=True, gc=False):
+    """The grammar of a custom tool's input. The model sees such a tool as a function of one string, `CUSTOM_INPUT`."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 class Constraint(Protocol):

@@ -21,6 +21,7 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     functions: dict[str, Function] = {}
     for index, tool in enumerate(tools):
         function = _parse_function(tool, f"tools[{index}]")
+        function = replace(function, input_grammar=conversation.input_grammars.get(function.name))
         if functions.setdefault(function.name, function) is not function:
             raise InvalidRequestError((Field("tools"), f" has two functions named {function.name!r}."))
     for name in use.only or ():

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct, field
 
+from headrace.core.constraint import InputGrammar
 from headrace.core.messages import PauseMode
 from headrace.service.protocol.limits import MAX_ID_CHARS, MAX_PATH_CHARS, MAX_SAMPLES
 
@@ -26,6 +27,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    input_grammars: dict[str, InputGrammar] = {}  # for each custom tool in `tools` that has a grammar, by name
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] | None = None

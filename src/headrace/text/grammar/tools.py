@@ -12,7 +12,7 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from headrace.core.constraint import Grammar
+from headrace.core.constraint import Grammar, InputGrammar
 from headrace.text.chat.parsers import harmony
 from headrace.text.chat.parsers import tool_formats as formats
 from headrace.text.chat.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
@@ -32,6 +32,7 @@ class Function(Struct, frozen=True):
     name: str
     parameters: Schema
     strict: bool  # If False, keywords that cannot be enforced are dropped instead of failing the request.
+    input_grammar: InputGrammar | None = None  # the grammar of a custom tool's one argument
 
 
 class ToolRules(Struct, frozen=True):
