@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
 .PHONY: serve install test test-browser test-clients test-cuda test-deploy test-install test-llama-cpp
-.PHONY: bench-cuda soak sanitize lint format docs bench
+.PHONY: test-templates bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -50,6 +50,9 @@ test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
 
 test-llama-cpp: install $(VENV)/.llama-cpp-installed
 	$(BIN)/pytest -m llama_cpp tests/llama_cpp $(ARGS)
+
+test-templates: install $(VENV)/.dev-installed
+	$(PYTEST) -m templates tests/templates $(ARGS)
 
 test-browser: install $(VENV)/.browser-installed
 	$(BIN)/pytest -m browser tests/browser $(ARGS)

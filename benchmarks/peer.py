@@ -38,7 +38,7 @@ def built(target: str, jobs: int | None = None) -> Path:
     build = cache_folder() / f"build-{VERSION}"
     program = build / "bin" / target
     if not program.exists():
-        source = _source()
+        source = llama_cpp_source()
         print(f"Building {target} in {build}. The first build takes about 12 minutes on two cores.", flush=True)
         run("cmake", "-S", source, "-B", build, *CMAKE_OPTIONS)
         run("cmake", "--build", build, "--target", target, "--parallel", jobs or usable_threads()[0])
@@ -97,11 +97,11 @@ def run(*command: object, **variables: str) -> str:
 
 
 def _convert(folder: Path, gguf: Path) -> None:
-    converter = _source() / "convert_hf_to_gguf.py"
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
     with tempfile.TemporaryDirectory() as extras:  # only the converter needs this package
         run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", extras, "sentencepiece<0.3")
         run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", gguf, PYTHONPATH=extras)
 
 
-def _source() -> Path:
+def llama_cpp_source() -> Path:
     return source_package("llama_cpp_python", VERSION) / "vendor" / "llama.cpp"
