@@ -1,0 +1,1 @@
+"""Descriptions of the formats in which models write reasoning, text and tool calls."""
