@@ -123,7 +123,9 @@ class Generation:
         size = InputSize(
             items=len(self.samples), costly_values=sum(sample.completion_tokens for sample in self.samples)
         )
-        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], size)
+        return await self._workers.run(
+            lambda: [sample.take(self.tokenizer, whole=True) for sample in self.samples], size
+        )
 
     async def format_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
         """Waits for every sample to finish, and returns what `formatter` makes of their complete outputs.
@@ -134,7 +136,7 @@ class Generation:
         if not size.is_large:
             return await self.format_deltas(await self.result(), formatter)
         await self._wait_or_raise(lambda: self.finished)
-        deltas = (sample.take(self.tokenizer) for sample in self.samples)
+        deltas = (sample.take(self.tokenizer, whole=True) for sample in self.samples)
         return await self._workers.run(lambda: formatter(deltas), size)
 
     async def completion(self) -> None:

@@ -16,10 +16,11 @@ from headrace.core.messages import (
 )
 from headrace.core.sampling import TokenLogprob
 from headrace.service.chat.chat_model import AnswerPlan
-from headrace.service.outputs.answer_reader import AnswerReader, Piece
+from headrace.service.outputs.answer_reader import AnswerReader
 from headrace.service.protocol.adapter import LoadedAdapter
 from headrace.service.protocol.sampling import Sampling
 from headrace.service.resources.workers import InputSize
+from headrace.text.chat.parsers.pieces import BrokenCall, CallEnd, Piece, broken_calls_as_text
 from headrace.text.tokenizer import Tokenizer
 
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
@@ -50,9 +51,9 @@ class Sample:
     """
 
     __slots__ = (
-        "__weakref__", "_adapter", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted",
-        "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at", "index",
-        "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups", "parents", "plan",
+        "__weakref__", "_adapter", "_has_broken_call", "_has_calls", "_logprobs", "_reader", "_restored", "_taken",
+        "accepted", "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at",
+        "index", "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups", "parents", "plan",
         "prompt_logprobs", "reasoning_tokens", "request", "rid", "sampling", "weight_version", "withheld",
     )  # fmt: skip
 
@@ -100,7 +101,7 @@ class Sample:
         self.last_output_at = 0.0
         self._logprobs = _NO_LOGPROBS
         self._reader: AnswerReader | None = None
-        self._has_calls = False
+        self._has_calls = self._has_broken_call = False
         self._taken: int | None = None  # tokens read so far; None before the first read
 
     @property
@@ -140,14 +141,17 @@ class Sample:
 
     @property
     def outcome(self) -> Outcome | None:
-        """The chat finish reason, once the final output has been read. "length" and "abort" override "tool_calls"."""
+        """The chat finish reason, once the final output has been read.
+
+        It is "tool_calls" only if the model stopped by itself, and every call that the client has seen is complete.
+        """
         if self.finish_info is None:
             return None
         if isinstance(self.finish_info.reason, Aborted):
             return "abort"
         if isinstance(self.finish_info.reason, ReachedLength):
             return "length"
-        return "tool_calls" if self._has_calls else "stop"
+        return "tool_calls" if self._has_calls and not self._has_broken_call else "stop"
 
     def release_adapter(self) -> None:
         if self._adapter:
@@ -174,11 +178,20 @@ class Sample:
         if output.prompt_logprobs:
             self.prompt_logprobs = self.prompt_logprobs + output.prompt_logprobs
 
-    def take(self, tokenizer: Tokenizer) -> "Delta":
-        """Returns the output since the last call, and marks it as read."""
+    def take(self, tokenizer: Tokenizer, whole: bool = False) -> "Delta":
+        """Returns the output since the last call, and marks it as read.
+
+        `whole` says that this is the only read, for a reply that is not streamed. A broken call is then only text.
+        """
         start, self._taken = self._taken, self.completion_tokens
         tokens = self.output_ids[start:]
-        return Delta(self, start is None, *self._read(tokenizer, tokens), tokens, self._logprobs[start:])
+        text, pieces = self._read(tokenizer, tokens)
+        if whole:
+            pieces = broken_calls_as_text(pieces)
+        for piece in pieces:
+            self._has_calls |= isinstance(piece, CallEnd)
+            self._has_broken_call |= isinstance(piece, BrokenCall)
+        return Delta(self, start is None, text, pieces, tokens, self._logprobs[start:])
 
     def preview(self, tokenizer: Tokenizer) -> "Delta":
         """Returns the complete output of a sample whose final output the engine is withholding for a deferred reply.
@@ -187,7 +200,7 @@ class Sample:
         """
         released = copy(self)
         released.finish_info, released._reader, released._taken = self.withheld, None, None
-        return released.take(tokenizer)
+        return released.take(tokenizer, whole=True)
 
     def _read(self, tokenizer: Tokenizer, tokens: list[int]) -> tuple[str, list[Piece]]:
         stop = self.request.stop if self.request else self.sampling.stop
@@ -197,7 +210,7 @@ class Sample:
         # the stop string or stop token.
         reason = (self.withheld or self.finish_info).reason if self.finish_info else None
         text_and_pieces = reader.read(tokens, reason)
-        self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
+        self.reasoning_tokens = reader.reasoning_tokens
         return text_and_pieces
 
 

@@ -1,6 +1,5 @@
 import json
 import re
-from itertools import groupby
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from headrace.core.constraint import Thinking
 from headrace.text.chat.parsers.answer import AnswerParser
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks, call_pieces
 from headrace.text.chat.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
 from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS, detect_tool_parser
 
@@ -38,11 +37,7 @@ V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call beg
 def run(chunks, name, thinking, cut_short, separate=True):
     parser = AnswerParser(thinking, TOOL_FORMATS.get(name), NAMES, separate)
     pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)] + parser.finish(chunks[-1], cut_short)
-    joined = []
-    for kind, group in groupby(pieces, type):
-        alike = list(group)
-        joined += alike if kind is ToolCall else [kind("".join(piece.text for piece in alike))]
-    return joined
+    return blocks(pieces)
 
 
 def parse(text, name=None, thinking=None, cut_short=False, separate=True):
@@ -189,7 +184,7 @@ def test_only_what_could_be_a_marker_is_held_back():
     parser = AnswerParser(THINK, TOOL_FORMATS["hermes"], NAMES)
     assert parser.feed("<think>One </th") == [Reasoning("One ")]
     assert parser.feed("ink>Two<tool") == [Text("Two")]
-    assert parser.feed(f"_call>{TIME_JSON}</tool_call>") == [TIME]
+    assert parser.feed(f"_call>{TIME_JSON}</tool_call>") == call_pieces(TIME)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.service.outputs.answer_reader import joined
 from headrace.text.chat.parsers.harmony import MARKERS, HarmonyParser
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks
 
 NEXT = "<|end|><|start|>assistant"
 THINK, SAY, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final"))
@@ -15,7 +14,7 @@ ADD = ToolCall("add", '{"a": "<|end|>"}')
 def run(chunks, cut_short=False, header="", separate=True):
     parser = HarmonyParser(header, ("add", "get.time"), separate)
     pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)]
-    return joined(pieces + parser.finish(chunks[-1], cut_short))
+    return blocks(pieces + parser.finish(chunks[-1], cut_short))
 
 
 def parse(text, **options):

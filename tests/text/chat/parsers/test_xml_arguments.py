@@ -3,6 +3,7 @@ import json
 import pytest
 
 from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.parsers.pieces import blocks
 from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 
 STRING = {"type": "string"}
@@ -41,5 +42,5 @@ CODE = "  if a < b:\n    print('</parameter>', '</function></tool_call>')\n"
 def test_the_schema_says_what_a_text_stands_for(schema, text, value):
     parser = AnswerParser(None, TOOL_FORMATS["qwen3_coder"], {"f": {"properties": {"a": schema}, "$defs": DEFINITIONS}})
     written = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    (call,) = parser.finish(written, cut_short=False)
+    (call,) = blocks(parser.finish(written, cut_short=False))
     assert call.arguments == json.dumps({"a": value})

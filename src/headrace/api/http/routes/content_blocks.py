@@ -1,6 +1,6 @@
 """Builds the replies of the Responses and Messages APIs, which are lists of content blocks.
 
-The service parses a model's output into "pieces", each of which is some reasoning, some answer text or one whole tool
+The service parses a model's output into "pieces", each of which is some reasoning, some answer text or a part of a tool
 call. A content block is a run of consecutive reasoning pieces, a run of consecutive text pieces, or one tool call.
 """
 
@@ -12,7 +12,17 @@ from starlette.types import ASGIApp
 from headrace.api.http.reply.json_responses import JsonResponse
 from headrace.api.http.reply.sse import EventSource, event_stream
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service.outputs.answer_reader import Piece, ToolCall, joined
+from headrace.service.outputs.answer_reader import (
+    Block,
+    BrokenCall,
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Piece,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
@@ -31,13 +41,17 @@ class BlockWriter(Protocol):
 
     def start(self, sample: Sample) -> Iterator[Event]: ...
 
-    def open(self, first: Piece) -> Iterator[Event]:
-        """Opens a block of the same kind as `first`, which is then passed to `append`."""
+    def open(self, first: Reasoning | Text | CallStart) -> Iterator[Event]:
+        """Opens an empty block of the kind that `first` begins."""
 
-    def append(self, piece: Piece) -> Iterator[Event]: ...
+    def append(self, piece: Reasoning | Text | CallArguments) -> Iterator[Event]: ...
 
-    def close(self, block: Piece, truncated: bool) -> Iterator[Event]:
-        """Closes the open block. `block` is all its pieces joined."""
+    def close(self, block: Block, incomplete: bool) -> Iterator[Event]:
+        """Closes the open block. `block` is all its pieces joined.
+
+        An incomplete block is text that was cut short, or a broken call, whose arguments are not valid JSON. Only a
+        stream has broken calls.
+        """
 
     def finish(self, sample: Sample) -> Iterator[Event]: ...
 
@@ -76,13 +90,15 @@ async def respond_in_blocks(
 class _BlockStream:
     """Groups a sample's pieces into blocks, and passes them to a `BlockWriter`.
 
-    A block ends when the kind of piece changes. Each tool call is a block of its own.
+    A block ends when the kind of piece changes. Each tool call is a block of its own, and the raw text of a broken
+    call follows it as text.
     """
 
     def __init__(self, generation: Generation, writer: BlockWriter) -> None:
         self._generation = generation
         self._writer = writer
-        self._open_pieces: list[Piece] = []
+        self._first: Reasoning | Text | CallStart | None = None  # the piece that opened the open block
+        self._texts: list[str] = []
 
     async def read(self) -> list[Event] | None:
         deltas = await self._generation.read()
@@ -96,20 +112,34 @@ class _BlockStream:
         if failure := sample.failure:
             events += self._writer.fail(failure)
         elif sample.finish_info:
-            events += self._close(truncated=sample.outcome in ("length", "abort"))
+            events += self._close(incomplete=sample.outcome in ("length", "abort"))
             events += self._writer.finish(sample)
         return events
 
     def _add(self, piece: Piece) -> Iterator[Event]:
-        if not self._open_pieces or type(piece) is not type(self._open_pieces[0]):
-            yield from self._close(truncated=False)
-            yield from self._writer.open(piece)
-        self._open_pieces.append(piece)
-        yield from self._writer.append(piece)
-        if isinstance(piece, ToolCall):
-            yield from self._close(truncated=False)
+        match piece:
+            case CallStart():
+                yield from self._open(piece)
+            case CallEnd():
+                yield from self._close(incomplete=False)
+            case BrokenCall():
+                yield from self._close(incomplete=True)
+                if piece.text:
+                    yield from self._add(Text(piece.text))
+            case _:
+                if not isinstance(piece, CallArguments) and type(piece) is not type(self._first):
+                    yield from self._open(piece)
+                self._texts.append(piece.text)
+                yield from self._writer.append(piece)
 
-    def _close(self, truncated: bool) -> Iterator[Event]:
-        pieces, self._open_pieces = self._open_pieces, []
-        for block in joined(pieces):
-            yield from self._writer.close(block, truncated)
+    def _open(self, first: Reasoning | Text | CallStart) -> Iterator[Event]:
+        yield from self._close(incomplete=False)
+        self._first = first
+        yield from self._writer.open(first)
+
+    def _close(self, incomplete: bool) -> Iterator[Event]:
+        first, text = self._first, "".join(self._texts)
+        self._first, self._texts = None, []
+        if first is not None:
+            block = ToolCall(first.name, text) if isinstance(first, CallStart) else type(first)(text)
+            yield from self._writer.close(block, incomplete)

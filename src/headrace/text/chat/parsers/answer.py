@@ -7,7 +7,7 @@ from typing import Final
 from headrace.core.constraint import Thinking
 from headrace.text.chat.parsers.cursor import Markers, Read
 from headrace.text.chat.parsers.incremental import IncrementalParser
-from headrace.text.chat.parsers.pieces import Piece, Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.pieces import Piece, Reasoning, Text, ToolCall, blocks, call_pieces
 from headrace.text.chat.parsers.tool_formats import Functions, ToolFormat
 from headrace.text.chat.parsers.values import NotACallError
 
@@ -167,7 +167,7 @@ class AnswerParser(IncrementalParser):
             self._add(Text, stripped)
 
     def _add_calls(self, calls: list[ToolCall]) -> None:
-        self._pieces += calls
+        self._pieces += [piece for call in calls for piece in call_pieces(call)]
         self._after_call = True
 
     def _hold_whitespace(self, text: str, stripped: str) -> str:
@@ -207,11 +207,11 @@ class _TrailingCalls:
         self._held.append(text)
         pieces = self._parser.feed(text) if self._parser else []
         self._pieces += pieces
-        if self._parser is None or not all(isinstance(piece, ToolCall) for piece in pieces):
+        if self._parser is None or any(isinstance(piece, Text) for piece in pieces):
             self.flush_as_text()
 
     def finish(self) -> list[ToolCall]:
-        pieces = self._pieces + (self._parser.finish("", cut_short=False) if self._parser else [])
+        pieces = blocks(self._pieces + (self._parser.finish("", cut_short=False) if self._parser else []))
         calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
         return calls if len(calls) == len(pieces) else []
 

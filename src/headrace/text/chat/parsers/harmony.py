@@ -10,7 +10,7 @@ from typing import Final
 
 from headrace.text.chat.parsers.cursor import SPACE, Markers, Read
 from headrace.text.chat.parsers.incremental import IncrementalParser
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, call_pieces
 from headrace.text.chat.parsers.values import NotACallError, dump_arguments, read_json
 
 PARSER: Final = "gpt-oss"  # the format's name in `--tool-call-parser` and `--reasoning-parser`
@@ -101,7 +101,7 @@ class HarmonyParser(IncrementalParser):
             return False
         yield from cursor.span(SPACE)
         cursor.release()  # This discards the call's text, which the `ToolCall` replaces.
-        self._pieces.append(ToolCall(name, arguments))
+        self._pieces += call_pieces(ToolCall(name, arguments))
         return True
 
     def _read_body(self, kind: type[Reasoning] | type[Text]) -> Read[None]:

@@ -5,11 +5,7 @@ from headrace.text.chat.parsers.pieces import Piece
 
 
 class IncrementalParser:
-    """Turns streamed text into pieces whose concatenation does not depend on how the text was split.
-
-    A tool call is held back until it is complete, because a stream cannot retract one that turns out to be malformed or
-    truncated. Such a call is emitted as plain text.
-    """
+    """Turns streamed text into pieces whose concatenation does not depend on how the text was split."""
 
     def __init__(self, reader: Read[None]) -> None:
         """`reader` is a generator that has not started. It consumes from `_cursor`, and appends to `_pieces`."""

@@ -31,7 +31,7 @@ from headrace.api.http.routes.content_blocks import respond_in_blocks
 from headrace.core.errors import RequestError
 from headrace.core.messages import Stopped
 from headrace.core.sampling import StopMatch
-from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.answer_reader import Block, CallArguments, CallStart, Reasoning, Text, ToolCall
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol.call import AdapterSelector
@@ -111,23 +111,23 @@ class _MessageWriter:
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, _usage(sample, output_tokens=0))
         yield {"type": "message_start", "message": message}
 
-    def open(self, first: Piece) -> Iterator[MessageEvent]:
+    def open(self, first: Reasoning | Text | CallStart) -> Iterator[MessageEvent]:
         self._tool_call_id = f"toolu_{uuid4().hex[:24]}"
-        empty = ToolCall(first.name, "{}") if isinstance(first, ToolCall) else type(first)("")
+        empty = ToolCall(first.name, "{}") if isinstance(first, CallStart) else type(first)("")
         yield {"type": "content_block_start", "index": len(self._content), "content_block": self._block(empty)}
 
-    def append(self, piece: Piece) -> Iterator[MessageEvent]:
+    def append(self, piece: Reasoning | Text | CallArguments) -> Iterator[MessageEvent]:
         delta: BlockDelta
         match piece:
             case Reasoning():
                 delta = {"type": "thinking_delta", "thinking": piece.text}
             case Text():
                 delta = {"type": "text_delta", "text": piece.text}
-            case ToolCall():
-                delta = {"type": "input_json_delta", "partial_json": piece.arguments}
+            case CallArguments():
+                delta = {"type": "input_json_delta", "partial_json": piece.text}
         yield {"type": "content_block_delta", "index": len(self._content), "delta": delta}
 
-    def close(self, block: Piece, truncated: bool) -> Iterator[MessageEvent]:
+    def close(self, block: Block, incomplete: bool) -> Iterator[MessageEvent]:
         if isinstance(block, Reasoning):
             signature: BlockDelta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": len(self._content), "delta": signature}
@@ -162,7 +162,7 @@ class _MessageWriter:
             "usage": usage,
         }
 
-    def _block(self, block: Piece) -> ContentBlock:
+    def _block(self, block: Block) -> ContentBlock:
         match block:
             case Reasoning():
                 return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.text else ""}

@@ -18,6 +18,7 @@ from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.openai.errors import OpenAIError, error_body
 from headrace.api.http.routes.openai.reply import respond
 from headrace.api.http.routes.openai.reply_types import (
+    CalledFunctionDelta,
     ChatChunkContent,
     ChatCompletion,
     ChatCompletionChunk,
@@ -27,9 +28,19 @@ from headrace.api.http.routes.openai.reply_types import (
     ChatMessage,
     ChatTokenLogprob,
     ChatToolCall,
+    ChatToolCallDelta,
     ChatTopLogprob,
 )
-from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.answer_reader import (
+    BrokenCall,
+    CallArguments,
+    CallStart,
+    Piece,
+    Reasoning,
+    Text,
+    ToolCall,
+    blocks,
+)
 from headrace.service.outputs.generate_reply import logprob_columns, meta_info
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs
@@ -70,8 +81,8 @@ class _ChatWriter:
         tool_calls = _tool_calls(delta.pieces)
         message: ChatMessage = {
             "role": "assistant",
-            "content": _text(delta.pieces, Text) or (None if tool_calls else ""),
-            "reasoning_content": _text(delta.pieces, Reasoning) or None,
+            "content": _content(delta.pieces) or (None if tool_calls else ""),
+            "reasoning_content": _reasoning(delta.pieces) or None,
             "tool_calls": tool_calls or None,
         }
         fields: ChatContent = {"message": message, "logprobs": self._logprobs(generation, delta)}
@@ -82,16 +93,27 @@ class _ChatWriter:
     def chunk(self, generation: Generation, delta: Delta) -> tuple[ChatChunkContent, bool]:
         index, pieces = delta.sample.index, self._pieces_to_send(delta)
         chat_delta: ChatDelta = {"role": "assistant"} if delta.first else {}
-        if reasoning := _text(pieces, Reasoning):
+        if reasoning := _reasoning(pieces):
             chat_delta["reasoning_content"] = reasoning
-        if calls := _tool_calls(pieces):
-            chat_delta["tool_calls"] = [
-                {"index": at, **call} for at, call in enumerate(calls, self._num_tool_calls[index])
-            ]
-            self._num_tool_calls[index] += len(calls)
-        if (text := _text(pieces, Text)) or not pieces:
+        if calls := self._call_deltas(index, pieces):
+            chat_delta["tool_calls"] = calls
+        if (text := _content(pieces)) or not pieces:
             chat_delta["content"] = text
         return {"delta": chat_delta, "logprobs": self._logprobs(generation, delta)}, bool(pieces)
+
+    def _call_deltas(self, sample_index: int, pieces: list[Piece]) -> list[ChatToolCallDelta]:
+        """Returns at most one delta for each call, because OpenAI's SDK cannot merge two within a chunk."""
+        deltas: list[ChatToolCallDelta] = []
+        for piece in pieces:
+            started = self._num_tool_calls[sample_index]
+            if isinstance(piece, CallStart):
+                self._num_tool_calls[sample_index] += 1
+                function: CalledFunctionDelta = {"name": piece.name, "arguments": ""}
+                deltas.append({"index": started, "id": _call_id(), "type": "function", "function": function})
+            elif isinstance(piece, CallArguments):
+                deltas = deltas or [{"index": started - 1, "function": {"arguments": ""}}]
+                deltas[-1]["function"]["arguments"] += piece.text
+        return deltas
 
     def _pieces_to_send(self, delta: Delta) -> list[Piece]:
         """Without `stream_reasoning`, holds the reasoning back until it is complete."""
@@ -117,17 +139,21 @@ class _ChatWriter:
         return {"content": encoded_runs(content, delta.sample.logprobs_per_token)}
 
 
-def _text(pieces: list[Piece], kind: type[Reasoning] | type[Text]) -> str:
-    return "".join(piece.text for piece in pieces if isinstance(piece, kind))
+def _reasoning(pieces: list[Piece]) -> str:
+    return "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
+
+
+def _content(pieces: list[Piece]) -> str:
+    return "".join(piece.text for piece in pieces if isinstance(piece, Text | BrokenCall))
 
 
 def _tool_calls(pieces: list[Piece]) -> list[ChatToolCall]:
     return [
-        {
-            "id": f"call_{uuid4().hex[:24]}",
-            "type": "function",
-            "function": {"name": piece.name, "arguments": piece.arguments},
-        }
-        for piece in pieces
-        if isinstance(piece, ToolCall)
+        {"id": _call_id(), "type": "function", "function": {"name": block.name, "arguments": block.arguments}}
+        for block in blocks(pieces)
+        if isinstance(block, ToolCall)
     ]
+
+
+def _call_id() -> str:
+    return f"call_{uuid4().hex[:24]}"

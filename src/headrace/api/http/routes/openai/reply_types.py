@@ -73,8 +73,18 @@ class ChatToolCall(TypedDict):
     function: CalledFunction
 
 
-class ChatToolCallDelta(ChatToolCall):
+class CalledFunctionDelta(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ChatToolCallDelta(TypedDict):
+    """A call's first delta has its id, type and name. The later ones have only more of its arguments."""
+
     index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunctionDelta
 
 
 class ChatMessage(TypedDict):

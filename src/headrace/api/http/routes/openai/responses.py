@@ -32,7 +32,7 @@ from headrace.api.http.routes.openai.responses_types import (
     ResponseUsage,
 )
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.answer_reader import Block, CallArguments, CallStart, Reasoning, Text, ToolCall
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.response_store import ResponseStore, StoredResponse
 from headrace.service.outputs.sample import Sample
@@ -118,25 +118,26 @@ class _ResponseWriter:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
-    def open(self, first: Piece) -> Iterator[Event]:
+    def open(self, first: Reasoning | Text | CallStart) -> Iterator[Event]:
         self._item = _empty_item(first) | {"status": "in_progress"}
-        if isinstance(first, ToolCall):
+        if isinstance(first, CallStart):
             self._item |= self._tool_names.get(first.name, {})
         yield self._event("output_item.added", output_index=len(self._output), item=self._item)
-        if not isinstance(first, ToolCall):
+        if not isinstance(first, CallStart):
             yield self._item_event("content_part.added", content_index=0, part=_part(type(first)("")))
 
-    def append(self, piece: Piece) -> Iterator[Event]:
-        if isinstance(piece, ToolCall):
-            yield self._item_event("function_call_arguments.delta", delta=piece.arguments)
+    def append(self, piece: Reasoning | Text | CallArguments) -> Iterator[Event]:
+        if isinstance(piece, CallArguments):
+            yield self._item_event("function_call_arguments.delta", delta=piece.text)
         else:
             yield self._text_event(piece, "delta", delta=piece.text)
 
-    def close(self, block: Piece, truncated: bool) -> Iterator[Event]:
-        item = self._item | {"status": "incomplete" if truncated else "completed"}
+    def close(self, block: Block, incomplete: bool) -> Iterator[Event]:
+        item = self._item | {"status": "incomplete" if incomplete else "completed"}
         if isinstance(block, ToolCall):
             item["arguments"] = block.arguments
-            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=block.arguments)
+            if not incomplete:
+                yield self._item_event("function_call_arguments.done", name=item["name"], arguments=block.arguments)
         else:
             item["content"] = [_part(block)]
             yield self._text_event(block, "done", text=block.text)
@@ -181,14 +182,14 @@ class _ResponseWriter:
         return self._item_event(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
 
 
-def _empty_item(first: Piece) -> Item:
+def _empty_item(first: Reasoning | Text | CallStart) -> Item:
     key = uuid4().hex
     match first:
         case Reasoning():
             return {"id": f"rs_{key}", "type": "reasoning", "summary": [], "content": []}
         case Text():
             return {"id": f"msg_{key}", "type": "message", "role": "assistant", "content": []}
-        case ToolCall():
+        case CallStart():
             call = {"call_id": f"call_{key[:24]}", "name": first.name, "arguments": ""}
             return {"id": f"fc_{key}", "type": "function_call", **call}
 
