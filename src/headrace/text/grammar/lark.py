@@ -45,7 +45,8 @@ class _Writer:
         while self._unwritten:
             node, lexical = key = self._unwritten.pop()
             lazy = "[lazy]" if isinstance(node, FreeText) and node.lazy and not lexical else ""
-            lines.append(f"{self._names[key]}{lazy}: {self._body(node, lexical)}")
+            capture = f'[capture="{node.capture}"]' if isinstance(node, JsonValue) and node.capture else ""
+            lines.append(f"{self._names[key]}{lazy}{capture}: {self._body(node, lexical)}")
             spend(OBJECT_BYTES + 3 * len(lines[-1]))  # Joining and encoding make two more copies.
         return "\n".join(lines)
 

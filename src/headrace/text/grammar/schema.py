@@ -43,7 +43,7 @@ _MAX_PATH_CHARS: Final = 120
 _UUID_VERSIONS: Final = tuple(f"uuid{version}" for version in range(1, 9))
 
 
-def read_schema(document: object) -> JsonValue:
+def read_schema(document: object, subject: str = "the value") -> JsonValue:
     """Returns the grammar node for a JSON Schema. Modifies `document` in place."""
     if document is True:
         document = {}

@@ -74,6 +74,7 @@ class Rule:
 @dataclass(eq=False, slots=True)
 class JsonValue:
     schema: dict[str, Any]  # the JSON Schema, including llguidance's options
+    capture: str = ""  # the name under which llguidance reports the finished value's text, if that is needed
 
 
 @dataclass(frozen=True, slots=True)
