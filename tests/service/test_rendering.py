@@ -191,9 +191,11 @@ def test_a_conversation_that_loses_nothing_is_not_repaired(model):
 def test_a_message_that_cannot_be_shown_is_refused(model):
     with pytest.raises(InvalidRequestError, match=r"drop the text of messages\[1\], whose role is 'critic'"):
         prompt(model(lossy("turn.role != 'critic'")), says("user", "a"), says("critic", "b"))
+
+
+def test_a_call_of_a_custom_tool_is_shown_with_its_input_as_an_argument(model):
     custom = says("assistant", None, tool_calls=[{"type": "custom", "custom": {"name": "f", "input": "a"}}])
-    with pytest.raises(InvalidRequestError, match=r"drop the call of messages\[0\]"):
-        prompt(model(lossy(show_call="call.function")), custom)
+    assert '{"name": "f", "arguments": {"input": "a"}}' in prompt(model(lossy()), custom)[0]
 
 
 def test_refusals_and_the_older_form_of_calls_are_shown(model):

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace.core.errors import InvalidRequestError, LaunchError
-from headrace.text.chat.template import load_chat_template
+from headrace.text.chat.template import ChatTemplate, load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 
 LLAMA3_STYLE = """\
@@ -124,7 +124,9 @@ def test_continuing_needs_no_other_option(smollm):
         ([{"role": "user", "text": "hi"}], {}, r"messages\[0\] .* no content"),
         ([USER, {"role": "user", "content": None}], {}, r"messages\[1\] .* no content"),
         ([{"role": "user", "content": 7}], {}, "string or a list"),
-        (tool_turns("{oops"), {}, r"tool_calls\[0\].function.arguments is not JSON"),
+        ([{"role": "assistant", "tool_calls": [{}]}], {}, r"tool_calls\[0\] must be an object with a function"),
+        ([{"role": "user", "content": [{"type": "thinking", "thinking": "Hm."}]}], {}, "only an assistant's"),
+        ([{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}], {}, "other than text"),
         ([PREFILL], {}, "The user speaks first"),
         ([USER, SYSTEM], {"continue_final_message": True}, "continue_final_message"),
     ],
@@ -141,10 +143,86 @@ def test_template_kwargs_cannot_replace_the_request(smollm):
         load_chat_template(smollm, None).render([USER], template_kwargs={"messages": []})
 
 
-@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}", "{{ 1 // 0 }}"])
+@pytest.mark.parametrize(
+    "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{{ [].pop.__self__.a }}", "{{ 1 // 0 }}"]
+)
 def test_a_template_stays_in_its_sandbox(sentencepiece, source):
     with pytest.raises(InvalidRequestError, match="refused these messages"):
         load_chat_template(str(sentencepiece(chat_template=source)), None).render([USER])
+
+
+def each_turn(body):
+    return "{% for turn in messages %}" + body + "{% endfor %}"
+
+
+TEXT = "{{ turn.content }}"
+ANY_PARTS = "{% if turn.content is string %}" + TEXT + "{% else %}{% for part in turn.content %}"
+ANY_BLOCKS = "{% if turn.content is string %}" + TEXT + "{% else %}{% for block in turn.content.blocks %}"
+UNUSUAL_TEMPLATES = {
+    "its own list": (
+        "{% set seen = [] %}" + each_turn("{% set _ = seen.append(turn.content) %}") + "{{ seen.pop(1) }}{{ seen }}",
+        "b['a', 'c']",
+    ),
+    "a generator": ("{{ messages | map(attribute='content') | tojson }}", '["a", "b", "c"]'),
+    "always tools": ("{{ tools | length }}" + each_turn(TEXT), "0abc"),
+    "functions": ("{{ functions + datetime[:2] }}" + each_turn(TEXT), "[]20abc"),
+    "only parts": (each_turn("{{ turn.content[0].text }}"), "abc"),
+    "text arguments": (
+        each_turn(TEXT + "{% for call in turn.tool_calls %}{{ '' + call.function.arguments }}{% endfor %}"),
+        'ab{"x": 1}c',
+    ),
+    "always reasoning": (
+        each_turn("{% if turn.role == 'assistant' %}{{ turn.reasoning_content + ':' }}{% endif %}" + TEXT),
+        "aHm:bc",
+    ),
+    "reasoning": (each_turn("{{ turn.reasoning }}" + TEXT), "aHmbc"),
+    "tool_plan": (each_turn("{{ turn.tool_plan }}" + TEXT), "aHmbc"),
+    "thinking parts": (each_turn(ANY_PARTS + "{{ part.thinking }}{{ part.text }}{% endfor %}{% endif %}"), "aHmbc"),
+    "blocks": (each_turn(ANY_BLOCKS + "{{ block.text }}{% endfor %}{% endif %}"), "aHmbc"),
+    "no reasoning": (each_turn(TEXT), "abc"),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_TEMPLATES)
+def test_a_template_gets_its_inputs_in_the_form_that_it_reads(name):
+    source, expected = UNUSUAL_TEMPLATES[name]
+    template = ChatTemplate({"default": source}, {})
+    answer = tool_turns({"x": 1}, content="b")[1] | {"reasoning_content": "Hm"}
+    messages = [{"role": "user", "content": "a"}, answer, {"role": "tool", "content": "c"}]
+    assert template.render(messages) == template.render(messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        *((blank, {}) for blank in ("", " ", "null", None)),
+        *((text, {"invalid_arguments": text}) for text in ('{"port": "Br', "[1, 2]", "7", '{"a": "\\ud800"}')),
+        ([1], {"invalid_arguments": "[1]"}),
+        ('"Brest"', {"invalid_arguments": "Brest"}),
+        (json.dumps('{"a": 1}'), {"a": 1}),
+    ],
+)
+def test_the_arguments_of_an_earlier_call_are_always_an_object(arguments, shown):
+    source = each_turn("{% for call in turn.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}")
+    assert json.loads(ChatTemplate({"default": source}, {}).render(tool_turns(arguments))) == shown
+
+
+def test_parts_that_hold_text_become_text():
+    text = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    question = [
+        {"type": "search_result", "title": "Tides", "source": "almanac", "content": text},
+        {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "c"}},
+        {"type": "document", "context": "Old", "source": {"type": "content", "content": text}},
+    ]
+    answer = [
+        {"type": "thinking", "thinking": "d", "signature": "x"},
+        {"type": "thinking", "thinking": text},
+        {"type": "redacted_thinking", "data": "x"},
+        {"type": "refusal", "refusal": "No."},
+    ]
+    template = ChatTemplate({"default": each_turn("({{ turn.reasoning_content }})" + TEXT)}, {})
+    prompt = template.render([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
+    assert prompt == "()Title: Tides\nSource: almanac\na\nb\nTitle: Notes\nc\nContext: Old\na\nb(d\na\nb)No."
 
 
 def test_a_template_can_read_the_date(sentencepiece):

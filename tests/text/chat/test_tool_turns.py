@@ -1,6 +1,5 @@
 import pytest
 
-from headrace.core.errors import InvalidRequestError
 from headrace.service.chat.rendering import Renderer
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat.message import normalize_messages
@@ -58,12 +57,6 @@ def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
     fitted = ToolMessageAdapter(KNOWING, TOOL_FORMATS["llama3"]).fit([MESSAGES[0], calls, *results, MESSAGES[0]], TOOLS)
     ids = [each.get("tool_call_id") or [call["id"] for call in each.get("tool_calls", ())] for each in fitted]
     assert ids == [[], ["b"], "b", ["a"], "a", ["c"], []]
-
-
-@pytest.mark.parametrize("call", [{}, {"function": {"name": "add", "arguments": "[1]"}}])
-def test_a_call_that_cannot_be_written_is_refused(call):
-    with pytest.raises(InvalidRequestError, match="tool_calls"):
-        ToolMessageAdapter(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
 
 
 @pytest.mark.parametrize("late_system", ["{{ raise_exception('Roles must alternate') }}", ""])

@@ -5,6 +5,7 @@ from typing import Final
 
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.text.chat.message import IMAGE_MARK, Message
+from headrace.text.chat.parts import TEXT_PART_TYPES
 
 __all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "has_images", "take_images"]
 
@@ -38,7 +39,7 @@ def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
             case {"type": "file"}:
                 problem = f"{where} is a file, which only chat completions with `document` read, a window at a time."
                 raise InvalidRequestError(problem, "messages")
-            case {"type": kind} if kind != "text":
+            case {"type": kind} if kind not in TEXT_PART_TYPES:
                 problem = f"{where} has type {str(kind)[:80]!r}, but this model takes only text and image_url parts."
                 raise InvalidRequestError(problem, "messages")
         return part

@@ -12,6 +12,7 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.utils.cancellation import check_cancelled
@@ -20,6 +21,7 @@ from headrace.utils.cancellation import check_cancelled
 MAX_RENDER_SECONDS: Final = 5
 
 _CHECK_EVERY_SECONDS: Final = 0.01
+_LIST_METHODS: Final = ("append", "pop")
 _BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
 
 
@@ -69,8 +71,22 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _ScratchList(list[Any]):
+    """A list that the template itself created with `[]`. Kimi K2's template keeps a queue of call ids in one."""
+
+
+class _ScratchLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:  # noqa: N802 - Jinja finds the method by the node's class
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Filter(node, "scratch_list", [], [], None, None, lineno=node.lineno, environment=node.environment)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Caches the attribute checks, which depend only on a type and a name, and otherwise dominate render time."""
+    """Caches the attribute checks, which depend only on a type and a name, and otherwise dominate render time.
+
+    The sandbox keeps a template from changing its inputs, but lets it change a `_ScratchList`.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -78,7 +94,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if (key := (type(obj), attr)) not in self._is_safe:
-            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+            is_scratch = isinstance(obj, _ScratchList) and attr in _LIST_METHODS
+            self._is_safe[key] = is_scratch or super().is_safe_attribute(obj, attr, value)
         return self._is_safe[key]
 
 
@@ -87,7 +104,10 @@ def compile_template(source: str) -> Template:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.filters["check_budget"] = _check_budget
+    environment.filters["scratch_list"] = pass_context(lambda *_: _ScratchList())
     tree = environment.parse(source)
+    if any(node.attr in _LIST_METHODS for node in tree.find_all(nodes.Getattr)):
+        _ScratchLists().visit(tree)
     bodies: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
     for repeated in bodies:
         check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_budget", [], [], None, None))
@@ -103,6 +123,8 @@ def _check_budget(*_: object) -> None:
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that output."""
+    if isinstance(value, Iterator):  # the result of a filter such as `map`
+        value = list(value)
     text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
     # Lone surrogates are not escaped, because they are the placeholders for images and for masked characters; see
     # `control_tokens.py`.

@@ -1,12 +1,14 @@
 """Validates chat messages, and normalizes them to the one form that chat templates expect."""
 
 import json
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Final
 
 import msgspec
 
 from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.parts import TEXT_PART_TYPES, part_reasoning, part_text
 from headrace.utils.cancellation import check_cancelled
 
 Message = dict[str, Any]
@@ -14,27 +16,14 @@ Message = dict[str, Any]
 ROLES: Final = ("system", "developer", "user", "assistant", "tool")
 # Marks an image's position in a message's text. No request can contain a lone surrogate, so no text can forge it.
 IMAGE_MARK: Final = "\ud800"
-
-_REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _LEGACY_CALL_ID: Final = "call00000"
+# Templates need the arguments of a call to be an object. Any other arguments become the text of this one argument.
+_DAMAGED_ARGUMENTS_KEY: Final = "invalid_arguments"
 
 
 def normalize_messages(messages: list[Message]) -> list[Message]:
     return [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def with_arguments_as_text(normalized: Message) -> Message:
-    """Serializes tool-call arguments to JSON, for a template that concatenates them with `+`."""
-
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(function := call.get("function"), dict):
-            return call
-        arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
-        return call | {"type": "function", "function": function | {"arguments": arguments}}
-
-    if "tool_calls" not in normalized:
-        return normalized
-    return normalized | {"tool_calls": list(map(as_text, normalized["tool_calls"]))}
 
 
 def _normalize_message(message: Any, where: str) -> Message:
@@ -46,7 +35,12 @@ def _normalize_message(message: Any, where: str) -> Message:
     # Without this check, a misspelt `content` key would silently ask the model an empty question.
     if normalized["role"] == "user" and "content" not in normalized:
         raise _invalid(f"{where} is a user's message with no content")
-    normalized["content"] = _normalize_content(normalized.get("content", ""), f"{where}.content")
+    content = normalized.get("content", "")
+    normalized["content"] = _normalize_content(content, f"{where}.content")
+    if isinstance(content, list) and (reasoning := "\n".join(filter(None, map(part_reasoning, content)))):
+        if normalized["role"] != "assistant":
+            raise _invalid(f"{where}.content has a `thinking` part, which only an assistant's message may have")
+        normalized["reasoning_content"] = reasoning
     if "audio" in normalized:
         raise _invalid(f"{where}.audio is given, but this server takes no audio")
     if refusal := normalized.pop("refusal", None):
@@ -70,8 +64,10 @@ def _normalize_message(message: Any, where: str) -> Message:
             _normalize_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
         ]
     # Templates look for earlier reasoning under different keys, so it is supplied under both common ones.
-    if key := next((key for key in _REASONING_KEYS if key in normalized), None):
-        normalized = {"reasoning_content": normalized[key], "thinking": normalized[key]} | normalized
+    if reasonings := [normalized[key] for key in REASONING_KEYS if isinstance(normalized.get(key), str)]:
+        reasoning = next(filter(None, reasonings), "")
+        return normalized | {"reasoning_content": reasoning, "thinking": reasoning}
+    normalized.pop("reasoning_content", None)  # It is not text.
     return normalized
 
 
@@ -80,34 +76,53 @@ def _normalize_content(content: Any, where: str) -> str:
         return content
     if not isinstance(content, list):
         raise _invalid(f"{where} must be a string or a list of parts")
-    for index, part in enumerate(content):
-        if not isinstance(part, dict):
-            raise _invalid(f"{where}[{index}] must be an object with a type")
-        if part.get("type") != "text":
-            raise _invalid(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
-        if not isinstance(part.get("text"), str):
-            raise _invalid(f"{where}[{index}].text must be a string")
+    texts = [_text_of(part, f"{where}[{index}]") for index, part in enumerate(content) if part_reasoning(part) is None]
     # Adjacent text parts are joined with a newline, but nothing is put next to an image.
-    runs = groupby((part["text"] for part in content), lambda text: text == IMAGE_MARK)
+    runs = groupby(texts, lambda text: text == IMAGE_MARK)
     return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 
 
+def _text_of(part: Any, where: str) -> str:
+    if (text := part_text(part)) is not None:
+        return text
+    match part:
+        case {"type": "text"}:
+            raise _invalid(f"{where}.text must be a string")
+        case {"type": kind} if kind in TEXT_PART_TYPES:
+            raise _invalid(f"{where}, of type {kind!r}, is incomplete or holds something other than text")
+        case {"type": kind}:
+            raise _invalid(f"{where} has type {str(kind)[:80]!r}, but this model takes only text")
+    raise _invalid(f"{where} must be an object with a type")
+
+
 def _normalize_call(call: Any, where: str) -> dict[str, Any]:
-    if not isinstance(call, dict):
-        raise _invalid(f"{where} must be an object")
-    function = call.get("function")
-    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
-        return call
-    arguments = function["arguments"]
-    try:
-        # Some clients encode the arguments as JSON twice. They must be fully decoded before `ControlTokens` masks the
-        # control tokens in the request, because decoding escapes later could produce control tokens that are not
-        # masked.
+    match call:
+        case {"function": {"name": str()} as function}:
+            function = function | {"arguments": _normalize_arguments(function.get("arguments"))}
+            return dict(call, type="function", function=function)
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            function = {"name": name, "arguments": {"input": text}}
+            return {key: call[key] for key in call if key != "custom"} | {"type": "function", "function": function}
+        case {"name": str(name), "arguments": arguments}:  # the form without a wrapper that some templates document
+            function = {"name": name, "arguments": _normalize_arguments(arguments)}
+            return {key: call[key] for key in call if key not in function} | {"type": "function", "function": function}
+    raise _invalid(f"{where} must be an object with a function that has a name")
+
+
+def _normalize_arguments(arguments: Any) -> dict[str, Any]:
+    """Returns the arguments as an object, even if they are damaged, as those of a call that was cut short are."""
+    # Some clients encode the arguments as JSON twice. They must be fully decoded before `ControlTokens` masks the
+    # control tokens in the request, because decoding escapes later could produce control tokens that are not masked.
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         while isinstance(arguments, str):
-            arguments = msgspec.json.decode(arguments.strip() or "{}")
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _invalid(f"{where}.function.arguments is not JSON: {error}") from None
-    return call | {"function": function | {"arguments": arguments}}
+            decoded = msgspec.json.decode(arguments.strip() or "{}")
+            if not isinstance(decoded, str | dict | None):
+                break
+            arguments = decoded
+    if arguments is None or isinstance(arguments, dict):
+        return arguments or {}
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {_DAMAGED_ARGUMENTS_KEY: text}
 
 
 def _invalid(problem: str) -> InvalidRequestError:

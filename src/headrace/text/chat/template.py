@@ -1,6 +1,7 @@
 """Loads a checkpoint's chat template, and renders chat messages into a prompt."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -9,9 +10,10 @@ from jinja2 import Template, TemplateSyntaxError
 
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.formats.checkpoint_json import read_object
-from headrace.text.chat.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
+from headrace.text.chat.conventions import PROBE_TOOLS, Convention, find_conventions, template_variables
+from headrace.text.chat.image_parts import BARE_TEMPLATE
 from headrace.text.chat.jinja import TemplateTooSlowError, compile_template, render_budget
-from headrace.text.chat.message import Message, normalize_messages, with_arguments_as_text
+from headrace.text.chat.message import Message, normalize_messages
 from headrace.text.files import named_tokens, read_text, read_tokenizer_config
 
 log = logging.getLogger(__name__)
@@ -20,11 +22,6 @@ log = logging.getLogger(__name__)
 # appears. If its trailing space is missing from the prompt, the template strips whitespace from messages, so the
 # whitespace before the cut is stripped too.
 _CONTINUE_MARK: Final = "HEADRACE_CONTINUES_HERE "
-_PROBE_TOOL: Final = {
-    "name": "probe_name",
-    "description": "probe_description",
-    "parameters": {"type": "object", "properties": {}},
-}
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -36,20 +33,17 @@ class ChatTemplate:
     """A checkpoint's compiled chat templates, which render messages into a prompt.
 
     `sources` maps a name to Jinja source. The template named "tool_use" serves requests with tools, if there is one,
-    and "default" serves the others. `special_tokens` holds template variables such as `bos_token`, and `images` says
-    whether the model takes images.
+    and "default" serves the others. `special_tokens` holds template variables such as `bos_token`.
     """
 
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], images: bool = False) -> None:
+    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
         self._templates = _compile(sources)
         # Other modules search this text to detect the model's tool-call and reasoning formats.
         self.source = "".join(sources[name] for name in self._templates)
         self._special_tokens = special_tokens
-        self._images = images
-        # Whether every message's content is passed to the template as a list of parts, even if it has no image.
-        # `_shows_strings` calls `render`, which reads this attribute, so the attribute needs a value first.
-        self._always_parts = False
-        self._always_parts = images and not self._shows_strings()
+        self._conventions = {
+            name: find_conventions(partial(self._try_run, template)) for name, template in self._templates.items()
+        }
 
     def render(
         self,
@@ -62,41 +56,25 @@ class ChatTemplate:
         arguments_as_text: bool = False,
     ) -> str:
         """Returns the prompt. It includes its special tokens, so encode it with `add_special_tokens=False`."""
-        template = self._choose(bool(tools))
+        name = self._choose(bool(tools))
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
         normalized = normalize_messages(messages)
-        if arguments_as_text:
-            normalized = list(map(with_arguments_as_text, normalized))
         if continue_final_message:
             normalized[-1]["content"] += _CONTINUE_MARK
-        if self._images:
-            for message in normalized:
-                if self._always_parts or IMAGE_MARK in message["content"]:
-                    message["content"] = as_parts(message["content"])
-        request = {
-            "messages": normalized,
-            "tools": tools or None,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-        }
-        if clashes := sorted(request.keys() & (template_kwargs or {})):
+        kwargs = template_kwargs or {}
+        if clashes := sorted(kwargs.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise InvalidRequestError(f"chat_template_kwargs may not set {clashes[0]}.", "chat_template_kwargs")
-        try:
-            with render_budget():
-                prompt = template.render({"documents": None} | self._special_tokens | (template_kwargs or {}) | request)
-        except TemplateTooSlowError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            # Encoding drops the lone surrogates that stand for images and masked characters; see `control_tokens.py`.
-            cause = str(error).encode(errors="ignore").decode()
-            raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
+        conventions = self._conventions[name] | (Convention.ARGUMENTS_AS_TEXT if arguments_as_text else Convention(0))
+        variables = template_variables(normalized, tools, conventions) | kwargs
+        variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+        prompt = self._run(self._templates[name], variables)
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
     def probe(self, messages: list[Message], arguments_as_text: bool = False) -> str:
         """Renders the messages with one dummy tool. Returns "" if the template rejects them."""
-        tools = [{"type": "function", "function": _PROBE_TOOL}]
         try:
-            return self.render(messages, tools=tools, arguments_as_text=arguments_as_text)
+            return self.render(messages, tools=PROBE_TOOLS, arguments_as_text=arguments_as_text)
         except InvalidRequestError:
             return ""
 
@@ -110,14 +88,24 @@ class ChatTemplate:
         samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])
         return "\n".join((self.source, *self._special_tokens.values(), *map(self.probe, samples)))
 
-    def _shows_strings(self) -> bool:
-        """Returns whether string content is rendered. Some processors' templates read only a list of parts."""
+    def _run(self, template: Template, variables: dict[str, Any]) -> str:
         try:
-            return "probe_content" in self.render([{"role": "user", "content": "probe_content"}])
-        except InvalidRequestError:
-            return False
+            with render_budget():
+                return template.render({"documents": None} | self._special_tokens | variables)
+        except TemplateTooSlowError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            # Encoding drops the lone surrogates that stand for images and masked characters; see `control_tokens.py`.
+            cause = str(error).encode(errors="ignore").decode()
+            raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
 
-    def _choose(self, has_tools: bool) -> Template:
+    def _try_run(self, template: Template, variables: dict[str, Any]) -> str:
+        try:
+            return self._run(template, variables)
+        except InvalidRequestError:
+            return ""
+
+    def _choose(self, has_tools: bool) -> str:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise InvalidRequestError(
@@ -125,7 +113,7 @@ class ChatTemplate:
                 "Send a plain prompt, or launch with --chat-template.",
                 "messages",
             )
-        return self._templates[name]
+        return name
 
 
 def load_chat_template(folder: str, override: str | None, images: bool = False, bare: bool = False) -> ChatTemplate:
@@ -137,12 +125,12 @@ def load_chat_template(folder: str, override: str | None, images: bool = False, 
     config = read_tokenizer_config(Path(folder))
     if override is not None:
         try:
-            return ChatTemplate(_override_sources(Path(override)), named_tokens(config), images)
+            return ChatTemplate(_override_sources(Path(override)), named_tokens(config))
         except LaunchError as error:
             raise LaunchError(f"--chat-template: {error}") from None
     try:
         sources = _checkpoint_sources(Path(folder), config, images) or ({"default": BARE_TEMPLATE} if bare else {})
-        return ChatTemplate(sources, named_tokens(config), images)
+        return ChatTemplate(sources, named_tokens(config))
     except LaunchError as error:
         log.warning("Chat is off, because the model's template is broken. %s", error)
         return ChatTemplate({}, named_tokens(config))

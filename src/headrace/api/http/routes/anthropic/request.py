@@ -27,6 +27,7 @@ from headrace.service.protocol.call import (
     ToolUse,
 )
 from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
+from headrace.text.chat.parts import part_text
 
 Content = str | list[dict[str, Any]]
 
@@ -178,7 +179,7 @@ def _ends_with_assistant_text(messages: list[Message]) -> bool:
 
 def _add_block(builder: MessageBuilder, role: str, block: dict[str, Any], where: str) -> None:
     match role, block:
-        case _, {"type": "text", "text": str(text)}:
+        case _ if (text := part_text(block)) is not None:
             builder.add_content(role, text)
         case "user", {"type": "image"}:
             builder.add_content(role, _image(block, where))
@@ -194,9 +195,8 @@ def _add_block(builder: MessageBuilder, role: str, block: dict[str, Any], where:
                 call_id, *(merge_texts(["Error: ", *parts], "") if block.get("is_error") else parts)
             )
         case _:
-            raise unsupported_part(
-                where, block, "text, image, thinking, tool_use and tool_result blocks, each in its own role"
-            )
+            supported = "text, image, thinking, tool_use, tool_result and search_result blocks, each in its own role"
+            raise unsupported_part(where, block, f"{supported}, and documents of plain text")
 
 
 def _image(block: object, where: str) -> Part:
@@ -216,7 +216,7 @@ def _parts(content: object, where: str, images: bool = True) -> list[Part]:
     parts: list[Part] = []
     for index, block in enumerate(content if isinstance(content, list) else [content]):
         match block:
-            case {"type": "text", "text": str(text)}:
+            case _ if (text := part_text(block)) is not None:
                 parts.append(text)
             case {"type": "tool_reference", "tool_name": str(name)}:  # The prompt already lists every tool.
                 parts.append(f"The tool {name} is available.")
