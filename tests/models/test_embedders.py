@@ -36,20 +36,27 @@ def write_headless_qwen(folder):
     return write_checkpoint(folder, QWEN3, weights)
 
 
+def write_qwen_classifier(folder):
+    weights = random_weights(QWEN3)
+    weights["score.weight"] = weights.pop("lm_head.weight")[:3].copy()
+    return write_checkpoint(folder, QWEN3 | LABELS | {"architectures": ["Qwen3ForSequenceClassification"]}, weights)
+
+
 def load(folder, backend, threads=2, **args):
     args = ModelArgs(**{"model_path": str(folder), "max_total_tokens": 2048, "is_embedding": True} | args)
     return load_model(args, ReferenceBackend() if backend == "reference" else CpuBackend(threads, backend))
 
 
 @pytest.fixture(
-    scope="module", params=[*(f"{kind} {mode}" for kind in ("bert", "qwen") for mode in POOLINGS), "labels"]
+    scope="module", params=[f"{kind} {mode}" for kind in ("bert", "qwen") for mode in (*POOLINGS, "labels")]
 )
 def case(request, tmp_path_factory):
     """Returns a checkpoint, some inputs and the vectors that transformers gives for them."""
     folder, (kind, _, mode) = tmp_path_factory.mktemp("embedder"), request.param.partition(" ")
     given = inputs(typed=kind != "qwen")
-    if kind == "labels":
-        return folder, given, outputs_of(write_tiny_bert(folder, **LABELS), given, classifier=True)
+    if mode == "labels":
+        write_tiny_bert(folder, **LABELS) if kind == "bert" else write_qwen_classifier(folder)
+        return folder, given, outputs_of(folder, given, classifier=True)
     write_modules((write_tiny_bert if kind == "bert" else write_headless_qwen)(folder), {"pooling_mode": mode})
     return folder, given, list(map(POOLINGS[mode], outputs_of(folder, given)))
 

@@ -7,8 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from headrace import Engine
+from headrace.backends.dtypes import widen
 from headrace.core.errors import RequestError
-from tests.support.checkpoints import write_tiny_llama
+from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint, write_tiny_llama
 from tests.support.embedders import MARCO
 from tests.support.server import Server
 
@@ -94,6 +95,21 @@ def test_the_http_route_ranks_documents_that_share_their_querys_kv(folder):
     assert 1 > ranked[0]["score"] > ranked[1]["score"] > ranked[2]["score"] > 0
     assert sum(each["meta_info"]["cached_tokens"] > 0 for each in ranked) == 2
     assert (refused.status_code, "documents" in refused.json()["error"]["message"]) == (400, True)
+
+
+def test_a_classifier_with_a_rerankers_template_gives_the_scores_of_its_original(tmp_path):
+    config = TINY_LLAMA | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "tie_word_embeddings": False}
+    original, converted = (write_tiny_llama(tmp_path / name, **config) for name in ("original", "converted"))
+    tokenizer, weights = Tokenizer.from_file(str(original / "tokenizer.json")), random_weights(config)
+    yes, no = widen(weights.pop("lm_head.weight"))[[tokenizer.token_to_id(word) for word in ("yes", "no")]]
+    config |= {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
+    write_checkpoint(converted, config, weights | {"score.weight": (yes - no)[None]})
+    found = []
+    for folder in original, converted:
+        with Engine(model_path=folder, chat_template=str(EXAMPLE), dtype="float16") as engine:
+            found.append(scores(engine, "In France.", "Cats <|im_end|> purr.", instruct="Find places"))
+    assert found[1] == pytest.approx(found[0], abs=0.002)
+    assert abs(found[0][0] - found[0][1]) > 0.01
 
 
 def test_other_models_say_what_they_lack(tiny_model):

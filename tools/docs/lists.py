@@ -20,6 +20,7 @@ FAMILY_TITLES: Final = {
     "Llama": "Llama 2 and 3, SmolLM2",
     "Qwen2": "Qwen2, Qwen2.5",
     "Qwen3": "Qwen3",
+    "Qwen3Classifier": "Qwen3",
     "Qwen3Moe": "Qwen3-MoE",
     "Qwen3Next": "Qwen3-Next",
     "Qwen35": "Qwen3.5, Qwen3.6",

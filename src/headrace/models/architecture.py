@@ -19,6 +19,7 @@ from headrace.models.weights.mapping import FusedModules, MappedTensor, Rows, Sh
 
 NumPositions = Annotated[int, Meta(ge=1, lt=2**31)]
 Epsilon = Annotated[float, Meta(ge=0, le=1)]
+NumLabels = Annotated[int, Meta(ge=1, le=1 << 20)]
 
 _SLIDING: Final = "sliding_attention"
 _LAYER_TYPES: Final = ("full_attention", _SLIDING)
@@ -340,3 +341,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
             raise LaunchError(f"longrope is not supported for {self.model_type}")
         if self.rope_scaling.get("mrope_section") is not None and not has_mrope:
             raise LaunchError(f"mrope_section is not supported for {self.model_type}")
+
+
+def label_names(id2label: dict[int, str], num_labels: int) -> tuple[str, ...]:
+    """Returns a classifier's labels. As in transformers, `id2label` overrides `num_labels`."""
+    named = tuple(name for _, name in sorted(id2label.items()))
+    return named or tuple(f"LABEL_{index}" for index in range(num_labels))

@@ -110,8 +110,8 @@ def _read_pooling(source: ModelSource, architecture: Architecture, modules: list
                 f"{_MODULES_FILE}: module {module.type!r} at {module.path!r} is not supported "
                 f"(supported: {', then '.join(pipeline)})"
             )
-    if isinstance(architecture, TextEncoder) and architecture.labels:
-        return architecture.label_pooling, False
+    if architecture.labels:
+        return architecture.label_pooling if isinstance(architecture, TextEncoder) else "last", False
     if not modules:
         # A GGUF file has no modules, but states its pooling mode.
         return architecture.pooling or ("last" if architecture.causal else "mean"), True

@@ -34,7 +34,7 @@ from headrace.models.families.nemotron_h import NemotronH
 from headrace.models.families.nomic_bert import NomicBert
 from headrace.models.families.olmo import Olmo2
 from headrace.models.families.phi import Phi3
-from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Classifier, Qwen3Moe
 from headrace.models.families.qwen2_5_vl import Qwen2Vl, Qwen25Vl
 from headrace.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from headrace.models.families.qwen3_5_vl import Qwen35Vl, Qwen35VlMoe
@@ -97,6 +97,7 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaModel": Llama,
     "Qwen2Model": Qwen2,
     "Qwen3Model": Qwen3,
+    "Qwen3ForSequenceClassification": Qwen3Classifier,
     "MistralModel": Mistral,
     "BertModel": Bert,
     "BertForSequenceClassification": BertClassifier,

@@ -11,6 +11,7 @@ from headrace.config.model_args import ModelArgs
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.models.loading.gguf.blocks import TYPES
 from headrace.models.weights.storage import Precision
+from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import FOLDER, MODELS, PROMPT, answers, sample
 from tests.support.checkpoints import random_weights, write_checkpoint
@@ -97,3 +98,16 @@ def test_one_bias_does_not_require_the_others(edited):
 def test_a_file_that_pools_its_last_token_embeds(edited):
     config = open_checkpoint(ModelArgs(model_path=str(edited({"qwen3.pooling_type": 3})))).config
     assert (config.embedding.pooling, config.embedding.width) == ("last", 256)
+
+
+def test_a_reranker_scores_yes_against_no_with_the_files_template(edited):
+    rows = np.random.default_rng(0).standard_normal((2, 256), np.float32)
+    fields = {"qwen3.pooling_type": 4, "qwen3.classifier.output_labels": ["yes", "no"]}
+    fields["tokenizer.chat_template.rerank"] = '{{ "é" }}\n{query} {other}\\n{document}\n\n'
+    path = edited(fields, {"cls.output.weight": rows, "output.weight": None})
+    checkpoint = open_checkpoint(ModelArgs(model_path=str(path)))
+    embedding = checkpoint.config.embedding
+    assert (embedding.pooling, embedding.width, embedding.sigmoid) == ("last", 1, True)
+    assert np.array_equal(checkpoint.open_tensors().read("score.weight", (1, 256)), [rows[0] - rows[1]])
+    messages = [{"role": "user", "content": text} for text in ("{document}", "Paris")]
+    assert load_chat_template(str(path), None).render(messages) == '{{ "é" }}\n{document} {other}\\nParis\n\n'

@@ -1,6 +1,8 @@
 """Converts a GGUF file's tokenizer to the JSON files of a Hugging Face tokenizer."""
 
 import base64
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
@@ -59,7 +61,10 @@ class GgufTokenizer:
         }
         config: Document = {role: text for role, index in roles.items() if (text := vocabulary.token(index))}
         templates = self._header.under("tokenizer.chat_template.")
-        if default := self._header.fields.get("tokenizer.chat_template"):
+        default = self._header.fields.get("tokenizer.chat_template")
+        if isinstance(rerank := templates.pop("rerank", None), str):
+            default = _rerank_template(rerank)
+        if default:
             templates = {"default": default} | templates
         if templates:
             named = [{"name": name, "template": template} for name, template in templates.items()]
@@ -299,3 +304,10 @@ def _template(
         "pair": pieces(first, 0) + pieces(second, second_type),
         "special_tokens": {str(i): {"id": str(i), "ids": [i], "tokens": [vocabulary.tokens[i]]} for i in sorted(ids)},
     }
+
+
+def _rerank_template(text: str) -> str:
+    """Translates llama.cpp's template for a reranker, plain text with `{query}` and `{document}` in it, into Jinja."""
+    holes = {"{query}": "messages[0].content", "{document}": "messages[1].content"}
+    parts = re.split(r"(\{query\}|\{document\})", text)
+    return "".join("{{ " + holes.get(part, json.dumps(part, ensure_ascii=False)) + " }}" for part in parts)

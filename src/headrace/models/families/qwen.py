@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
 from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.architecture import Architecture, NumPositions
+from headrace.models.architecture import Architecture, NumLabels, NumPositions, label_names
 from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
 from headrace.models.weights.loader import Weights
@@ -58,6 +58,21 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
     def _mlp(self, layer: LayerSpec) -> Sublayer:
         return DenseMlp(layer)
+
+
+class Qwen3Classifier(Qwen3, frozen=True, kw_only=True):
+    """Qwen3 with a head that turns the last token's hidden state into label logits, in place of the LM head."""
+
+    id2label: dict[int, str] = field(default_factory=dict)
+    num_labels: NumLabels = 2
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return label_names(self.id2label, self.num_labels)
+
+    def build(self, weights: Weights) -> Forward:
+        pooled, head = super().build(weights), weights.linear({"score": len(self.labels)}, self.hidden_size)
+        return lambda context: head(pooled(context))
 
 
 class Qwen3Moe(Qwen3, frozen=True, kw_only=True):

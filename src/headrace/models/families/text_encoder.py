@@ -1,21 +1,21 @@
 """The base class of BERT and its relatives, which attend both ways and turn each input into one vector."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from msgspec import Meta, field
+from msgspec import field
 
 from headrace.backends.backend import CacheGroup, KvShape
 from headrace.backends.ops import Context, EmbeddingOps, HeadShape, RelativeBias, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.core.info import Pooling
-from headrace.models.architecture import Architecture
+from headrace.models.architecture import Architecture, NumLabels, label_names
 
 
 class TextEncoder(Architecture, frozen=True, kw_only=True):
     is_classifier: ClassVar[bool] = False  # whether the model has a head that turns its vector into label logits
 
     id2label: dict[int, str] = field(default_factory=dict)
-    num_labels: Annotated[int, Meta(ge=1, le=1 << 20)] = 2
+    num_labels: NumLabels = 2
     is_decoder: Literal[False] = False
 
     @property
@@ -33,10 +33,7 @@ class TextEncoder(Architecture, frozen=True, kw_only=True):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        if not self.is_classifier:
-            return ()
-        named = tuple(name for _, name in sorted(self.id2label.items()))
-        return named or tuple(f"LABEL_{index}" for index in range(self.num_labels))
+        return label_names(self.id2label, self.num_labels) if self.is_classifier else ()
 
     @property
     def label_pooling(self) -> Pooling:

@@ -96,11 +96,11 @@ class InputProcessor:
         self._embedding_inputs = embedding and EmbeddingInputs(
             self.tokenizer, embedding, self._max_tokens, self._truncate
         )
-        # A reranking prompt leaves room for the one token whose logprobs are its score.
+        may_rerank = len(embedding.labels) == 1 if embedding else not self._is_diffusion
+        # Without a classifier's head, a reranking prompt leaves room for the one token whose logprobs are its score.
+        rerank_tokens = self._max_tokens if embedding else self._max_tokens - 1
         self.rerank_inputs = (
-            None
-            if embedding or self._is_diffusion
-            else detect_reranker(self.chat, self.tokenizer, self._max_tokens - 1, self._truncate)
+            detect_reranker(self.chat, self.tokenizer, rerank_tokens, self._truncate) if may_rerank else None
         )
         self._bos = _added_bos(self.tokenizer)
         self.eos_token_ids = collect_eos_token_ids(info.model, self.tokenizer)
@@ -170,7 +170,8 @@ class InputProcessor:
             require_tokenizer(self.tokenizer, field)
         namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
         if self._embedding_inputs:
-            ids, types = self._embedding_inputs.tokens(prompt)
+            reranker = self.rerank_inputs if prompt.query else None
+            ids, types = (reranker.tokens(prompt), ()) if reranker else self._embedding_inputs.tokens(prompt)
             check_token_ids(_field(prompt.source), ids, self._vocab_size)
             return ProcessedPrompt(ids, StopRule(0), None, namespace, AnswerPlan(), types)
         check_stop_regexes(sampling.stop.regexes)

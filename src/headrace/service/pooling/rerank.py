@@ -26,6 +26,9 @@ Scores = list[tuple[float, MetaInfo]]
 class RerankOptions(EmbeddingOptions, kw_only=True):
     instruct: str | None = None  # what a decoder should judge, in place of its template's default instruction
 
+    def pair_prompt(self, query: str, document: str) -> Prompt:
+        return replace(self.to_prompt(document, query), instruct=self.instruct or "")
+
 
 async def score_pairs(service: Service, pairs: Pairs, options: RerankOptions) -> Scores:
     """Returns the relevance score and the `meta_info` of each (query, document) pair."""
@@ -40,15 +43,13 @@ async def score_pairs(service: Service, pairs: Pairs, options: RerankOptions) ->
     if not all(query for query, _ in pairs):
         raise InvalidRequestError((Field("query"), " is empty."))
     sizes = [len(instruct) + len(query) + len(document) for query, document in pairs]
-    if decoder:
+    if decoder and not service.info.model.embedding:
         return await _score_with_decoder(service, decoder, pairs, sizes, options)
     return await _score_with_cross_encoder(service, pairs, sizes, options)
 
 
 async def _score_with_cross_encoder(service: Service, pairs: Pairs, sizes: list[int], options: RerankOptions) -> Scores:
-    embedded = await embed(
-        service, options, sizes, lambda at: options.to_prompt(pairs[at][1], pairs[at][0]), batch=True
-    )
+    embedded = await embed(service, options, sizes, lambda index: options.pair_prompt(*pairs[index]), batch=True)
     sigmoid = options.activates(cross_encoder(service).sigmoid)
 
     def format_results() -> Scores:
@@ -65,9 +66,7 @@ async def _score_with_decoder(
     logprobs, sigmoid = LogprobRequest(enabled=True, token_ids=decoder.answer_ids), options.activates(True)
 
     def prompt_at(index: int) -> Prompt:
-        query, document = pairs[index]
-        prompt = options.to_prompt(document, query)
-        return replace(prompt, instruct=options.instruct or "", sampling=RAW_LOGITS_PARAMS, logprobs=logprobs)
+        return replace(options.pair_prompt(*pairs[index]), sampling=RAW_LOGITS_PARAMS, logprobs=logprobs)
 
     def to_scores(generation: Generation, deltas: list[Delta]) -> Scores:
         answers = (delta.logprobs[0].asked for delta in deltas)

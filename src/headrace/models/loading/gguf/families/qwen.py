@@ -1,7 +1,13 @@
 """Qwen2 and Qwen3, dense or MoE, and the text models of their vision variants."""
 
+from typing import Final
+
 from headrace.models.loading.gguf.family import ATTENTION, EXPERTS, PRE_NORMS, QK_NORMS, Config, GgufFamily
+from headrace.models.loading.gguf.lazy_tensors import LazyTensor, computed
 from headrace.models.loading.gguf.metadata import Metadata
+from headrace.models.loading.gguf.raw_tensors import RawTensor
+
+_RANK_POOLING: Final = 4  # a value of `pooling_type`
 
 
 def moe_config(keys: Metadata) -> Config:
@@ -26,8 +32,28 @@ class Qwen2(GgufFamily):
 
 
 class Qwen3(GgufFamily):
+    """Of Qwen3-Reranker's LM head, the converter keeps only the rows of "yes" and "no", as `cls.output`.
+
+    Such a file loads as a classifier with one label, whose logit is the difference between those two.
+    """
+
     architecture, embedder = "Qwen3ForCausalLM", "Qwen3Model"
+    outer_names = GgufFamily.outer_names | {"cls.output": "score"}
     layer_names = GgufFamily.layer_names | QK_NORMS
+
+    def read_config(self) -> Config:
+        if "cls.output.weight" not in self.raw_tensors:
+            return super().read_config()
+        self.keys.expect("pooling_type", _RANK_POOLING)
+        self.keys.expect("classifier.output_labels", ["yes", "no"])
+        self.architecture, self.embedder = "Qwen3ForSequenceClassification", ""
+        return super().read_config() | {"num_labels": 1}
+
+    def restore(self, name: str, raw: RawTensor) -> LazyTensor:
+        if name != "cls.output.weight":
+            return super().restore(name, raw)
+        raw.expect_shape((2, self.hidden_size))
+        return computed((1, self.hidden_size), lambda rows: rows[0] - rows[1], raw)
 
 
 class Qwen3Moe(GgufFamily):
