@@ -160,7 +160,7 @@ def in_pickle(old, new):
         ({"compression": zipfile.ZIP_DEFLATED}, "compressed"),
         ({"byteorder": lambda _: b"big"}, "not little-endian"),
         ({"data.pkl": lambda _: bytes(MAX_PICKLE_BYTES + 1)}, "the limit is 8,388,608"),
-        ({"data.pkl": lambda _: b"})" + pickle.TUPLE1 * 100 + b"Ns."}, "nested items"),
+        ({"data.pkl": lambda _: b"})" + pickle.TUPLE1 * 100 + b"Ns."}, "keys are not strings"),
         ({"data.pkl": lambda _: pickle.BYTEARRAY8 + (1 << 50).to_bytes(8, "little")}, "EOFError"),
         ({"data/0": lambda data: data[:-4]}, "does not have the size"),
         (in_pickle(b"QK\0", b"QK\1"), "w reaches outside its storage"),  # the offset

@@ -1,7 +1,10 @@
-"""Unpickles without running code: each allowed name resolves to a class that only records how it was used."""
+"""Unpickles without running code: each allowed name resolves to a class that only records how it was used.
+
+A pickle can refer to a large object many times, at two bytes each. Nothing here copies or hashes such an object, so
+time and memory grow only with the pickle's size.
+"""
 
 import pickle
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import IO, Any, ClassVar, Final, Self
 
@@ -10,7 +13,9 @@ STORAGE_DTYPES: Final = {
     "LongStorage": "int64", "IntStorage": "int32", "ShortStorage": "int16", "CharStorage": "int8",
     "ByteStorage": "uint8", "BoolStorage": "bool",
 }  # fmt: skip
-_CONTAINERS: Final = {("builtins", "list"): list, ("collections", "OrderedDict"): OrderedDict}
+_MAX_ARGUMENTS: Final = 32  # torch's largest rebuild function takes 15
+# Sets hash their items, and `PUT` takes a memo index of any size, which could be chosen to collide. torch writes none.
+_UNUSED_OPCODES: Final = frozenset(pickle.EMPTY_SET + pickle.ADDITEMS + pickle.FROZENSET + pickle.PUT)
 
 
 class RefusedPickleError(pickle.UnpicklingError):
@@ -26,6 +31,8 @@ class Record:
     state: Any = None
 
     def __new__(cls, *args: Any) -> Self:
+        if len(args) > _MAX_ARGUMENTS:
+            raise RefusedPickleError(f"the pickle calls {cls.__name__} with {len(args)} arguments")
         record = super().__new__(cls)
         record.name, record.args = cls.__name__, args
         return record
@@ -34,10 +41,33 @@ class Record:
         self.state = state
 
 
-def _followed_by(opcode: bytes, check: Callable[[Any], None]) -> Callable[[Any], None]:
+class _OrderedDict(dict[str, Any]):
+    """Starts empty, and drops the attributes that a state dict has beside its items."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _List:
+    """multiprocessing pickles `dict.items()` as a call of `list` on a list, so the argument is already the result."""
+
+    def __new__(cls, items: Any) -> Any:
+        return items
+
+
+_CONTAINERS: Final = {("builtins", "list"): _List, ("collections", "OrderedDict"): _OrderedDict}
+
+
+def _with_string_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    """Checks the `keys` on the stack first. Hashing a nested tuple can overflow the C stack, or never end."""
+
     def load(unpickler: Any) -> None:
+        if not all(isinstance(key, str) for key in unpickler.stack[keys]):
+            raise RefusedPickleError("the pickle has a dictionary whose keys are not strings")
         pickle._Unpickler.dispatch[opcode[0]](unpickler)
-        check(unpickler)
 
     return load
 
@@ -49,17 +79,18 @@ class _Unpickler(pickle._Unpickler):
     gigabytes for a large memo index.
     """
 
-    def __init__(self, file: IO[bytes], allowed: Mapping[str, Collection[str]], max_tuple_items: int | None) -> None:
+    def __init__(self, file: IO[bytes], allowed: Mapping[str, Collection[str]]) -> None:
         super().__init__(file)
-        self._allowed, self._max_tuple_items = allowed, max_tuple_items
+        self._allowed = allowed
+        # Each pickle gets its own classes, so that it cannot alter anything that outlives it.
+        self._classes: dict[tuple[str, str], type] = {}
 
     def find_class(self, module: str, name: str) -> type:
-        if name in self._allowed.get(module, ()):
-            if container := _CONTAINERS.get((module, name)):
-                return container
-            # Each lookup makes a new class, so that a pickle cannot alter anything that outlives it.
-            return type(name, (Record,), {})
-        raise RefusedPickleError(f"the pickle names {f'{module}.{name}'[:200]!r}, which is not on the allowlist")
+        if name not in self._allowed.get(module, ()):
+            raise RefusedPickleError(f"the pickle names {f'{module}.{name}'[:200]!r}, which is not on the allowlist")
+        if (module, name) not in self._classes:
+            self._classes[module, name] = type(name, (_CONTAINERS.get((module, name), Record),), {})
+        return self._classes[module, name]
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
@@ -68,30 +99,24 @@ class _Unpickler(pickle._Unpickler):
         # The base class allocates the stated length before it reads anything.
         self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
-    def _check_tuple(self: Any) -> None:
-        if self._max_tuple_items is None:
-            return
-        items = [self.stack[-1]]
-        for item in items:  # the list grows as nested tuples are found
-            if isinstance(item, tuple):
-                items += item
-            if len(items) > self._max_tuple_items:
-                raise RefusedPickleError(f"the pickle has a tuple of over {self._max_tuple_items} nested items")
+    def _load_build(self: Any) -> None:
+        # The base class copies the state into any object that has no `__setstate__`.
+        state = self.stack.pop()
+        self.stack[-1].__setstate__(state)
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        **pickle._Unpickler.dispatch,
+        **{opcode: load for opcode, load in pickle._Unpickler.dispatch.items() if opcode not in _UNUSED_OPCODES},
         pickle.BYTEARRAY8[0]: _load_bytearray,
-        pickle.TUPLE[0]: _followed_by(pickle.TUPLE, _check_tuple),
-        pickle.TUPLE1[0]: _followed_by(pickle.TUPLE1, _check_tuple),
-        pickle.TUPLE2[0]: _followed_by(pickle.TUPLE2, _check_tuple),
-        pickle.TUPLE3[0]: _followed_by(pickle.TUPLE3, _check_tuple),
+        pickle.BUILD[0]: _load_build,
+        pickle.SETITEM[0]: _with_string_keys(pickle.SETITEM, slice(-2, -1)),
+        pickle.SETITEMS[0]: _with_string_keys(pickle.SETITEMS, slice(None, None, 2)),
+        pickle.DICT[0]: _with_string_keys(pickle.DICT, slice(None, None, 2)),
     }
 
 
-def load_records(file: IO[bytes], allowed: Mapping[str, Collection[str]], max_tuple_items: int | None = None) -> Any:
+def load_records(file: IO[bytes], allowed: Mapping[str, Collection[str]]) -> Any:
     """Reads one pickle as `Record`s, and leaves the file at its end.
 
-    `allowed` maps each module to the names that the pickle may use from it. `max_tuple_items` bounds a tuple together
-    with the tuples inside it. Without that bound, hashing a dictionary's key can overflow the stack or never end.
+    `allowed` maps each module to the names that the pickle may use from it.
     """
-    return _Unpickler(file, allowed, max_tuple_items).load()
+    return _Unpickler(file, allowed).load()

@@ -19,7 +19,6 @@ from headrace.core.errors import LaunchError
 from headrace.formats.safe_unpickle import STORAGE_DTYPES, Record, RefusedPickleError, load_records
 
 MAX_PICKLE_BYTES: Final = 8 << 20  # a tensor takes about 150 bytes
-_MAX_TUPLE_ITEMS: Final = 64  # the arguments that describe a tensor of 8 axes have about 30
 # Maps torch's name for a dtype to safetensors' name and the size of an element.
 _DTYPES: Final = {
     "bfloat16": ("BF16", 2), "float16": ("F16", 2), "float32": ("F32", 4), "float64": ("F64", 8),
@@ -106,7 +105,7 @@ class TorchZip:
 
     def _parse(self, pickled: bytes) -> dict[str, SavedTensor]:
         try:
-            content = load_records(io.BytesIO(pickled), _ALLOWED, _MAX_TUPLE_ITEMS)
+            content = load_records(io.BytesIO(pickled), _ALLOWED)
             if not isinstance(content, dict):
                 raise _UnsupportedError("it does not hold a dictionary of tensors")
             return {name: self._tensor(convert(name, str)[:200], record) for name, record in content.items()}
