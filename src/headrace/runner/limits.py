@@ -11,7 +11,9 @@ from headrace.config.model_args import ModelArgs
 from headrace.core.cache_group import CacheKind
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
+from headrace.core.multimodal import ImageInfo
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.models.config import ModelConfig
 from headrace.runner.pool_sizes import GroupCost, PoolSizer, PoolSizes
 from headrace.runner.state_pool import StatePool, size_state_pool, unconstrained_slots
 
@@ -120,19 +122,27 @@ def with_lora_limits(args: ModelArgs, limits: Limits, by_default: bool) -> Limit
     return replace(limits, max_adapters=slots, max_adapter_rank=rank)
 
 
-def with_room_for_whole_prompts(args: ModelArgs, model_context: int) -> ModelArgs:
-    """Raises the chunked prefill size to the context length, for a model that must see each prompt in one step."""
-    context = args.context_length or model_context
-    chunk = _chunked_prefill_size(args.chunked_prefill_size, context, CPU_DEFAULTS.chunk)
-    return replace(args, chunked_prefill_size=max(chunk, context))
+def longest_context(args: ModelArgs, config: ModelConfig) -> int:
+    """An embedding model's own limit is only a default: --context-length may go up to what its positions allow."""
+    if config.embedding and not args.context_length:
+        return config.embedding.max_tokens
+    return config.architecture.rope.context_length
 
 
-def with_room_for_whole_images(args: ModelArgs, image_tokens: int, defaults: BatchDefaults) -> ModelArgs:
-    """Raises the chunked prefill size to `image_tokens`, for a model that must see each image in one step."""
-    if not 0 < (defaults.chunk if args.chunked_prefill_size is None else args.chunked_prefill_size) < image_tokens:
-        return args
-    logger.info("The chunked prefill size is raised to %d, because this model cannot split an image", image_tokens)
-    return replace(args, chunked_prefill_size=image_tokens)
+def with_room_for_whole_inputs(
+    args: ModelArgs, config: ModelConfig, images: ImageInfo | None, on_cuda: bool
+) -> ModelArgs:
+    """Raises the chunked prefill size, for a model that must see each prompt or each image in one step."""
+    default = (gpu_defaults(0) if on_cuda else CPU_DEFAULTS).chunk
+    context = args.context_length or longest_context(args, config)
+    chunk = _chunked_prefill_size(args.chunked_prefill_size, context, default)
+    if config.embedding and config.embedding.whole_prompts:
+        return replace(args, chunked_prefill_size=max(chunk, context))
+    if images and images.bidirectional and args.chunked_prefill_size != -1 and chunk < images.max_item_tokens:
+        tokens = images.max_item_tokens
+        logger.info("The chunked prefill size is raised to %d, because this model cannot split an image", tokens)
+        return replace(args, chunked_prefill_size=tokens)
+    return args
 
 
 def _chunked_prefill_size(requested: int | None, context: int, default: int) -> int:

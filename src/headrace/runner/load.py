@@ -27,17 +27,16 @@ from headrace.runner.diffusion import check_diffusion_args, with_diffusion_block
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
-    CPU_DEFAULTS,
     MemoryEstimate,
     check_pools_fit,
     format_bytes,
     gpu_defaults,
+    longest_context,
     max_draft_tokens,
     resolve_limits,
     unconstrained_limits,
     with_lora_limits,
-    with_room_for_whole_images,
-    with_room_for_whole_prompts,
+    with_room_for_whole_inputs,
 )
 from headrace.runner.model import CompileRunner, LoadedModel
 from headrace.runner.model_runner import ModelRunner
@@ -110,8 +109,7 @@ def load_model(
     check_compatibility(args, traits_of(config), config.name, on_cuda)
     check_diffusion_args(args, config)
     images = image_info(args, unsharded.config)
-    if images and images.bidirectional:
-        args = with_room_for_whole_images(args, images.max_item_tokens, gpu_defaults(0) if on_cuda else CPU_DEFAULTS)
+    args = with_room_for_whole_inputs(args, config, images, on_cuda)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
@@ -176,13 +174,9 @@ def _load_on_host(
     vision_encoder: VisionEncoder | None,
 ) -> tuple[Limits, CompileRunner]:
     architecture, embedding = config.architecture, config.embedding
-    # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
-    context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
-    if embedding and embedding.whole_prompts:
-        args = with_room_for_whole_prompts(args, context)
     available = shard_spec.host_memory(args.host_memory or available_memory())
     memory = MemoryEstimate(available, weight_bytes + reserved.weights, costs)
-    limits = resolve_limits(args, context, memory)
+    limits = resolve_limits(args, longest_context(args, config), memory)
     limits = shard_spec.agree_on_limits(
         with_lora_limits(args, with_diffusion_blocks(limits, architecture.diffusion), by_default=True)
     )

@@ -40,11 +40,11 @@ from headrace.runner.limits import (
     MemoryEstimate,
     format_bytes,
     gpu_defaults,
+    longest_context,
     max_draft_tokens,
     resolve_limits,
     unconstrained_limits,
-    with_room_for_whole_images,
-    with_room_for_whole_prompts,
+    with_room_for_whole_inputs,
 )
 from headrace.runner.load import NO_FOOTPRINT, group_costs, kv_shape
 from headrace.runner.pool_sizes import GroupCost
@@ -78,17 +78,14 @@ class Requirements(Struct, frozen=True):
 
     def context_that_fits(self, args: ModelArgs, memory: int) -> int:
         """Returns the longest request that a launch would allow in `memory` bytes, or 0 if it would fail."""
-        on_cuda, embedding = resolve_device(args) == "cuda", self.config.embedding
+        on_cuda = resolve_device(args) == "cuda"
         working = int(memory * _GPU_WORKING_SHARE) if on_cuda else None
         fixed_bytes = self.weight_bytes(precision_of(args)) + self.encoder_bytes
         defaults = gpu_defaults(memory) if on_cuda else CPU_DEFAULTS
-        context = embedding.max_tokens if embedding and not args.context_length else self.model_context
+        estimate = MemoryEstimate(memory, fixed_bytes, self.costs, working)
         try:
-            if self.images and self.images.bidirectional:
-                args = with_room_for_whole_images(args, self.images.max_item_tokens, defaults)
-            if embedding and embedding.whole_prompts:
-                args = with_room_for_whole_prompts(args, context)
-            limits = resolve_limits(args, context, MemoryEstimate(memory, fixed_bytes, self.costs, working), defaults)
+            args = with_room_for_whole_inputs(args, self.config, self.images, on_cuda)
+            limits = resolve_limits(args, longest_context(args, self.config), estimate, defaults)
         except LaunchError:
             return 0
         return limits.max_request_tokens
