@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from msgspec.structs import replace
+
 from headrace.text.chat.formats.description import (
     CallForm,
     ChatFormat,
@@ -46,8 +48,8 @@ def _deepseek(before_name: str, before_arguments: str, after_arguments: str, sep
     return _calls(CallForm((*parts, close), marked("<calls▁begin>"), separator, marked("<calls▁end>")))
 
 
-def _dsml(section: str) -> ChatFormat:
-    ns = f"{_BAR}DSML{_BAR}"
+def _dsml(section: str, language: str = "DSML", gap: str = "") -> ChatFormat:
+    ns = f"{_BAR}{language}{_BAR}{gap}"
     parts = (f'<{ns}parameter name="', KEY, '" string="', TYPE, '">', VALUE, f"</{ns}parameter>\n")
     call = (f'<{ns}invoke name="', NAME, '">\n', TagArguments(parts, "", "true", "false"), f"</{ns}invoke>")
     return _calls(CallForm(call, f"<{ns}{section}>\n", "\n", f"\n</{ns}{section}>"))
@@ -58,9 +60,28 @@ def _invoke_tags(ns: str) -> tuple[Part, ...]:
     return f'<{ns}invoke name="', NAME, '">\n', arguments, f"</{ns}invoke>"
 
 
+def _invoke_section(tag: str) -> CallForm:
+    return CallForm(_invoke_tags(""), f"<{tag}>\n", "\n", f"\n</{tag}>")
+
+
+def _key_value_tags(tag: str, gap: str, prefix: str = "arg", after_name: str = "") -> CallForm:
+    parts = (f"<{prefix}_key>", KEY, f"</{prefix}_key>{gap}<{prefix}_value>", VALUE, f"</{prefix}_value>{gap}")
+    return CallForm((f"<{tag}>", NAME, after_name + gap, TagArguments(parts), f"</{tag}>"), separator=gap)
+
+
 def _glm(gap: str) -> ChatFormat:
-    arguments = TagArguments(("<arg_key>", KEY, f"</arg_key>{gap}<arg_value>", VALUE, f"</arg_value>{gap}"))
-    return _calls(CallForm(("<tool_call>", NAME, gap, arguments, "</tool_call>"), separator=gap), _HERMES_CALL)
+    return _calls(_key_value_tags("tool_call", gap), _HERMES_CALL)
+
+
+def _in_section(tag: str, form: CallForm) -> CallForm:
+    return replace(form, start=f"<{tag}>\n", end=f"\n</{tag}>")
+
+
+def _step3() -> ChatFormat:
+    opener, *rest = _invoke_tags("steptml:")
+    begin, end = (f"<{_BAR}tool_call_{word}{_BAR}>" for word in ("begin", "end"))
+    call = (f"{begin}function<{_BAR}tool_sep{_BAR}>{opener}", *rest, end)
+    return _calls(CallForm(call, f"<{_BAR}tool_calls_begin{_BAR}>\n", "\n", f"\n<{_BAR}tool_calls_end{_BAR}>"))
 
 
 def _minimax_m3() -> ChatFormat:
@@ -100,6 +121,13 @@ def _harmony() -> ChatFormat:
     )
 
 
+def _beam() -> ChatFormat:
+    """Returns harmony's messages, but with tags for a call's arguments."""
+    arguments = TagArguments(('<rfl:parameter name="', KEY, '">\n', VALUE, "\n</rfl:parameter>"), separator="\n")
+    call = (" to=", NAME, "<|channel|>analysis <|constrain|>xml<|message|>", arguments)
+    return replace(_harmony(), calls=(CallForm(call, separator="<|end|><|start|>assistant"),))
+
+
 HERMES: Final = _calls(_HERMES_CALL)
 HARMONY: Final = _harmony()
 
@@ -107,6 +135,11 @@ FORMATS: Final[dict[str, ChatFormat]] = {
     "apertus2509": ChatFormat(
         reasoning=ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
         calls=(_listed((JsonCall(name_key=None),), "<|tools_prefix|>", "<|tools_suffix|>"),),
+    ),
+    "apriel": ChatFormat(
+        reasoning=ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+        calls=(_listed((JsonCall(id_key="id"),), "<tool_calls>", "</tool_calls>"),),
+        text_ends=("[END FINAL RESPONSE]",),
     ),
     "cohere_command4": ChatFormat(
         reasoning=ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
@@ -125,6 +158,11 @@ FORMATS: Final[dict[str, ChatFormat]] = {
     "deepseekv31": _deepseek("", "<sep>", "", separator=""),
     "deepseekv32": _dsml("function_calls"),
     "deepseekv4": _dsml("tool_calls"),
+    "deepseekv41": _dsml("calls", gap=" "),
+    "dots": _calls(_invoke_section("dots_function_call")),
+    "ernie55": ChatFormat(
+        reasoning=ReasoningFormat("<ernie:think>", "</ernie:think>"), calls=(_invoke_section("ernie:tool_call"),)
+    ),
     "functionary_v31": _calls(CallForm(("<function=", NAME, ">", JSON, "</function>"))),
     "functionary_v32": ChatFormat(
         calls=(CallForm((NAME, "\n", JSON), separator=">>>"),), text_starts=("all\n",), message_start=">>>"
@@ -134,14 +172,21 @@ FORMATS: Final[dict[str, ChatFormat]] = {
         reasoning=ReasoningFormat("<|channel>thought", "<channel|>", unasked=True),
         calls=(CallForm(("<|tool_call>call:", NAME, GemmaArguments(), "<tool_call|>")),),
     ),
+    "gigachat3": _calls(
+        CallForm(("<|function_call|>", JsonCall()), separator=None),
+        CallForm(("<|message_sep|>\n\nfunction call<|role_sep|>\n", JsonCall()), separator=None),
+    ),
+    "gigachat35": _dsml("tool_calls", language="GCML"),
     "glm4": ChatFormat(calls=(CallForm((NAME, "\n", JSON), separator="<|assistant|>"),), message_start="<|assistant|>"),
     "glm45": _glm(gap="\n"),
     "glm47": _glm(gap=""),
     "gpt-oss": HARMONY,
+    "beam": _beam(),  # It comes after gpt-oss, which is the name to report for the markers that the two share.
     "granite": ChatFormat(
         calls=(_listed((JsonCall(),), "<|tool_call|>"),), text_starts=("<response>",), text_ends=("</response>",)
     ),
     "hermes": HERMES,
+    "hunyuan": _calls(_in_section("tool_calls", _key_value_tags("tool_call", "\n", after_name="<tool_sep>"))),
     "inkling": ChatFormat(
         reasoning=ReasoningFormat("<|content_thinking|>", "<|end_message|>"),
         calls=(
@@ -153,6 +198,16 @@ FORMATS: Final[dict[str, ChatFormat]] = {
         text_starts=("<|content_text|>",),
         text_ends=("<|end_message|>", "<|content_model_end_sampling|>"),
         message_start="<|message_model|>",
+    ),
+    "interns1": _calls(
+        CallForm(
+            ("<|action_start|>", OneOf((" ", "")), "<|plugin|>\n", JsonCall("name", "parameters"), "<|action_end|>")
+        )
+    ),
+    "iquest_q1": _calls(_key_value_tags("iquest_tool_call", gap="")),
+    "k2_horizon": ChatFormat(
+        reasoning=ReasoningFormat("<ifm|think>", "</ifm|think>"),
+        calls=(_in_section("ifm|tool_calls", _key_value_tags("ifm|tool_call", "\n", prefix="ifm|arg")),),
     ),
     "kimi_k2": _calls(
         CallForm(
@@ -187,7 +242,7 @@ FORMATS: Final[dict[str, ChatFormat]] = {
             separator="\n",
         )
     ),
-    "minimax-m2": _calls(CallForm(_invoke_tags(""), "<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>")),
+    "minimax-m2": _calls(_invoke_section("minimax:tool_call")),
     "minimax-m3": _minimax_m3(),
     "mistral": _calls(
         _listed((JsonCall(id_key="id"),), "[TOOL_CALLS]"),
@@ -241,4 +296,7 @@ FORMATS: Final[dict[str, ChatFormat]] = {
         text_ends=("<|end|>", "<|calls|>"),
         message_start="<|begin|>assistant",
     ),
+    "step3": _step3(),
+    "xing4_0": _calls(_key_value_tags("tool_call", gap="", prefix="param"), _HERMES_CALL),
+    "zyphra_xml": _calls(_function_tags("zyphra_tool_call", padding="\n")),
 }
