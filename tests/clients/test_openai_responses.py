@@ -127,10 +127,10 @@ def test_instructions_do_not_carry_over(thinking):
     ("fields", "cause"),
     [
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "only text"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
-        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}]}, "custom"),
+        ({"input": [{"type": "computer_call", "id": "x"}]}, "computer_call"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "mcp"}]}]}, "mcp"),
         ({"input": []}, "`input`"),
         ({"max_output_tokens": 10**6}, "`max_output_tokens`"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"not": {}}}}}, "text.format"),
@@ -139,3 +139,42 @@ def test_instructions_do_not_carry_over(thinking):
 def test_a_refusal_names_its_cause(thinking, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         thinking.responses.create(stream=True, **PLAIN | {"input": "Hi"} | fields)
+
+
+@pytest.mark.parametrize("respond", [whole, streamed])
+def test_a_custom_tool_gets_plain_text(thinking, respond):
+    written = '<tool_call>\n{"name": "note", "arguments": {"input": "a\\n\\"b\\""}}\n</tool_call>'
+    fields = {"tools": [{"type": "custom", "name": "note"}], "reasoning": {"effort": "none"}}
+    (call,) = respond(thinking, input="Hi", extra_body={"regex": re.escape(written)}, **fields).output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "note", 'a\n"b"')
+
+
+def test_input_items_are_counted_and_paged(thinking):
+    items = [
+        {"role": "developer", "content": "Be brief."},
+        {"type": "additional_tools", "role": "developer", "tools": [{"type": "custom", "name": "note"}]},
+        *QUESTION,
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"role": "assistant", "content": "Looking."},
+        {"type": "custom_tool_call", "call_id": "a", "name": "note", "input": "b"},
+        {"type": "custom_tool_call_output", "call_id": "a", "output": "c"},
+    ]
+    response = thinking.responses.create(**PLAIN | {"input": items, "max_output_tokens": 1})
+    assert thinking.responses.input_tokens.count(input=items).input_tokens == response.usage.input_tokens
+    listed = list(thinking.responses.input_items.list(response.id, order="asc", limit=3))
+    assert [item.type for item in listed] == [item.get("type", "message") for item in items]
+    assert list(thinking.responses.input_items.list(response.id, limit=2)) == listed[::-1]
+    references = [{"type": "item_reference", "id": item.id} for item in listed]
+    assert thinking.responses.input_tokens.count(input=references).input_tokens == response.usage.input_tokens
+
+
+def test_a_compacted_conversation_is_shorter_and_goes_on(thinker):
+    chat = [*QUESTION, {"role": "assistant", "content": "It is warm. " * 80}]
+    with openai_client(thinker) as client:  # The SDK's strict types have no room for the user messages that are kept.
+        compacted = client.responses.compact(
+            model="m", input=chat, reasoning={"effort": "none"}, extra_body={"seed": 1}
+        )
+        assert [item.type for item in compacted.output] == ["message", "compaction"]
+        assert compacted.usage.output_tokens > 0
+        later = client.responses.create(**PLAIN | {"input": [*compacted.output, *QUESTION], "max_output_tokens": 1})
+        assert later.usage.input_tokens < client.responses.input_tokens.count(input=chat).input_tokens

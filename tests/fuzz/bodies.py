@@ -57,14 +57,31 @@ BLOCKS = (
     | record(type=st.just("tool_result"), tool_use_id=TEXTS, content=TEXTS)
 )
 CONTENT = TEXTS | st.lists(record(type=st.just("text"), text=TEXTS) | BLOCKS, max_size=2)
+FUNCTIONS = record(name=NAMES, parameters=SCHEMAS, input_schema=SCHEMAS, strict=st.booleans())
+INPUT_FORMATS = record(
+    type=st.just("grammar"),
+    syntax=st.sampled_from(["lark", "regex"]),
+    definition=st.sampled_from(['start: "a"+', "start: start", "[0-9]{3}"]) | TEXTS,
+)
+CUSTOM_TOOLS = record(name=NAMES, format=INPUT_FORMATS).map(lambda tool: {"type": "custom", "custom": tool, **tool})
+TOOLS = (
+    FUNCTIONS
+    | FUNCTIONS.map(lambda function: {"type": "function", "function": function, **function})
+    | CUSTOM_TOOLS
+    | record(type=st.just("namespace"), name=NAMES, tools=st.lists(CUSTOM_TOOLS, max_size=2))
+    | record(type=st.sampled_from(["web_search", "local_shell", "tool_search"]), execution=st.just("client"))
+)
 ITEMS = (
     record(role=ROLES, content=CONTENT)
     | record(type=st.just("reasoning"), content=CONTENT)
     | record(type=st.just("function_call"), call_id=TEXTS, name=NAMES, arguments=JUNK.map(json.dumps))
     | record(type=st.just("function_call_output"), call_id=TEXTS, output=CONTENT)
+    | record(type=st.just("custom_tool_call"), call_id=TEXTS, name=NAMES, input=TEXTS)
+    | record(type=st.sampled_from(["additional_tools", "tool_search_output"]), tools=st.lists(TOOLS, max_size=2))
+    | record(type=st.sampled_from(["web_search_call", "local_shell_call"]), id=TEXTS, action=SCHEMAS)
+    | record(type=st.sampled_from(["item_reference", "compaction_trigger", "configuration_update"]), id=TEXTS)
+    | record(type=st.just("compaction"), encrypted_content=st.just("headrace.1.SGk="))
 )
-FUNCTIONS = record(name=NAMES, parameters=SCHEMAS, input_schema=SCHEMAS, strict=st.booleans())
-TOOLS = FUNCTIONS | FUNCTIONS.map(lambda function: {"type": "function", "function": function, **function})
 PATTERNS = st.sampled_from(["a+", "[0-9]{3}", "(a|b)*c", "", ".*", "a{99999999}", "[^\\s\\S]", "(?=a)", "\\"])
 SESSIONS = st.sampled_from(["s1", "s2"])
 
@@ -73,7 +90,7 @@ STRUCTURED = {
     "messages": st.lists(record(role=ROLES, content=CONTENT) | record(role=ROLES, tool_calls=CALLS), max_size=3),
     "tools": st.lists(TOOLS, max_size=2),
     "tool_choice": st.sampled_from(["required", "none"])
-    | record(type=st.sampled_from(["function", "tool", "any"]), name=NAMES),
+    | record(type=st.sampled_from(["function", "custom", "web_search", "tool", "any"]), name=NAMES),
     "input": TEXTS | st.lists(ITEMS, max_size=3),
     "custom_params": record(thinking_budget=INTS),
     "json_schema": SCHEMAS.map(json.dumps),

@@ -27,6 +27,8 @@ VALID = {
     "/v1/completions": {"prompt": "Hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 3},
+    "/v1/responses/input_tokens": {"input": "Hello"},
+    "/v1/responses/compact": {"input": "Hello"},
     "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
     "/v1/score": {"query": "Hello", "items": ["!"], "label_token_ids": [5]},
@@ -49,7 +51,7 @@ UNDO = {
 ABORTING = ("/abort_request", "/pause_generation", "/update_weight_version", "/update_weights_from_disk")
 FINAL_EVENTS = ("message_stop", "error", "response.completed", "response.incomplete", "response.failed")
 QUERIES = st.dictionaries(
-    st.sampled_from(["timeout", "include", "dp_rank", "format"]), TEXTS.map(ascii) | st.just("nan")
+    st.sampled_from(["timeout", "include", "dp_rank", "format", "limit", "order"]), TEXTS.map(ascii) | st.just("nan")
 )
 
 

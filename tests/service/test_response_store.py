@@ -24,3 +24,24 @@ def test_bytes_are_bounded_and_one_that_cannot_fit_displaces_none(monkeypatch):
     assert kept(store) == "bc"
     store.remove("c")
     assert store.add("d", sized(6)) and kept(store) == "bd"
+
+
+def test_items_outlive_an_evicted_response_and_have_their_own_bound(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STORED_RESPONSES", 1)
+    monkeypatch.setattr(limits, "MAX_STORED_ITEM_BYTES", 4)
+    store = ResponseStore()
+    for name in "abc":
+        store.add(name, sized(1))
+        store.add_items(name, {name: b"12"})
+        store.get_item("a")
+    assert kept(store) == "c" and [store.get_item(name) for name in "abc"] == [b"12", None, b"12"]
+
+
+def test_a_deleted_response_takes_only_its_own_items_with_it():
+    store = ResponseStore()
+    for name, items in ("a", {"x": b"1"}), ("b", {"x": b"2", "y": b"3"}):
+        store.add(name, sized(1))
+        store.add_items(name, items)
+    store.remove("b")
+    store.add_items("b", {"z": b"4"})
+    assert [store.get_item(name) for name in "xyz"] == [b"1", None, None]

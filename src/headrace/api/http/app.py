@@ -17,8 +17,9 @@ from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.operation import GET, JSON, JSON_OBJECT, Contract, Operation, Routes
 from headrace.api.http.routes import embeddings
 from headrace.api.http.routes.anthropic import messages
-from headrace.api.http.routes.openai import chat, completions, models, responses
+from headrace.api.http.routes.openai import chat, completions, models
 from headrace.api.http.routes.openai import errors as openai_errors
+from headrace.api.http.routes.openai.responses import endpoints as responses
 from headrace.api.http.routes.sglang import adapters, control, generate, reports, tokenize, weights
 from headrace.api.http.routes.sglang import errors as sglang_errors
 from headrace.api.http.routes.status import page

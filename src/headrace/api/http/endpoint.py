@@ -88,6 +88,8 @@ class Endpoint:
         access = Access.PUBLIC if request.method == "OPTIONS" else self._operation.access
         self._access_control.check(access, request.method, request.headers, self._operation.changes_state)
         if request.method not in self._operation.methods:
+            if "sec-websocket-key" in request.headers:  # On this status alone, Codex falls back to HTTP at once.
+                raise RequestError("This server has no WebSocket routes. Use HTTP.", 426)
             raise RequestError(f"This route takes {' or '.join(self._operation.methods)}.", 405)
 
     async def _respond(self, raw_request: HttpRequest, send: Send) -> None:

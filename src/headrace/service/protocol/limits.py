@@ -49,6 +49,8 @@ MAX_TOOLS: Final = 1024
 MAX_TOOL_NAME_CHARS: Final = 256
 MAX_STORED_RESPONSES: Final = 10_000
 MAX_STORED_BYTES: Final = 128 << 20  # the total size of all stored responses
+MAX_STORED_ITEMS: Final = 100_000  # the items that `item_reference` can name
+MAX_STORED_ITEM_BYTES: Final = 64 << 20
 MAX_WAIT_SECONDS: Final = 86_400
 
 

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from typing import Any, Final
 
 from msgspec import Struct
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.api.http.reply.json_responses import json_pieces, send_pieces
@@ -60,6 +61,11 @@ async def event_stream(
     return _EventStream(task, error_frames, named)
 
 
+def failed_stream(frames: Iterable[Any]) -> ASGIApp:
+    """Returns a stream of named events that reports a rejection, for a client that does not act on an error status."""
+    return Response(b"".join(_encode(frames, named=True)), media_type="text/event-stream")
+
+
 class _EventStream:
     """The ASGI response that writes an API call's frames until they end, with keep-alive comments in between.
 
@@ -94,12 +100,12 @@ class _EventStream:
         try:
             events = await self._submission
         except RequestError as error:
-            await self._send(send, self._encode(self._error_frames(error)))
+            await self._send(send, _encode(self._error_frames(error), self._named))
             return
         # `send` blocks while the client is not reading. Output then accumulates into fewer, larger frames.
         while (frames := await events.read()) is not None:
             if frames:
-                await self._send(send, self._encode(frames))
+                await self._send(send, _encode(frames, self._named))
 
     async def _send_comments(self, send: Send) -> None:
         while True:
@@ -115,11 +121,12 @@ class _EventStream:
         await send_pieces(send, pieces)
         self._is_sending, self._sent_at = False, time.monotonic()
 
-    def _encode(self, frames: Iterable[Any]) -> Iterator[bytes]:
-        for frame in frames:
-            yield b"event: %b\ndata: " % frame["type"].encode() if self._named else b"data: "
-            yield from json_pieces(frame)
-            yield b"\n\n"
+
+def _encode(frames: Iterable[Any], named: bool) -> Iterator[bytes]:
+    for frame in frames:
+        yield b"event: %b\ndata: " % frame["type"].encode() if named else b"data: "
+        yield from json_pieces(frame)
+        yield b"\n\n"
 
 
 def _abandon(submission: asyncio.Task[EventSource]) -> None:

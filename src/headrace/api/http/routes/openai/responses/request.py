@@ -6,18 +6,13 @@ from msgspec import Struct, field, to_builtins
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from headrace.api.http.routes.conversation import (
-    Message,
-    MessageBuilder,
-    Part,
-    image_part,
-    merge_texts,
-    unsupported_part,
-)
+from headrace.api.http.routes.conversation import Message
 from headrace.api.http.routes.openai.request import OpenAIRequest
 from headrace.api.http.routes.openai.response_format import grammar_field
-from headrace.api.http.routes.openai.responses_tools import Tool, flat_name, functions
-from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
+from headrace.api.http.routes.openai.responses.items import Item, ParsedItems, ReasoningOptions, item_type
+from headrace.api.http.routes.openai.responses.stored import InputItems
+from headrace.api.http.routes.openai.responses.tools import Tool, ToolSet
+from headrace.api.http.routes.openai.tool_choice import ToolChoice
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import Call, Conversation, LogprobRequest, ReasoningEffort
 from headrace.service.protocol.limits import check_limit
@@ -30,8 +25,6 @@ from headrace.service.protocol.unimplemented_fields import (
     unsupported,
 )
 
-Item = dict[str, Any]
-
 _MAX_METADATA_BYTES: Final = 1 << 16
 _ECHOED_FIELDS: Final = (
     "instructions",
@@ -40,7 +33,6 @@ _ECHOED_FIELDS: Final = (
     "max_output_tokens",
     "temperature",
     "top_p",
-    "tools",
     "tool_choice",
     "parallel_tool_calls",
     "reasoning",
@@ -51,10 +43,6 @@ _ECHOED_FIELDS: Final = (
 
 class _Text(Struct):
     format: dict[str, Any] | None = None
-
-
-class _Reasoning(Struct):
-    effort: ReasoningEffort | None = None
 
 
 class ResponsesRequest(OpenAIRequest, kw_only=True):
@@ -69,7 +57,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = field(default_factory=_Text)
-    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     metadata: dict[str, Any] = field(default_factory=dict)
     include: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -78,27 +66,34 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
     background: bool = False
 
-    def messages(self, history: list[Message]) -> list[Message]:
-        """Returns the history and the new input.
+    @property
+    def triggers_compaction(self) -> bool:
+        """Whether the request asks for a summary of its input, in place of an answer."""
+        return isinstance(self.input, list) and bool(self.input) and item_type(self.input[-1]) == "compaction_trigger"
 
-        The instructions are left out, because they do not carry over to a request that names this response as its
-        `previous_response_id`.
-        """
-        return history + as_messages(
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input[:-1] if self.triggers_compaction else self.input
 
-    def call(self, response_id: str, messages: list[Message]) -> Call:
+    def conversation(self, given: InputItems) -> tuple[Conversation, ToolSet]:
+        """Validates the request. Returns what the chat template renders, and the tools that the model may call."""
         self._reject_unsupported()
         check_limit("metadata", len(encode(self.metadata)), _MAX_METADATA_BYTES, "bytes")
-        effort = self.reasoning.effort or self.reasoning_effort
+        parsed = ParsedItems(given.items, given.num_earlier)
+        tools = ToolSet(self.tools, parsed.loaded_tools)
+        effort = parsed.reasoning_effort or self.reasoning.effort or self.reasoning_effort
         conversation = Conversation(
-            messages=_with_instructions(messages, self.instructions),
-            tools=functions(self.tools) if self.tool_choice != "none" else None,
-            tool_use=tool_use(self.tool_choice, self.parallel_tool_calls),
+            messages=_with_instructions(parsed.messages, self.instructions),
+            tools=tools.functions() if self.tool_choice != "none" else None,
+            input_grammars=tools.grammars(),
+            tool_use=tools.use(self.tool_choice, self.parallel_tool_calls),
             think=effort != "none" if effort else None,
             template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
         )
+        return conversation, tools
+
+    def call(self, response_id: str, conversation: Conversation) -> Call:
         as_chat = replace(
             self,
             max_tokens=self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
@@ -110,15 +105,19 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         return self.to_call(as_chat.prompts([conversation], LogprobRequest()), chat=True, secret_id=secret_id)
 
     def field_names(self) -> dict[str, str]:
-        names = super().field_names() | {"max_new_tokens": "max_output_tokens", "messages": "input"}
+        names = super().field_names() | {"max_new_tokens": "max_output_tokens", "messages": "input", "prompt": "input"}
         if self.text.format not in (None, {"type": "text"}):
             names |= dict.fromkeys(("response_format", "json_schema", "structural_tag"), "text.format")
         return names
 
     def echo(self) -> Item:
-        """Returns the request settings that a response echoes."""
+        """Returns the request settings that a response echoes. Its `tools` show that hosted tools were left out."""
         settings = {name: to_builtins(getattr(self, name)) for name in _ECHOED_FIELDS}
-        return settings | {"text": {"format": self.text.format or {"type": "text"}}, "truncation": "disabled"}
+        return settings | {
+            "tools": [to_builtins(tool) for tool in self.tools if not tool.is_hosted],
+            "text": {"format": self.text.format or {"type": "text"}},
+            "truncation": "disabled",
+        }
 
     def _response_format(self) -> dict[str, Any] | None:
         if not grammar_field(self.text.format):
@@ -138,50 +137,6 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         for name, is_requested in requested.items():
             if is_requested:
                 raise unsupported(name)
-
-
-def as_messages(items: list[Item]) -> list[Message]:
-    builder = MessageBuilder()
-    for index, item in enumerate(items):
-        where = f"input[{index}]"
-        match item.get("type") or "message", item:
-            case "message", {"role": "user", "content": content}:
-                builder.add_content("user", *_parts(content, f"{where}.content"))
-            case "message", {"role": "assistant" | "system" | "developer" as role, "content": content}:
-                builder.add_content("system" if role == "developer" else role, _text(content, f"{where}.content"))
-            case "reasoning", _:
-                if text := _text(item.get("content") or item.get("summary") or "", f"{where}.content"):
-                    builder.add_reasoning(text)
-            case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-                builder.add_tool_call(call_id, flat_name(item.get("namespace"), name), arguments)
-            case "function_call_output", {"call_id": str(call_id), "output": output}:
-                builder.add_tool_result(call_id, *_parts(output, f"{where}.output"))
-            case _:
-                raise unsupported_part(where, item, "message, reasoning, function_call and function_call_output items")
-    return builder.messages()
-
-
-def _text(content: object, where: str) -> str:
-    return "".join(map(str, _parts(content, where, images=False)))
-
-
-def _parts(content: object, where: str, images: bool = True) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    parts: list[Part] = []
-    for index, part in enumerate(content if isinstance(content, list) else [content]):
-        match part:
-            case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
-                parts.append(text)
-            case {"type": "refusal", "refusal": str(text)}:
-                parts.append(text)
-            case {"type": "input_image", "image_url": str(url)} if images:
-                parts.append(image_part(url))
-            case _:
-                raise unsupported_part(
-                    f"{where}[{index}]", part, "text, and images by `image_url`" if images else "text"
-                )
-    return merge_texts(parts, "\n") or [""]
 
 
 def _with_instructions(messages: list[Message], instructions: str | None) -> list[Message]:

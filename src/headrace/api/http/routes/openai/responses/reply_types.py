@@ -1,6 +1,8 @@
 """The types of the Responses API's replies and stream events."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
 
 from headrace.api.http.routes.openai.reply_types import ReasoningTokens
 from headrace.service.protocol.generate_response import WeightVersionSpan
@@ -27,6 +29,7 @@ class ReasoningItem(_Item):
     type: Literal["reasoning"]
     summary: list[Any]  # always empty
     content: list[ReasoningTextPart]
+    encrypted_content: NotRequired[str]  # if the request's `include` asks for it
 
 
 class MessageItem(_Item):
@@ -43,7 +46,53 @@ class FunctionCallItem(_Item):
     namespace: NotRequired[str]
 
 
-OutputItem = ReasoningItem | MessageItem | FunctionCallItem
+class CustomToolCallItem(_Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    input: str
+    namespace: NotRequired[str]
+
+
+class ToolSearchCallItem(_Item):
+    type: Literal["tool_search_call"]
+    call_id: str
+    execution: Literal["client"]
+    arguments: dict[str, Any]
+
+
+class ShellCommand(TypedDict):
+    command: list[str]
+    working_directory: NotRequired[str | None]
+    timeout_ms: NotRequired[Annotated[int, Meta(ge=0)] | None]
+
+
+class LocalShellAction(ShellCommand):
+    type: Literal["exec"]
+    env: dict[str, str]  # always empty
+
+
+class LocalShellCallItem(_Item):
+    type: Literal["local_shell_call"]
+    call_id: str
+    action: LocalShellAction
+
+
+class CompactionItem(TypedDict):
+    id: str
+    type: Literal["compaction"]
+    encrypted_content: str
+
+
+OutputItem = (
+    ReasoningItem
+    | MessageItem
+    | FunctionCallItem
+    | CustomToolCallItem
+    | ToolSearchCallItem
+    | LocalShellCallItem
+    | CompactionItem
+)
 
 
 class InputTokensDetails(TypedDict):
@@ -60,7 +109,7 @@ class ResponseUsage(TypedDict):
 
 
 class ResponseFailure(TypedDict):
-    code: Literal["invalid_prompt", "server_error"]
+    code: Literal["invalid_prompt", "context_length_exceeded", "server_error"]
     message: str
 
 
@@ -108,6 +157,27 @@ class DeletedResponse(TypedDict):
     deleted: bool
 
 
+class InputItemList(TypedDict):
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class InputTokenCount(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class CompactedResponse(TypedDict):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: list[dict[str, Any]]  # the input items that are kept, and then a `CompactionItem`
+    usage: ResponseUsage
+
+
 class _Event(TypedDict):
     sequence_number: int
 
@@ -151,7 +221,7 @@ class TextDoneEvent(_InItemEvent):
 
 
 class ArgumentsDeltaEvent(_InItemEvent):
-    type: Literal["response.function_call_arguments.delta"]
+    type: Literal["response.function_call_arguments.delta", "response.custom_tool_call_input.delta"]
     delta: str
 
 
@@ -159,6 +229,11 @@ class ArgumentsDoneEvent(_InItemEvent):
     type: Literal["response.function_call_arguments.done"]
     name: str
     arguments: str
+
+
+class InputDoneEvent(_InItemEvent):
+    type: Literal["response.custom_tool_call_input.done"]
+    input: str
 
 
 ResponseEvent = (
@@ -169,4 +244,5 @@ ResponseEvent = (
     | TextDoneEvent
     | ArgumentsDeltaEvent
     | ArgumentsDoneEvent
+    | InputDoneEvent
 )

@@ -1,0 +1,149 @@
+"""Custom tools, tools that items load, and built-in tools."""
+
+import json
+import logging
+import random
+
+import pytest
+
+from headrace.api.http.routes.openai.custom_tools import InputDecoder, custom_input
+from headrace.api.http.routes.openai.responses import tools as tools_module
+from headrace.core.messages import ReachedLength
+
+pytestmark = pytest.mark.anyio
+
+LARK = 'start: "go " /[a-z]+/'
+RUN = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": "lark", "definition": LARK}}
+NOTE = {"type": "custom", "name": "note", "description": "Takes a note."}
+TIDE = {"type": "function", "name": "tide", "parameters": {"type": "object"}}
+HI = {"role": "user", "content": "Hi"}
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def namespace(name, *tools):
+    return {"type": "namespace", "name": name, "description": "", "tools": list(tools)}
+
+
+def loading(*tools):
+    return {"type": "additional_tools", "role": "developer", "tools": list(tools)}
+
+
+def test_a_streamed_input_is_decoded_as_it_arrives_however_it_is_split():
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices('a"\\\n\0u é😀d8}', k=rng.randrange(90)))
+        arguments = json.dumps({"input": text}, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 2]))
+        cuts = sorted(rng.choices(range(len(arguments)), k=rng.randrange(60)))
+        decoder = InputDecoder()
+        fed = [decoder.feed(arguments[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert ("".join(fed), decoder.finish(arguments)) == (text, "")
+        assert all(fragment.encode().decode() == fragment for fragment in fed)  # no half of a surrogate pair
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ('{"why": "x", "input": "a"}', "a"),
+        ('{"input": "a", "input": "b"}', "a"),
+        ('{"patch": "a"}', "a"),
+        ('{"input": 5}', '{"input": 5}'),
+        ('{"a": "b", "c": "d"}', '{"a": "b", "c": "d"}'),
+        (r'{"input": "a\ud800b\udc00c"}', "a?b?c"),
+    ],
+)
+def test_unexpected_arguments_give_the_same_input_whole_and_streamed(arguments, text):
+    decoder = InputDecoder()
+    assert custom_input(arguments) == "".join(map(decoder.feed, arguments)) + decoder.finish(arguments) == text
+
+
+async def test_a_custom_tool_in_a_loaded_namespace_is_shown_called_and_replayed(app):
+    items, text = [loading(namespace("box", RUN, TIDE)), HI], 'go "é"\n😀'
+    events = await app.checked(input=items, stream=True, says=[call("box.run", input=text)])
+    assert "box.run" in app.prompts[0] and json.dumps(LARK)[1:-1] in app.prompts[0]
+    response = events[-1]["response"]
+    (item,) = response["output"]
+    assert (item["type"], item["namespace"], item["name"], item["input"]) == ("custom_tool_call", "box", "run", text)
+    *deltas, done = (event for event in events if "custom_tool_call_input" in event["type"])
+    assert "".join(event["delta"] for event in deltas) == done["input"] == text
+
+    output = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": "Gone."}
+    stored = await app.prompt(input=[output], previous_response_id=response["id"])
+    assert stored == await app.prompt(input=[*items, item, output])
+    assert json.dumps({"input": text}, ensure_ascii=False) in stored and "Gone." in stored
+
+
+async def test_a_custom_call_that_is_cut_short_gives_the_client_nothing_to_run(app):
+    cut = call("note", input="rm -rf /tmp/scratch").partition("scratch")[0]
+    events = await app.reply(input="Hi", tools=[NOTE], stream=True, says=[cut], reason=ReachedLength(9))
+    assert events[-1]["type"] == "response.incomplete"
+    assert not [event for event in events if event.get("input") or event.get("item", {}).get("input")]
+
+
+@pytest.mark.parametrize(
+    ("choice", "callable_names"),
+    [
+        ({"type": "custom", "name": "note"}, {"box.note"}),
+        ({"type": "function", "name": "tide"}, {"tide"}),
+        ({"type": "function", "name": "tide", "namespace": "box"}, {"box.tide"}),
+        ({"type": "local_shell"}, {"local_shell"}),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}, NOTE]}, {"box.note"}),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [namespace("box")]}, {"box.note", "box.tide"}),
+    ],
+)
+async def test_tool_choice_names_any_offered_tool(app, choice, callable_names):
+    tools = [TIDE, namespace("box", NOTE, TIDE), {"type": "local_shell"}, {"type": "web_search"}]
+    await app.reply(input="Hi", tools=tools, tool_choice=choice)
+    names = ("tide", "box.note", "box.tide", "local_shell")
+    assert {name for name in names if f'"{name}"' in app.requests[0].grammar.text} == callable_names
+
+
+async def test_the_last_definition_of_a_loaded_tool_counts(app):
+    newer = NOTE | {"description": "Newer."}
+    reloaded = await app.prompt(input=[loading(NOTE), HI, loading(newer)], tools=[NOTE, TIDE])
+    assert reloaded == await app.prompt(input=[HI], tools=[newer, TIDE])
+
+
+async def test_a_tool_search_of_the_client_loads_what_it_finds(app):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    (first,) = await app.checked(input="Hi", tools=tools, says=[call("tool_search", query="sea")])
+    (search,) = first["output"]
+    assert (search["type"], search["arguments"]) == ("tool_search_call", {"query": "sea"})
+    found = {"type": "tool_search_output", "call_id": search["call_id"], "tools": [namespace("sea", TIDE)]}
+    second = await app.reply(input=[HI, search, found], tools=tools, says=[call("sea.tide")])
+    assert [(item["namespace"], item["name"]) for item in second["output"]] == [("sea", "tide")]
+    assert '{"query": "sea"}' in app.prompts[0] and '["sea.tide"]' in app.prompts[0]
+
+
+@pytest.mark.parametrize(("command", "reported"), [(["ls", "-l"], ["ls", "-l"]), (5, [])])
+async def test_a_local_shell_call_has_a_well_typed_action(app, command, reported):
+    fields = {"input": "Hi", "tools": [{"type": "local_shell"}]}
+    (response,) = await app.checked(says=[call("local_shell", command=command)], **fields)
+    assert response["output"][0]["action"] == {"type": "exec", "command": reported, "env": {}}
+
+
+async def test_hosted_tools_are_left_out_and_the_log_is_bounded(app, caplog, monkeypatch):
+    monkeypatch.setattr(tools_module, "_logged_types", set())
+    hosted = [{"type": "web_search", "external_web_access": True}, {"type": "tool_search"}, {"type": "a\nERROR"}]
+    plain = await app.prompt(input="Hi", tools=[TIDE])
+    with caplog.at_level(logging.WARNING, tools_module.__name__):
+        for more in (hosted, hosted, [{"type": f"kind_{number}"} for number in range(100)]):
+            response = await app.reply(input="Hi", tools=[*more, TIDE])
+            assert app.prompts == [plain] and [tool["name"] for tool in response["tools"]] == ["tide"]
+    assert len(caplog.messages) == len(set(caplog.messages)) == 32
+    assert "'web_search'" in caplog.messages[0] and "\n" not in caplog.messages[2]
+
+
+async def test_bad_tools_are_refused_by_name(app):
+    for fields, cause in [
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "'web_search'"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no `tools`"),
+        ({"tools": [TIDE | {"type": "fuction"}]}, "'fuction'"),
+        ({"tools": [NOTE, TIDE | {"name": "note"}]}, "two functions"),
+        ({"tools": [NOTE | {"format": {"type": "grammar", "syntax": "ebnf"}}]}, "`format` of tools[0]"),
+        ({"tools": [TIDE], "tool_choice": {"type": "custom", "name": "note"}}, "'note'"),
+        ({"input": [HI, loading({"name": "a"})]}, "input[1]"),
+    ]:
+        assert cause in await app.refusal(**{"input": "Hi"} | fields)
