@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.text.chat import jinja
 from headrace.text.chat.template import ChatTemplate, load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 
@@ -144,7 +145,15 @@ def test_template_kwargs_cannot_replace_the_request(smollm):
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{{ [].pop.__self__.a }}", "{{ 1 // 0 }}"]
+    "source",
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ messages.pop() }}",
+        "{{ [].pop.__self__.a }}",
+        "{{ 9**(9**9) }}",
+        "{{ 10**11 * 'a' }}",
+        "{{ 1 // 0 }}",
+    ],
 )
 def test_a_template_stays_in_its_sandbox(sentencepiece, source):
     with pytest.raises(InvalidRequestError, match="refused these messages"):
@@ -169,6 +178,10 @@ UNUSUAL_TEMPLATES = {
     "only parts": (each_turn("{{ turn.content[0].text }}"), "abc"),
     "text arguments": (
         each_turn(TEXT + "{% for call in turn.tool_calls %}{{ '' + call.function.arguments }}{% endfor %}"),
+        'ab{"x": 1}c',
+    ),
+    "printed arguments": (
+        each_turn(TEXT + "{% for call in turn.tool_calls %}{{ call.function.arguments }}{% endfor %}"),
         'ab{"x": 1}c',
     ),
     "always reasoning": (
@@ -223,6 +236,12 @@ def test_parts_that_hold_text_become_text():
     template = ChatTemplate({"default": each_turn("({{ turn.reasoning_content }})" + TEXT)}, {})
     prompt = template.render([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
     assert prompt == "()Title: Tides\nSource: almanac\na\nb\nTitle: Notes\nc\nContext: Old\na\nb(d\na\nb)No."
+
+
+def test_a_template_that_never_finishes_is_probed_once(monkeypatch):
+    monkeypatch.setattr(jinja, "MAX_RENDER_SECONDS", 0.01)
+    with pytest.raises(LaunchError, match="does not finish"):
+        ChatTemplate({"default": "{% for _ in range(99999) %}" * 2 + "{% endfor %}" * 2}, {})
 
 
 def test_a_template_can_read_the_date(sentencepiece):

@@ -113,4 +113,4 @@ def test_text_beside_gemmas_call_precedes_it_and_leaves_the_turn_open():
     renderer = Renderer(template, ToolMessageAdapter(template, TOOL_FORMATS["gemma4"]), None, is_harmony=False)
     messages = [MESSAGES[0], {"role": "assistant", "content": "Well.", "tool_calls": [CALL]}, MESSAGES[2]]
     prompt = renderer.render(Conversation(messages=messages))
-    assert prompt == "Add.<turn|>Well.<|tool_call>call:add{'a': 1} response:add=1"
+    assert prompt == 'Add.<turn|>Well.<|tool_call>call:add{"a": 1} response:add=1'

@@ -51,6 +51,9 @@ PROBE_RESULT: Final[Message] = {"role": "tool", "tool_call_id": "123456789", "co
 REASONING_ON: Final = {"enable_thinking": True, "thinking": True}
 
 _REASONING: Final = {"reasoning_content": "probe_reasoning"}
+# A template that prints an input that it does not understand still shows the text in it. This is what then follows
+# the text of a part, and the value of an argument, whose object is printed as Python's or as a quoted string.
+_MISPRINTED: Final = ("['\"]", """('}|"}')""")
 # Each row has a text, conversations of which at least one should show it, and the conventions to try if none does.
 _PROBES: Final[list[tuple[str, list[list[Message]], Convention]]] = [
     (
@@ -78,8 +81,7 @@ def find_conventions(render: Callable[[dict[str, Any]], str]) -> Convention:
         tools = PROBE_TOOLS if messages[-1] is PROBE_RESULT else None
         variables = template_variables(normalize_messages(messages), tools, conventions)
         prompt = render(variables | REASONING_ON | {"add_generation_prompt": False})
-        # A template that prints a whole list of parts shows the text too, but in quotes.
-        return text in prompt and (text == "probe_argument" or not re.search(f"{text}['\"]", prompt))
+        return text in prompt and not re.search(text + _MISPRINTED[text == "probe_argument"], prompt)
 
     found = Convention(0)
     for text, conversations, alternatives in _PROBES:

@@ -3,9 +3,9 @@
 from itertools import accumulate
 from typing import Final
 
+from headrace.core.content_parts import TEXT_PART_TYPES
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.text.chat.message import IMAGE_MARK, Message
-from headrace.text.chat.parts import TEXT_PART_TYPES
 
 __all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "has_images", "take_images"]
 

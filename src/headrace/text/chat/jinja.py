@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Final, NoReturn
@@ -11,6 +11,7 @@ from typing import Any, Final, NoReturn
 from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -21,6 +22,8 @@ from headrace.utils.cancellation import check_cancelled
 MAX_RENDER_SECONDS: Final = 5
 
 _CHECK_EVERY_SECONDS: Final = 0.01
+_MAX_INT_BITS: Final = 4096
+_MAX_REPEATED_ITEMS: Final = 1 << 26
 _LIST_METHODS: Final = ("append", "pop")
 _BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
 
@@ -88,6 +91,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     The sandbox keeps a template from changing its inputs, but lets it change a `_ScratchList`.
     """
 
+    intercepted_binops = frozenset(("*", "**"))
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._is_safe: dict[tuple[type, str], bool] = {}
@@ -97,6 +102,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             is_scratch = isinstance(obj, _ScratchList) and attr in _LIST_METHODS
             self._is_safe[key] = is_scratch or super().is_safe_attribute(obj, attr, value)
         return self._is_safe[key]
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Refuses a huge product or power, because one operation cannot be stopped at the time limit."""
+        if operator == "**":
+            is_huge = isinstance(left, int) and isinstance(right, int) and left.bit_length() * right > _MAX_INT_BITS
+        elif isinstance(left, int) and isinstance(right, int):
+            is_huge = left.bit_length() + right.bit_length() > _MAX_INT_BITS
+        else:
+            items, times = (right, left) if isinstance(left, int) else (left, right)
+            is_huge = isinstance(items, Sized) and isinstance(times, int) and len(items) * times > _MAX_REPEATED_ITEMS
+        if is_huge:
+            raise TemplateError(f"The result of {operator} would be too large.")
+        return super().call_binop(context, operator, left, right)
 
 
 def compile_template(source: str) -> Template:

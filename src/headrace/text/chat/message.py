@@ -7,8 +7,8 @@ from typing import Any, Final
 
 import msgspec
 
+from headrace.core.content_parts import TEXT_PART_TYPES, part_reasoning, part_text
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat.parts import TEXT_PART_TYPES, part_reasoning, part_text
 from headrace.utils.cancellation import check_cancelled
 
 Message = dict[str, Any]

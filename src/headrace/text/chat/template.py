@@ -102,6 +102,8 @@ class ChatTemplate:
     def _try_run(self, template: Template, variables: dict[str, Any]) -> str:
         try:
             return self._run(template, variables)
+        except TemplateTooSlowError:
+            raise LaunchError("The template does not finish rendering even a short conversation.") from None
         except InvalidRequestError:
             return ""
 

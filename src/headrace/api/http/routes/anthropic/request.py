@@ -15,6 +15,7 @@ from headrace.api.http.routes.conversation import (
     unsupported_part,
 )
 from headrace.config.field_types import Int64
+from headrace.core.content_parts import part_text
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import (
     Call,
@@ -27,7 +28,6 @@ from headrace.service.protocol.call import (
     ToolUse,
 )
 from headrace.service.protocol.unimplemented_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
-from headrace.text.chat.parts import part_text
 
 Content = str | list[dict[str, Any]]
 

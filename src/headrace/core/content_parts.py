@@ -17,18 +17,19 @@ TEXT_PART_TYPES: Final = (
 
 def part_text(part: object) -> str | None:
     """Returns the text that stands for a part in the prompt, or None if the part is incomplete or is not text."""
-    match part:
+    fields = part if isinstance(part, dict) else {}
+    match fields:
         case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "search_result", "content": content}:
-            return _with_heading(_plain_text(content), Title=part.get("title"), Source=part.get("source"))
+            return _with_heading(_plain_text(content), Title=fields.get("title"), Source=fields.get("source"))
         case {
             "type": "document",
             "source": {"type": "text", "data": content} | {"type": "content", "content": content},
         }:
-            return _with_heading(_plain_text(content), Title=part.get("title"), Context=part.get("context"))
+            return _with_heading(_plain_text(content), Title=fields.get("title"), Context=fields.get("context"))
     return None
 
 
