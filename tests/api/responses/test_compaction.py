@@ -39,7 +39,7 @@ async def test_an_input_that_overfills_the_context_is_read_whole_in_passes(app, 
     count = CONTEXT // len(app.tokenizer.encode(line(100), False)) + 100
     text = " ".join(map(line, range(count)))
     items = [{"role": "user", "content": text}, {"role": "assistant", "content": "Seen."}, NEXT]
-    compacted = await app.reply("/compact", input=items, says=["FIRST", "LATER"])
+    compacted = await app.reply("/compact", input=items, rid="mine", says=["FIRST", "LATER"])
     assert len(app.requests) > 1 and "FIRST" in app.prompts[1]
     assert all(len(request.prompt) + CONTEXT // 8 <= CONTEXT for request in app.requests)
     chunks = [prompt.partition("\n\n---\n")[0].partition("user\n")[2].split("\n\n", 1) for prompt in app.prompts]

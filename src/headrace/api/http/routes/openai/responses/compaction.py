@@ -58,6 +58,7 @@ class Compactor:
     """
 
     def __init__(self, service: Service, call: Call) -> None:
+        service.check_generates()
         if service.args.disaggregation_mode in ("prefill", "decode"):
             raise InvalidRequestError("Compaction does not work on a prefill or decode worker.")
         self._service = service

@@ -51,7 +51,8 @@ _HOSTED_CALLS: Final = {
     "image_generation_call": (("revised_prompt",), ("status",)),
     "mcp_call": (("server_label", "name", "arguments"), ("status", "output", "error")),
 }
-_SUMMARY_HEADING: Final = "The earlier part of this conversation was replaced by the following summary."
+# A summary shares its turn with the user messages around it, so both of its ends are marked.
+_SUMMARY: Final = "The earlier part of this conversation was replaced by this summary:\n\n{}\n\n(End of the summary.)"
 _SUPPORTED: Final = "messages, reasoning, tool calls and their outputs, additional_tools, compaction and item_reference"
 
 
@@ -99,7 +100,7 @@ class ParsedItems:
                 if text := _text(content, f"{where}.content"):
                     builder.add_reasoning(text)
             case "compaction", {"encrypted_content": content}:
-                builder.add_content("user", f"{_SUMMARY_HEADING}\n\n{_summary(content, where)}")
+                builder.add_content("user", _SUMMARY.format(_summary(content, where)))
             case "additional_tools", _:
                 self._load_tools(item, where)
             case "configuration_update", _:
