@@ -3,7 +3,8 @@ import random
 import pytest
 
 from headrace.core.constraint import Grammar, Thinking
-from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.formats.description import ChatFormat
+from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.pieces import Text
 from headrace.text.chat.parsers.reasoning_tracker import ReasoningTokenCounter
 from headrace.text.detokenizer import Detokenizer
@@ -99,7 +100,11 @@ def test_the_count_ends_where_the_parser_finds_the_answer(rig, begun):
         ids, count = [*reasoning, *tokens(rig, "b </think>")], ReasoningTokenCounter(rig.tokenizer, thinking)
         count.add(ids)
         text = Detokenizer(rig.tokenizer, [], True, markers).push(ids)
-        answer = [piece.text for piece in AnswerParser(thinking, None).finish(text, False) if isinstance(piece, Text)]
+        answer = [
+            piece.text
+            for piece in create_parser(ChatFormat(), thinking, {}).finish(text, False)
+            if isinstance(piece, Text)
+        ]
         assert (count.tokens, "".join(answer)) == (len(reasoning), "b </think>")
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.pieces import ToolCall, blocks
 from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 from headrace.text.grammar.tools import Function, ToolRules
@@ -32,7 +32,9 @@ def written(name, *calls):
 @pytest.mark.parametrize("parallel", [True, False])
 def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(grammars, name, parallel):
     for text in grammars.walks("tools", rules(name, True, parallel), count=8):
-        calls = blocks(AnswerParser(None, TOOL_FORMATS[name], {"move": MOVE, "move_on": {}}).finish(text, False))
+        calls = blocks(
+            create_parser(TOOL_FORMATS[name].chat_format, None, {"move": MOVE, "move_on": {}}).finish(text, False)
+        )
         assert calls and all(isinstance(call, ToolCall) for call in calls), text
         assert parallel or len(calls) == 1
         for call in calls:
@@ -169,7 +171,9 @@ def test_gemma_writes_json_where_a_constraint_has_no_translation(grammars):
 def test_glm_is_constrained_to_json_that_its_parser_reads(grammars):
     text = written("hermes", UP, ON)
     assert grammars.accepts("tools", rules("glm", True), text)
-    assert blocks(AnswerParser(None, TOOL_FORMATS["glm"], {"move": MOVE, "move_on": {}}).finish(text, False)) == [
+    assert blocks(
+        create_parser(TOOL_FORMATS["glm"].chat_format, None, {"move": MOVE, "move_on": {}}).finish(text, False)
+    ) == [
         UP,
         ON,
     ]

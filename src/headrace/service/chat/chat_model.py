@@ -15,17 +15,21 @@ from headrace.service.chat.tools import callable_functions, tool_grammar
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.control_tokens import ControlTokens
+from headrace.text.chat.formats.builtin import HARMONY
+from headrace.text.chat.formats.description import ChatFormat
 from headrace.text.chat.image_parts import BARE_TEMPLATE
 from headrace.text.chat.message import normalize_messages
-from headrace.text.chat.parsers.answer import AnswerParser
-from headrace.text.chat.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
+from headrace.text.chat.parsers.answer import create_parser
+from headrace.text.chat.parsers.calls import Functions
+from headrace.text.chat.parsers.harmony import FINAL, MARKERS, PARSER
+from headrace.text.chat.parsers.incremental import IncrementalParser
 from headrace.text.chat.parsers.reasoning import (
     DETECTED_FORMATS,
     REASONING_FORMATS,
     ReasoningFormat,
     detect_reasoning_parser,
 )
-from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS, Functions, ToolFormat, detect_tool_parser
+from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS, detect_tool_parser
 from headrace.text.chat.template import ChatTemplate, load_chat_template
 from headrace.text.chat.tool_turns import RESULT_OPEN, ToolMessageAdapter
 from headrace.text.served import require_tokenizer
@@ -50,21 +54,26 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
     # The reasoning section to look for when reasoning stays in the answer's text. It is set even if no reasoning is
     # expected, so that a tool call inside the reasoning is never parsed as a real one.
     inline_reasoning: Thinking | None = None
-    tool_format: ToolFormat | None = None
+    chat_format: ChatFormat | None = None  # None if the output is not parsed
     functions: Functions = {}
     shown_tokens: frozenset[int] = frozenset()  # the special tokens that stay in the text, for the parser to see
-    # For gpt-oss's harmony format, the header of the message that the prompt leaves open, or "" if there is none. It is
-    # None for every other format.
-    harmony_header: str | None = None
+    in_text: bool = False  # whether the output continues the text of an answer
 
-    def parser(self) -> AnswerParser | HarmonyParser | None:
-        if self.harmony_header is not None:
-            return HarmonyParser(self.harmony_header, self.functions, self.separate_reasoning)
-        if self.thinking and self.separate_reasoning:
-            return AnswerParser(self.thinking, self.tool_format, self.functions)
-        if self.tool_format:
-            return AnswerParser(self.inline_reasoning, self.tool_format, self.functions, separate_reasoning=False)
-        return None
+    def parser(self) -> IncrementalParser | None:
+        if (chat_format := self.chat_format) is None:
+            return None
+        # In a series of messages, reasoning always has a header, so it can be separated even if it was not expected.
+        separate = self.separate_reasoning and bool(self.thinking or chat_format.message_start)
+        if not (separate or self.functions or _has_text_markers(chat_format)):
+            return None
+        return create_parser(
+            chat_format,
+            self.thinking if separate else self.inline_reasoning,
+            self.functions,
+            separate_reasoning=separate,
+            in_text=self.in_text,
+            constrained=self.grammar is not None and self.grammar.kind == "tools",
+        )
 
 
 class ChatModel:
@@ -105,6 +114,7 @@ class ChatModel:
         self._parsed_reasoning_format = self._reasoning_format if self.reasoning_parser or self._harmony else None
         # A model with no known tool call format gets the Hermes format, which a grammar can make any model write.
         self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
+        self._format = HARMONY if self._harmony else self._tool_format.chat_format
         self._tool_messages = ToolMessageAdapter(self._template, self._tool_format)
         tool_markers = MARKERS if self._harmony else self._tool_format.special
         self._tool_tokens = self._special_tokens(*tool_markers)
@@ -160,9 +170,11 @@ class ChatModel:
                 ),
                 thinking=expected_reasoning,
                 separate_reasoning=source.separate_reasoning and self.reasoning_parser is not None,
+                inline_reasoning=expected_reasoning,
+                chat_format=self._format,
                 functions=parameters_by_name,
                 shown_tokens=frozenset(self._tool_tokens),
-                harmony_header=header,
+                in_text=header.startswith(FINAL),
             )
         # If the chat template does not list tools, the model was not trained on them. Forced to call a tool, it would
         # repeat tool calls forever, so it is allowed only one.
@@ -170,8 +182,8 @@ class ChatModel:
             tool_use = replace(tool_use, parallel=False)
         grammar = tool_grammar(self._tool_format.name, functions, tool_use, sampling.grammar)
         shown = [
-            *(self._tool_tokens if functions else ()),
-            *(self._reasoning_tokens if expected_reasoning or functions else ()),
+            *(self._tool_tokens if functions or _has_text_markers(self._format) else ()),
+            *(self._reasoning_tokens if expected_reasoning or functions or self._format.message_start else ()),
         ]
         possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)
         # A grammar for optional tool calls takes effect when the model begins a tool call. That must not happen inside
@@ -182,7 +194,7 @@ class ChatModel:
             thinking=expected_reasoning,
             separate_reasoning=source.separate_reasoning,
             inline_reasoning=possible_reasoning,
-            tool_format=self._tool_format if functions else None,
+            chat_format=self._format,
             functions=parameters_by_name,
             shown_tokens=frozenset(shown),
         )
@@ -228,6 +240,11 @@ class ChatModel:
         """Returns the ids of the special tokens that occur in any of the markers."""
         texts = ((token, self._tokenizer.token_text(token)) for token in self._tokenizer.special_ids if markers)
         return [token for token, text in texts if any(text in marker for marker in markers)]
+
+
+def _has_text_markers(chat_format: ChatFormat) -> bool:
+    """Returns whether even a plain answer has markers, which the parser must drop."""
+    return bool(chat_format.text_starts or chat_format.text_ends or chat_format.message_start)
 
 
 def _wants_reasoning(think: bool | None, template_kwargs: dict[str, Any]) -> bool:

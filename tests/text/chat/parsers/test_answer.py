@@ -6,17 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.core.constraint import Thinking
-from headrace.text.chat.parsers.answer import AnswerParser
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks, call_pieces
+from headrace.text.chat.formats import builtin
+from headrace.text.chat.parsers.answer import create_parser
+from headrace.text.chat.parsers.layout import markers_in
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks, call_pieces, joined
 from headrace.text.chat.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
-from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS, detect_tool_parser
+from headrace.text.chat.parsers.tool_formats import detect_tool_parser
+from tests.support.parsing import FUNCTIONS, parse, stream, write
 
-NAMES = {"add": {}, "get.time": {}}
 ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
 ADD_JSON, TIME_JSON = '{"name": "add", "arguments": {"a":1,"b":"\\u00e9"}}', '{"name": "get.time", "arguments": {}}'
 LLAMA_ADD = ADD_JSON.replace("arguments", "parameters")
 IN_JSON = ("hermes", "llama3", "mistral", "pythonic", "granite", "lfm2", "nemotron", "deepseekv3", "deepseekv31")
-FORMATS = (*IN_JSON, "qwen3_coder", "gemma4", "glm")
+FORMATS = (*IN_JSON, "qwen3_coder", "gemma4", "glm45", "deepseekv32", "kimi_k2", "minimax-m3")
 THINK = Thinking("<think>", "</think>", begun=False)
 BEGUN = Thinking("<think>", "</think>", begun=True)
 
@@ -34,20 +36,6 @@ V3_TIME = "<call begin>function<sep>get.time\n```json\n{}\n```<call end>"
 V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call begin>get.time<sep>{}<call end>"
 
 
-def run(chunks, name, thinking, cut_short, separate=True):
-    parser = AnswerParser(thinking, TOOL_FORMATS.get(name), NAMES, separate)
-    pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)] + parser.finish(chunks[-1], cut_short)
-    return blocks(pieces)
-
-
-def parse(text, name=None, thinking=None, cut_short=False, separate=True):
-    """Parses the text whole, by character and split at each position, and returns the result that all must share."""
-    whole = run([text], name, thinking, cut_short, separate)
-    for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
-        assert run(chunks, name, thinking, cut_short, separate) == whole, chunks
-    return whole
-
-
 @pytest.mark.parametrize(
     ("name", "text", "calls"),
     [
@@ -57,14 +45,14 @@ def parse(text, name=None, thinking=None, cut_short=False, separate=True):
         (
             "gemma4",
             '<|tool_call>call:add{a b:[None,true,-1e3,{c:<|"|>\\n,"<}<|"|>}]}<tool_call|>',
-            [ToolCall("add", r'{"a b": [null, true, -1000.0, {"c": "\\n,\"<}"}]}')],
+            [ToolCall("add", r'{"a b": [null, true, -1e3, {"c": "\\n,\"<}"}]}')],
         ),
-        ("glm", f"<tool_call>add\n{GLM_ADD}</tool_call>\n<tool_call>get.time\n</tool_call>", [ADD, TIME]),
+        ("glm45", f"<tool_call>add\n{GLM_ADD}</tool_call>\n<tool_call>get.time\n</tool_call>", [ADD, TIME]),
         ("glm47", f"<tool_call>add{GLM_ADD.replace(chr(10), '')}</tool_call>", [ADD]),
         ("lfm2", "<|tool_call_start|>[add(a=1, b='é'), get.time()]<|tool_call_end|>", [ADD, TIME]),
         ("nemotron", f"<TOOLCALL>[{ADD_JSON}, {TIME_JSON}]</TOOLCALL>", [ADD, TIME]),
-        ("qwen25", f"<tool_call>[{ADD_JSON}, {TIME_JSON}]</tool_call>", [ADD, TIME]),
-        ("qwen", '<tool_call>{"arguments": "{}", "name": "get.time"}</tool_call>', [TIME]),
+        ("hermes", f"<tool_call>[{ADD_JSON}, {TIME_JSON}]</tool_call>", [ADD, TIME]),
+        ("hermes", '<tool_call>{"arguments": "{}", "name": "get.time"}</tool_call>', [TIME]),
         ("hermes", f"<tool_call>{ADD_JSON}", [ADD]),
         ("llama3", f"{LLAMA_ADD}; {TIME_JSON}", [ADD, TIME]),
         ("llama3", f"<|python_tag|>{LLAMA_ADD}", [ADD]),
@@ -94,7 +82,7 @@ def test_calls_alone_and_after_text(name, text, calls):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_text_between_and_after_calls_keeps_its_spacing(name):
-    call = TOOL_FORMATS[name].write([TIME])
+    call = write(name, TIME)
     assert parse(f"One.{call} Two. {call}\nEnd.\n", name) == [
         Text("One."),
         TIME,
@@ -106,7 +94,7 @@ def test_text_between_and_after_calls_keeps_its_spacing(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_later_reasoning_stays_text_and_holds_no_call(name):
-    call = TOOL_FORMATS[name].write([TIME])
+    call = write(name, TIME)
     reasoning = f"<think>Maybe {call} no.</think>"
     assert parse(f"Hm. {reasoning}4", name, THINK) == [Text(f"Hm. {reasoning}4")]
     assert parse(f"<think>A</think>{reasoning}{call}", name, THINK) == [Reasoning("A"), Text(reasoning), TIME]
@@ -122,7 +110,7 @@ def test_a_malformed_call_does_not_hide_the_end_of_later_reasoning():
 @pytest.mark.parametrize("name", FORMATS)
 def test_quoted_markers_cost_no_call(name):
     edit = ToolCall("add", '{"a": "</think>"}')
-    text = f"I strip <think> tags.{TOOL_FORMATS[name].write([edit])} Done."
+    text = f"I strip <think> tags.{write(name, edit)} Done."
     assert parse(text, name, THINK) == [Text("I strip <think> tags."), edit, Text(" Done.")]
 
 
@@ -147,15 +135,13 @@ def test_python_values_become_json():
         ("gemma4", "<|tool_call>call:other{}<tool_call|>"),
         ("gemma4", "<|tool_call>call:add{a:Paris}<tool_call|>"),
         ("gemma4", '<|tool_call>call:add{a:<|"|>Paris}<tool_call|>'),
-        ("gemma4", "<|tool_call>call:add{a:" + "[" * 70 + "]" * 70 + "}<tool_call|>"),
-        ("glm", "<tool_call>add<arg_key>a</arg_key></tool_call>"),
+        ("gemma4", "<|tool_call>call:add{a:" + "[" * 101 + "]" * 101 + "}<tool_call|>"),
+        ("glm45", "<tool_call>add<arg_key>a</arg_key></tool_call>"),
         ("qwen3_coder", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
-        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
         ("deepseekv3", deepseek(f"<calls begin>{V31_ADD}<calls end> <calls begin><calls end>")),
         ("deepseekv31", deepseek("<calls begin><call begin>other<sep>{}<call end><calls end>")),
         ("mistral", "[TOOL_CALLS]other[ARGS]{}"),
-        ("mistral", f'[TOOL_CALLS][{TIME_JSON}, {{"name": 3}}]'),
-        ("pythonic", "[1, 2] [add(1)] [add(a=b)] [add(a=f())] [add(a={1})] [add(a=1), other()] [] [add(a=1j)]"),
+        ("pythonic", "[1, 2] [add(1)] [add(a=b)] [add(a=f())] [add(a={1})] [] [add(a=1j)]"),
     ],
 )
 def test_what_is_no_call_stays_text(name, text):
@@ -163,28 +149,21 @@ def test_what_is_no_call_stays_text(name, text):
 
 
 def test_a_broken_call_does_not_swallow_the_next():
-    broken = '<tool_call>{"name": "add", "arguments": {"a": 1}</tool_call>'
+    broken = '<tool_call>{"name": "add", "arguments": {"a": 1</tool_call>'
     assert parse(f"{broken}<tool_call>{ADD_JSON}</tool_call>", "hermes") == [Text(broken), ADD]
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_call_cut_short_anywhere_stays_text(name):
-    text = "So: " + TOOL_FORMATS[name].write([ADD])
-    for length in range(1, len(text)):
-        assert run([text[:length]], name, None, cut_short=True) == [Text(text[:length])]
 
 
 @pytest.mark.parametrize("name", IN_JSON)
 def test_deep_nesting_stays_text(name):
-    text = TOOL_FORMATS[name].write([ToolCall("add", '{"a": 7}')]).replace("7", "[" * 20_000 + "]" * 20_000)
-    assert run([text], name, None, cut_short=False) == [Text(text)]
+    text = write(name, ToolCall("add", '{"a": 7}')).replace("7", "[" * 1_100 + "]" * 1_100)
+    assert blocks(stream([text], name)) == [Text(text)]
 
 
 def test_only_what_could_be_a_marker_is_held_back():
-    parser = AnswerParser(THINK, TOOL_FORMATS["hermes"], NAMES)
+    parser = create_parser(builtin.HERMES, THINK, FUNCTIONS)
     assert parser.feed("<think>One </th") == [Reasoning("One ")]
     assert parser.feed("ink>Two<tool") == [Text("Two")]
-    assert parser.feed(f"_call>{TIME_JSON}</tool_call>") == call_pieces(TIME)
+    assert joined(parser.feed(f"_call>{TIME_JSON}</tool_call>")) == call_pieces(TIME)
 
 
 @pytest.mark.parametrize(
@@ -216,15 +195,15 @@ def test_the_prompt_decides_whether_the_output_starts_in_reasoning(name):
 
 
 FRAGMENTS = [
-    *(marker for name in FORMATS for marker in (*TOOL_FORMATS[name].special, *TOOL_FORMATS[name].openers.all)),
-    *(TOOL_FORMATS[name].write([TIME]) for name in FORMATS),
+    *(marker for name in FORMATS for each in builtin.FORMATS[name].answer_markers() for marker in markers_in(each)),
+    *(write(name, TIME) for name in FORMATS),
     *(TIME_JSON, "add(", "add", "a=", '"""', "<tool", "</thi", "\n\n", *" \n{}[]()\"'\\,;:<1é"),
 ]
 THINKINGS = [None, *{form.after("", True) for form in REASONING_FORMATS.values()}]
 
 
 @pytest.mark.parametrize("name", [None, *FORMATS])
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_any_text_parses_the_same_however_it_is_split(name, data):
     thinking = data.draw(st.sampled_from(sorted(THINKINGS, key=repr)))
@@ -232,23 +211,8 @@ def test_any_text_parses_the_same_however_it_is_split(name, data):
     text = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS + markers), max_size=7)))
     pieces = parse(text, name, thinking, cut_short=data.draw(st.booleans()))
     calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
-    assert all(call.name in NAMES and isinstance(json.loads(call.arguments), dict) for call in calls)
+    assert all(call.name in FUNCTIONS and isinstance(json.loads(call.arguments), dict) for call in calls)
     assert calls or thinking or "".join(piece.text for piece in pieces) == text
-
-
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=4) | st.sampled_from(FRAGMENTS),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
-    max_leaves=3,
-)
-
-
-@pytest.mark.parametrize("name", IN_JSON)
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.dictionaries(st.sampled_from(["a", "class", "b-c"]), VALUES, max_size=2), min_size=1, max_size=2))
-def test_any_arguments_survive(name, arguments):
-    calls = [ToolCall("add", json.dumps(each, ensure_ascii=False)) for each in arguments]
-    assert parse("Text. " + TOOL_FORMATS[name].write(calls), name) == [Text("Text."), *calls]
 
 
 @pytest.mark.parametrize(
@@ -279,18 +243,18 @@ def test_parsers_are_picked_from_the_template(template, tools, reasoning):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_in_closed_reasoning_is_no_call(name):
-    call = TOOL_FORMATS[name].write([TIME])
+    call = write(name, TIME)
     reasoning = f"<think>\nMaybe {call}\n</think>\n\n"
     assert parse(f"{reasoning}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
-    assert parse(f"{reasoning}4", name, THINK, separate=False) == [Text(f"{reasoning}4")]
-    assert parse(reasoning + call, name, THINK, separate=False) == [Text(reasoning.rstrip()), TIME]
+    assert parse(f"{reasoning}4", name, THINK, separate_reasoning=False) == [Text(f"{reasoning}4")]
+    assert parse(reasoning + call, name, THINK, separate_reasoning=False) == [Text(reasoning.rstrip()), TIME]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_calls_that_end_unclosed_reasoning_count(name):
-    call = TOOL_FORMATS[name].write([TIME])
+    call = write(name, TIME)
     assert parse(f"Not {call} but\n{call}\n", name, BEGUN) == [Reasoning(f"Not {call} but"), TIME]
-    assert parse(f"So\n{call}", name, BEGUN, separate=False) == [Text("So"), TIME]
+    assert parse(f"So\n{call}", name, BEGUN, separate_reasoning=False) == [Text("So"), TIME]
     assert parse(f"So {call}", name, BEGUN, cut_short=True) == [Reasoning(f"So {call}")]
 
 

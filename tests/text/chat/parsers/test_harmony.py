@@ -2,8 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.text.chat.parsers.harmony import MARKERS, HarmonyParser
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks
+from headrace.core.constraint import Thinking
+from headrace.text.chat.formats.builtin import HARMONY
+from headrace.text.chat.parsers.answer import create_parser
+from headrace.text.chat.parsers.harmony import MARKERS
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from tests.support import parsing
 
 NEXT = "<|end|><|start|>assistant"
 THINK, SAY, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final"))
@@ -11,18 +15,8 @@ TO_ADD = "<|channel|>commentary to=functions.add<|message|>"
 ADD = ToolCall("add", '{"a": "<|end|>"}')
 
 
-def run(chunks, cut_short=False, header="", separate=True):
-    parser = HarmonyParser(header, ("add", "get.time"), separate)
-    pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)]
-    return blocks(pieces + parser.finish(chunks[-1], cut_short))
-
-
 def parse(text, **options):
-    """Parses the text whole, by character and split at each position, and returns the result that all must share."""
-    whole = run([text], **options)
-    for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
-        assert run(chunks, **options) == whole, chunks
-    return whole
+    return parsing.parse(text, "gpt-oss", **options)
 
 
 @pytest.mark.parametrize(
@@ -58,17 +52,19 @@ def test_a_recipient_may_stand_anywhere_in_the_header(header):
 
 def test_an_answer_that_is_cut_short_shows_no_header_and_no_half_call():
     header = "<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json<|message|>"
-    for end in range(len("<|start|>"), len(header) - len("<|message|>")):
-        assert run([f"{THINK}Hm.<|end|>{header[:end]}"], cut_short=True) == [Reasoning("Hm.")], header[:end]
+    for end in range(len(header) - len("<|message|>")):
+        assert parse(f"{THINK}Hm.<|end|>{header[:end]}", cut_short=True) == [Reasoning("Hm.")], header[:end]
     assert parse(header + '{"a"', cut_short=True) == [Text('to=functions.add {"a"')]
 
 
 def test_an_open_message_goes_on_and_reasoning_may_stay_in_the_text():
-    assert parse(f"Hm.{NEXT}{FINAL}4", header=THINK, separate=False) == [Text("Hm.\n\n4")]
+    assert parse(f"Hm.{NEXT}{FINAL}4", thinking=Thinking(THINK, "<|end|>", begun=True), separate_reasoning=False) == [
+        Text("Hm.\n\n4")
+    ]
 
 
 def test_text_is_not_held_back():
-    assert HarmonyParser("", (), True).feed(f"{FINAL}So") == [Text("So")]
+    assert create_parser(HARMONY, None, {}).feed(f"{FINAL}So") == [Text("So")]
 
 
 PARTS = st.sampled_from([*MARKERS, NEXT, THINK, FINAL, TO_ADD, " to=", "add", "{}", '{"', " ", "<", "<|", "a"])
@@ -78,4 +74,5 @@ PARTS = st.sampled_from([*MARKERS, NEXT, THINK, FINAL, TO_ADD, " to=", "add", "{
 @given(st.lists(PARTS, min_size=1, max_size=12), st.booleans())
 def test_any_text_reads_the_same_however_it_is_split(parts, cut_short):
     text = "".join(parts)
-    assert run(parts, cut_short) == run([text], cut_short) == run([*text, ""], cut_short)
+    splits = parts, [text], [*text, ""]
+    assert len({tuple(parsing.stream(chunks, "gpt-oss", cut_short=cut_short)) for chunks in splits}) == 1

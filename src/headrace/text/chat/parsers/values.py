@@ -1,115 +1,220 @@
-"""Parses the JSON and Python literals inside tool calls."""
+"""Translates the values inside tool calls to JSON as they arrive, from JSON, Python's literals or Gemma's syntax."""
 
-import ast
 import json
+import math
 import re
-import warnings
-from typing import Any, Final
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final
 
-from headrace.text.chat.parsers.cursor import Cursor, Read
+from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
 
-_UNQUOTED: Final = re.compile(r"[\w\s:.+-]*")  # the text between strings, brackets and commas
-_IN_STRING: Final = re.compile(r"""[^"'\\]*""")
-_JSON_CONSTANTS: Final = {"true": True, "false": False, "null": None}
+Emit = Callable[[str], None]
+
+NAME: Final = re.compile(r"[\w.:/$@-]*")  # the name of a function or of a keyword argument
+MAX_DEPTH: Final = 100  # how deeply arrays and objects may be nested
+
+_WORD: Final = re.compile(r"[\w.+-]*")
+_GEMMA_KEY: Final = re.compile(r'[^:,{}<"]*')
+_JSON_NUMBER: Final = re.compile(r"-?(0|[1-9][0-9]*+)(\.[0-9]++)?([eE][+-]?[0-9]++)?")
+_CONSTANTS: Final = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_HEX: Final = re.compile(r"[0-9a-fA-F]*")
+_OCTAL: Final = re.compile(r"[0-7]*")
+_JSON_ESCAPES: Final = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
+_PYTHON_ESCAPES: Final = _JSON_ESCAPES | {"a": "\a", "v": "\v", "\n": ""}
+_STRING_ENDS: Final = {quote: Markers(quote, "\\") for quote in ('"""', "'''", '"', "'")}
 
 
 class NotACallError(Exception):
-    """Text that began like a tool call turned out to be ordinary text."""
+    """Text that began like a tool call is not a valid one."""
 
 
 def expect(cursor: Cursor, literal: str) -> Read[None]:
-    if not (yield from cursor.accept(literal)):
+    """Consumes `literal` and any whitespace before it."""
+    if not (yield from cursor.accept_spaced(literal)):
         raise NotACallError
 
 
-def read_json(cursor: Cursor) -> Read[Any]:
-    """Reads a JSON object or array."""
-    if (yield from cursor.peek()) not in ("{", "["):
-        raise NotACallError
-    return load_json((yield from _read_bracketed(cursor, ('"',))))
+def escaped(text: str) -> str:
+    """Returns `text` as it appears inside a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def read_json_string(cursor: Cursor) -> Read[str]:
-    """Reads a JSON string, whose opening quote must come next."""
-    return str(load_json((yield from _read_string(cursor, ('"',)))))
+def member_start(key: str, is_first: bool) -> str:
+    return f'{"" if is_first else ", "}"{escaped(key)}": '
 
 
-def read_python(cursor: Cursor) -> Read[Any]:
-    """Reads one argument's value as a Python literal. JSON's `true`, `false` and `null` are accepted too."""
-    quotes = ('"""', "'''", '"', "'")
-    pieces = [(yield from cursor.span(_UNQUOTED))]
-    while (char := (yield from cursor.peek())) not in (",", ")"):
-        read = _read_string if char in quotes else _read_bracketed
-        pieces.append((yield from read(cursor, quotes)))
-        pieces.append((yield from cursor.span(_UNQUOTED)))
-    return load_python("".join(pieces))
+def to_json(text: str, python: bool = False) -> str:
+    """Returns the JSON for the one value that is all of `text`. Raises `NotACallError` if there is none."""
+    cursor, fragments = Cursor(), list[str]()
+    cursor.add(text)
+    cursor.end(cut_short=False)
+
+    def read() -> Read[None]:
+        yield from ValueReader(cursor, fragments.append, python).value()
+        if not (yield from cursor.sees_end()):
+            raise NotACallError
+
+    next(read(), None)
+    return "".join(fragments)
 
 
-def load_python(text: str) -> Any:
-    try:
-        # Python warns about an unknown escape, and the warning would put the model's text in the log.
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(_JsonConstants().visit(ast.parse(text.strip(), mode="eval")))
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise NotACallError from None
+class ValueReader:
+    """Reads values at the cursor, and passes their JSON to `emit` in fragments.
 
-
-def load_json(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)  # Models do write raw line breaks inside strings.
-    except (ValueError, RecursionError):
-        raise NotACallError from None
-
-
-def dump_arguments(arguments: object) -> str:
-    """Returns the arguments as JSON text. Raises `NotACallError` unless they make a valid JSON object."""
-    if not isinstance(arguments, dict):
-        raise NotACallError
-    try:
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        text.encode()  # This raises for a lone surrogate, which an escape can produce.
-    except (ValueError, TypeError, RecursionError):
-        raise NotACallError from None
-    return text
-
-
-def _read_bracketed(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
-    """Reads from an opening bracket to the bracket that closes it.
-
-    An invalid character raises `NotACallError` and is not consumed, because it may begin the next call.
+    One reader serves all three syntaxes, because models mix them. Each may have Python's `True`, `False` and `None`,
+    strings in single quotes, line breaks inside strings, bare keys and trailing commas. `python` adds the rest of
+    Python's literals, and `quote` is the token around Gemma's strings. Anything whose meaning is in doubt raises
+    `NotACallError`, and the character that caused it is not consumed, because it may begin the next call.
     """
-    pieces: list[str] = []
-    depth = 0
-    while True:
-        char = yield from cursor.peek()
-        if char in quotes:
-            pieces.append((yield from _read_string(cursor, quotes)))
-        elif char in ("{", "[", "(") or (depth and char in ("}", "]", ")", ",")):
-            if char in "{[(":
-                depth += 1
-            elif char in "}])":
-                depth -= 1
-            pieces.append((yield from cursor.take()))
+
+    def __init__(self, cursor: Cursor, emit: Emit, python: bool = False, quote: str = "") -> None:
+        self._cursor, self._emit, self._python, self._quote = cursor, emit, python, quote
+
+    def value(self, depth: int = 1) -> Read[None]:
+        cursor, emit = self._cursor, self._emit
+        if depth > MAX_DEPTH:
+            raise NotACallError
+        yield from cursor.span(SPACE)
+        if (yield from cursor.starts_with("{")):
+            yield from self.unclosed_object(depth)
+            emit("}")
+        elif bracket := (yield from cursor.accept_any("[(" if self._python else "[")):
+            yield from self._array("]" if bracket == "[" else ")", depth)
+        elif opener := (yield from self._accept_quote()):
+            emit('"')
+            while opener:
+                yield from self._string(opener, lambda text: emit(escaped(text)))
+                # Python joins adjacent strings. Inside a list, a comma is just as likely to be missing between them.
+                opener = (yield from self._accept_quote()) if self._python and depth == 1 else ""
+            emit('"')
         else:
+            emit(_constant((yield from cursor.span(_WORD))))
+
+    def unclosed_object(self, depth: int = 0) -> Read[None]:
+        """Reads an object, and emits all of it but the closing brace."""
+        yield from expect(self._cursor, "{")
+        self._emit("{")
+        is_first = True
+        while (yield from self.has_item("}", is_first)):
+            self._emit(member_start((yield from self.key()), is_first))
+            yield from self.value(depth + 1)
+            is_first = False
+
+    def unclosed_keywords(self) -> Read[None]:
+        """Reads `(x=1, y=2)` or `({"x": 1, "y": 2})`, and emits it as an object without the closing brace."""
+        cursor = self._cursor
+        yield from expect(cursor, "(")
+        if (yield from cursor.sees("{")):
+            yield from self.unclosed_object()
+            yield from expect(cursor, ")")
+            return
+        is_first = True
+        while (yield from self.has_item(")", is_first)):
+            if not (keyword := (yield from cursor.span(NAME))):
+                raise NotACallError
+            yield from expect(cursor, "=")
+            self._emit(("{" if is_first else "") + member_start(keyword, is_first))
+            yield from self.value()
+            is_first = False
+        if is_first:
+            self._emit("{")
+
+    def has_item(self, closer: str, is_first: bool) -> Read[bool]:
+        """Consumes either the closing bracket, or what precedes the next item. Returns whether an item follows."""
+        cursor = self._cursor
+        if not is_first and not (yield from cursor.accept_spaced(",")):
+            yield from expect(cursor, closer)
+            return False
+        yield from cursor.span(SPACE)
+        return not (yield from cursor.accept(closer))
+
+    def key(self) -> Read[str]:
+        """Reads an object's key and the colon after it. Emits nothing."""
+        if (key := (yield from self.whole_string())) is None:
+            key = (yield from self._cursor.span(_GEMMA_KEY if self._quote else _WORD)).rstrip()
+            if not key:
+                raise NotACallError
+        yield from expect(self._cursor, ":")
+        return key
+
+    def whole_string(self) -> Read[str | None]:
+        """Reads and returns a string, or returns None if none comes next. Emits nothing."""
+        if not (opener := (yield from self._accept_quote())):
+            return None
+        pieces: list[str] = []
+        yield from self._string(opener, pieces.append)
+        return "".join(pieces)
+
+    def _array(self, closer: str, depth: int) -> Read[None]:
+        self._emit("[")
+        count = 0
+        while (yield from self.has_item(closer, is_first=not count)):
+            if count:
+                self._emit(", ")
+            yield from self.value(depth + 1)
+            count += 1
+            if count == 1 and closer == ")" and (yield from self._cursor.sees(")")):
+                raise NotACallError  # `(1)` is not a tuple.
+        self._emit("]")
+
+    def _accept_quote(self) -> Read[str]:
+        if self._python:
+            quotes = (*_STRING_ENDS, *(f"r{quote}" for quote in _STRING_ENDS))
+            return self._cursor.accept_spaced(*quotes)
+        return self._cursor.accept_spaced(*filter(None, (self._quote, '"', "'")))
+
+    def _string(self, opener: str, add: Emit) -> Read[None]:
+        """Reads the rest of a string, and passes its text to `add`."""
+        cursor, quote = self._cursor, opener if opener == self._quote else opener.removeprefix("r")
+        ends = _STRING_ENDS.get(quote) or Markers(quote)
+        while (yield from cursor.scan_until(ends, add)):
+            if (yield from cursor.accept(quote)):
+                return
+            backslash = yield from cursor.take()
+            if opener != quote:
+                add(backslash + (yield from cursor.take()))
+            else:
+                add((yield from self._escape(python=self._python or quote == "'")))
+        raise NotACallError
+
+    def _escape(self, python: bool) -> Read[str]:
+        """Reads what follows a backslash.
+
+        Python keeps an unknown escape as it is. In JSON it shows that the model is not escaping its backslashes, as in
+        `"C:\\dir\\new"`, so the known escapes cannot be trusted either.
+        """
+        cursor = self._cursor
+        if python and (digits := (yield from cursor.span(_OCTAL, 3))):
+            return chr(int(digits, 8))
+        char = yield from cursor.take()
+        if char == "u" or (python and char in ("x", "U")):
+            code = yield from self._hex({"x": 2, "u": 4, "U": 8}[char])
+            if 0xD800 <= code < 0xDC00 and (yield from cursor.accept("\\u")):
+                low = yield from self._hex(4)
+                code = 0x10000 + ((code - 0xD800) << 10) + low - 0xDC00 if 0xDC00 <= low < 0xE000 else code
+            if 0xD800 <= code < 0xE000 or code > 0x10FFFF:
+                raise NotACallError
+            return chr(code)
+        if char in (escapes := _PYTHON_ESCAPES if python else _JSON_ESCAPES):
+            return escapes[char]
+        if not python or char == "N":
             raise NotACallError
-        if not depth:
-            return "".join(pieces)
-        pieces.append((yield from cursor.span(_UNQUOTED)))
+        return "\\" + char
 
-
-def _read_string(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
-    for quote in quotes:
-        if (yield from cursor.accept(quote)):
-            break
-    pieces = [quote, (yield from cursor.span(_IN_STRING))]
-    while not (yield from cursor.accept(quote)):
-        if not (char := (yield from cursor.take())):
+    def _hex(self, length: int) -> Read[int]:
+        if len(digits := (yield from self._cursor.span(_HEX, length))) < length:
             raise NotACallError
-        escaped = (yield from cursor.take()) if char == "\\" else ""
-        pieces += (char, escaped, (yield from cursor.span(_IN_STRING)))
-    return "".join(pieces) + quote
+        return int(digits, 16)
 
 
-class _JsonConstants(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
+def _constant(word: str) -> str:
+    """Returns the JSON for a number or a named constant. A number that is valid JSON keeps all its digits."""
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
+    with suppress(ValueError):  # `int` also refuses thousands of digits, as a client's JSON parser might.
+        is_float = "x" not in word and any(char in word for char in ".eE")
+        number = float(word) if is_float else int(word, 0)
+        if not is_float or math.isfinite(number):
+            return word if _JSON_NUMBER.fullmatch(word) else json.dumps(number)
+    raise NotACallError
