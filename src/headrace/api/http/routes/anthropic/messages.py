@@ -97,6 +97,9 @@ class _MessageWriter:
     """The `BlockWriter` (see content_blocks.py) of the Messages API.
 
     Its methods yield the stream's events, and also build up the complete message that `full` returns.
+
+    A broken call is the last block of a stream. Anthropic's SDK may run a call as soon as another block starts, and
+    clients disagree on the index of a block that follows an incomplete one.
     """
 
     def __init__(self, rid: str, model: str, max_tokens: int) -> None:
@@ -105,6 +108,7 @@ class _MessageWriter:
         self._max_tokens = max_tokens
         self._content: list[ContentBlock] = []
         self._tool_call_id = ""
+        self._has_broken_call = False
         self._finished: AssistantMessage | None = None
 
     def start(self, sample: Sample) -> Iterator[MessageEvent]:
@@ -112,11 +116,15 @@ class _MessageWriter:
         yield {"type": "message_start", "message": message}
 
     def open(self, first: Reasoning | Text | CallStart) -> Iterator[MessageEvent]:
+        if self._has_broken_call:
+            return
         self._tool_call_id = f"toolu_{uuid4().hex[:24]}"
         empty = ToolCall(first.name, "{}") if isinstance(first, CallStart) else type(first)("")
         yield {"type": "content_block_start", "index": len(self._content), "content_block": self._block(empty)}
 
     def append(self, piece: Reasoning | Text | CallArguments) -> Iterator[MessageEvent]:
+        if self._has_broken_call:
+            return
         delta: BlockDelta
         match piece:
             case Reasoning():
@@ -128,6 +136,14 @@ class _MessageWriter:
         yield {"type": "content_block_delta", "index": len(self._content), "delta": delta}
 
     def close(self, block: Block, incomplete: bool) -> Iterator[MessageEvent]:
+        if self._has_broken_call:
+            return
+        if incomplete and isinstance(block, ToolCall):
+            if not block.arguments:  # Clients read no input at all as a valid, empty one.
+                yield from self.append(CallArguments("{"))
+            self._has_broken_call = True
+            yield {"type": "content_block_stop", "index": len(self._content), "incomplete": True}
+            return
         if isinstance(block, Reasoning):
             signature: BlockDelta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": len(self._content), "delta": signature}
@@ -176,7 +192,7 @@ class _MessageWriter:
         match sample.outcome, sample.finish_info.reason:
             case "stop", Stopped(matched=StopMatch(pattern=sequence)):
                 return {"stop_reason": "stop_sequence", "stop_sequence": sequence}
-            case "length", _ if sample.completion_tokens < self._max_tokens:
+            case "length", _ if not 0 <= self._max_tokens <= sample.completion_tokens:
                 return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[sample.outcome], "stop_sequence": None}
 

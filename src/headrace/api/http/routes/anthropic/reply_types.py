@@ -103,6 +103,7 @@ class BlockDeltaEvent(TypedDict):
 class BlockStopEvent(TypedDict):
     type: Literal["content_block_stop"]
     index: int
+    incomplete: NotRequired[bool]  # true for a call that was cut short or is malformed
 
 
 class MessageDeltaEvent(TypedDict):

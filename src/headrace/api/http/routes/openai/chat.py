@@ -14,6 +14,7 @@ from headrace.api.http.operation import (
     Contract,
     Routes,
 )
+from headrace.api.http.routes.openai.broken_calls import BROKEN_ARGUMENTS
 from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.openai.errors import OpenAIError, error_body
 from headrace.api.http.routes.openai.reply import respond
@@ -31,6 +32,7 @@ from headrace.api.http.routes.openai.reply_types import (
     ChatToolCallDelta,
     ChatTopLogprob,
 )
+from headrace.core.sampling import TokenLogprob
 from headrace.service.outputs.answer_reader import (
     BrokenCall,
     CallArguments,
@@ -41,6 +43,7 @@ from headrace.service.outputs.answer_reader import (
     ToolCall,
     blocks,
 )
+from headrace.service.outputs.content_logprobs import ContentLogprobs, separates_reasoning
 from headrace.service.outputs.generate_reply import logprob_columns, meta_info
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs
@@ -76,6 +79,7 @@ class _ChatWriter:
         self._request = request
         self._num_tool_calls: Counter[int] = Counter()  # the tool calls streamed so far, by sample index
         self._unsent_reasoning: defaultdict[int, list[Piece]] = defaultdict(list)
+        self._content_logprobs: dict[int, ContentLogprobs] = {}  # by the index of each unfinished sample
 
     def full(self, generation: Generation, delta: Delta) -> ChatContent:
         tool_calls = _tool_calls(delta.pieces)
@@ -110,9 +114,9 @@ class _ChatWriter:
                 self._num_tool_calls[sample_index] += 1
                 function: CalledFunctionDelta = {"name": piece.name, "arguments": ""}
                 deltas.append({"index": started, "id": _call_id(), "type": "function", "function": function})
-            elif isinstance(piece, CallArguments):
+            elif isinstance(piece, CallArguments | BrokenCall):
                 deltas = deltas or [{"index": started - 1, "function": {"arguments": ""}}]
-                deltas[-1]["function"]["arguments"] += piece.text
+                deltas[-1]["function"]["arguments"] += BROKEN_ARGUMENTS if isinstance(piece, BrokenCall) else piece.text
         return deltas
 
     def _pieces_to_send(self, delta: Delta) -> list[Piece]:
@@ -134,9 +138,19 @@ class _ChatWriter:
 
         content: Iterator[ChatTokenLogprob] = (
             {**entry(item.token, item.logprob), "top_logprobs": [entry(*pair) for pair in item.top]}
-            for item in delta.logprobs
+            for item in self._reported_logprobs(generation, delta)
         )
         return {"content": encoded_runs(content, delta.sample.logprobs_per_token)}
+
+    def _reported_logprobs(self, generation: Generation, delta: Delta) -> list[TokenLogprob]:
+        """Leaves out the tokens that are not in `content`, unless the client will pair the logprobs with token ids."""
+        sample = delta.sample
+        if self._request.return_token_ids or not separates_reasoning(sample):
+            return delta.logprobs
+        selector = self._content_logprobs.pop(sample.index, None) or ContentLogprobs(generation.tokenizer, sample)
+        if sample.finish_info is None:
+            self._content_logprobs[sample.index] = selector
+        return selector.select(delta)
 
 
 def _reasoning(pieces: list[Piece]) -> str:

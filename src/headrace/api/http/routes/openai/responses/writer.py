@@ -9,6 +9,7 @@ from uuid import uuid4
 from msgspec import DecodeError
 from msgspec.json import decode, encode
 
+from headrace.api.http.routes.openai.broken_calls import BROKEN_ARGUMENTS
 from headrace.api.http.routes.openai.custom_tools import InputDecoder, custom_input
 from headrace.api.http.routes.openai.errors import error_body
 from headrace.api.http.routes.openai.responses.compaction import Summary
@@ -91,7 +92,8 @@ class ResponseWriter:
         # Clients run a call whatever its status. A function's broken arguments do not parse, but half of a script or a
         # patch might run, so every other kind of broken call stays empty.
         elif item["type"] == "function_call":
-            item["arguments"] = block.arguments
+            yield from self.append(CallArguments(BROKEN_ARGUMENTS))
+            item["arguments"] = block.arguments + BROKEN_ARGUMENTS
         yield from self._add_output(item)
 
     def finish(self, sample: Sample) -> Iterator[Event]:
