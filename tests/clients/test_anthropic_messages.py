@@ -148,7 +148,7 @@ def test_a_wrong_key_is_refused(thinker):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "other"}}, "other"),
         ({"messages": [{"role": "user", "content": " a" * 2000}]}, "prompt is too long: .* 1024 tokens"),
-        ({"max_tokens": -1}, "`max_tokens`"),
+        ({"max_tokens": -2}, "`max_tokens`"),
         ({"stop_sequences": ["a"] * 99}, "`stop_sequences`"),
     ],
 )

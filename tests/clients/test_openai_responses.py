@@ -132,7 +132,7 @@ def test_instructions_do_not_carry_over(thinking):
         ({"input": [{"type": "computer_call", "id": "x"}]}, "computer_call"),
         ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "mcp"}]}]}, "mcp"),
         ({"input": []}, "`input`"),
-        ({"max_output_tokens": 10**6}, "`max_output_tokens`"),
+        ({"max_output_tokens": -2}, "`max_output_tokens`"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"not": {}}}}}, "text.format"),
     ],
 )

@@ -113,7 +113,7 @@ def test_the_last_message_can_be_continued(client):
 
 def test_errors_arrive_as_the_clients_own_exceptions(client):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 8192 tokens") as refusal:
-        chat(client, max_tokens=9000, stream=True)
+        client.completions.create(model="m", prompt="Hi", max_tokens=9000, stream=True)
     assert (refusal.value.param, refusal.value.code) == ("max_tokens", "context_length_exceeded")
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("another")

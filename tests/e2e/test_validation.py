@@ -83,7 +83,7 @@ BAD_OPENAI = [
     ("chat/completions", {}, "messages"),
     ("chat/completions", {"messages": ["Hi"]}, "messages[0]"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
-    ("chat/completions", {"messages": HI, "max_tokens": 4096}, "max_tokens"),
+    ("chat/completions", {"messages": HI, "min_tokens": 4096}, "min_tokens"),
     ("chat/completions", {"messages": HI, "max_completion_tokens": -2}, "max_completion_tokens"),
     ("chat/completions", {"messages": HI, "min_tokens": 9, "max_tokens": 8}, "min_tokens"),
     ("chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": V + 1}, "top_logprobs"),

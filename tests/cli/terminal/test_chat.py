@@ -195,8 +195,10 @@ def test_a_loaded_model_survives_ctrl_c_and_a_full_context(tiny_model):
         assert "4 out" in terminal.say("More")  # with the first request still running, the queue would refuse it
 
         terminal.say("/set max_tokens 4040")
+        terminal.say("/set min_tokens 4040")
         assert re.search("maximum context length is 4096.*/trim", terminal.say("Yet more"), re.DOTALL)
         terminal.say("/trim")
+        terminal.say("/set min_tokens")
         terminal.say("/set max_tokens 4")
         assert "4 out" in terminal.say("/retry")
         assert terminal.leave() == 0

@@ -72,7 +72,8 @@ class AdapterRegistry:
             return model
         if f"{model}:".startswith(f"{self._model_name}:"):
             return model[len(self._model_name) + 1 :]
-        return model.partition(":")[2]
+        # Until adapters are in use, a colon after another model's name is a tag, as in Ollama's `qwen3:8b`.
+        return model.partition(":")[2] if self._known_names or self._pending else ""
 
     def _by_name(self, name: str, field: str) -> LoadedAdapter:
         if name not in self.loaded:

@@ -46,7 +46,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     max_new_tokens: _Count | None = None
     min_new_tokens: _Count = 0
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0  # 0 keeps only the most likely token
     top_k: Annotated[int, Meta(ge=-1)] = -1  # 0 is no limit too, and is vLLM's default
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     frequency_penalty: _Penalty = 0.0

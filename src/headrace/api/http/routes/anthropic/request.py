@@ -140,11 +140,11 @@ class MessagesRequest(CountRequest, kw_only=True):
         output_format = (self.output_config and self.output_config.format) or self.output_format
         budget = self.thinking.budget_tokens if self.thinking and can_reason else None
         sampling = {
-            "max_new_tokens": self.max_tokens,
+            "max_new_tokens": None if self.max_tokens == -1 else self.max_tokens,
             "min_new_tokens": self.min_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "top_k": self.top_k or None,
+            "top_k": self.top_k,
             "stop": self.stop_sequences,
             "json_schema": output_format and output_format.schema,
             "custom_params": None if budget is None else {"thinking_budget": budget},

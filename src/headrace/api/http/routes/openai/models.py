@@ -1,6 +1,7 @@
-"""`/v1/models`."""
+"""`/v1/models`. OpenAI and Anthropic both use this path, so a reply has the fields of both."""
 
-from typing import Final, Literal, TypedDict
+from datetime import UTC, datetime
+from typing import Any, Final, Literal, NotRequired, TypedDict
 
 from starlette.responses import Response
 
@@ -28,15 +29,37 @@ class ModelCard(TypedDict):
     parent: str | None
     max_model_len: int
 
+    # Anthropic's fields.
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
+    max_tokens: int
+
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: bool  # always false, because one page holds every model
+    first_id: str
+    last_id: str
+    models: NotRequired[list[Any]]  # only for Codex, and always empty
 
 
-@routes.add(GET, "/v1/models", contract=Contract("List the served model and its adapters", reply={JSON: ModelList}))
+@routes.add(
+    GET,
+    "/v1/models",
+    contract=Contract("List the served model and its adapters", reply={JSON: ModelList}, query={"client_version": str}),
+)
 async def list_models(raw_request: HttpRequest) -> Response:
-    return JsonResponse(ModelList(object="list", data=list(_cards(raw_request.service).values())))
+    cards = list(_cards(raw_request.service).values())
+    reply = ModelList(object="list", data=cards, has_more=False, first_id=cards[0]["id"], last_id=cards[-1]["id"])
+    if raw_request.query("client_version", str, ""):
+        # Codex sends this parameter, and logs an error unless the reply has a catalog. An entry would replace Codex's
+        # own instructions and choice of tools, so the catalog is empty.
+        reply["models"] = []
+    return JsonResponse(reply)
 
 
 @routes.add(
@@ -54,15 +77,24 @@ async def get_model(raw_request: HttpRequest) -> Response:
 
 def _cards(service: Service) -> dict[str, ModelCard]:
     """Returns the cards by name: the base model's first, and then each adapter's."""
-    base = service.reports.model_name
+    base, created = service.reports.model_name, int(service.reports.started_at)
+    context = service.info.limits.max_request_tokens
     card: ModelCard = {
         "id": base,
         "object": "model",
-        "created": int(service.reports.started_at),
+        "created": created,
         "owned_by": "sglang",  # Gateways read this value to decide which protocol the worker speaks.
         "root": service.weights.model_path,
         "parent": None,
-        "max_model_len": service.info.limits.max_request_tokens,
+        "max_model_len": context,
+        "type": "model",
+        "display_name": base,
+        "created_at": datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": context,
     }
     roots = {name: adapter.source.lora_path for name, adapter in service.adapters.loaded.items()}
-    return {base: card} | {name: card | {"id": name, "root": root, "parent": base} for name, root in roots.items()}
+    return {base: card} | {
+        name: card | {"id": name, "display_name": name, "root": root, "parent": base} for name, root in roots.items()
+    }

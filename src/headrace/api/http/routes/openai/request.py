@@ -1,9 +1,10 @@
 """The fields that chat and completion requests have in common."""
 
 import math
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from headrace.api.http.routes.openai.grammar_fields import GrammarFields
 from headrace.config.field_types import Int64
@@ -111,11 +112,16 @@ class OpenAIRequest(GrammarFields, kw_only=True):
     def adapter(self) -> AdapterSelector:
         return AdapterSelector(model=self.model, lora_path=self.lora_path)
 
+    def stopping_at(self, token_ids: list[int]) -> Self:
+        """Returns a copy of the request that treats these tokens as further EOS tokens."""
+        return self if self.ignore_eos else replace(self, stop_token_ids=[*(self.stop_token_ids or ()), *token_ids])
+
     def to_call(self, prompts: list[Prompt], chat: bool, batch: bool = False, secret_id: str | None = None) -> Call:
         """Returns the `Call` that the service runs for these prompts.
 
         By default, a chat request may generate until the context is full, and uses the checkpoint's sampling settings.
-        A completion request generates 16 tokens by default, and ignores the checkpoint's settings.
+        Agents send a large `max_tokens` whatever the model, so a chat's is lowered to what fits. A completion request
+        generates 16 tokens by default, and ignores the checkpoint's settings.
         """
         return Call(
             prompts=prompts,
@@ -124,6 +130,7 @@ class OpenAIRequest(GrammarFields, kw_only=True):
             secret_id=secret_id,
             stream=self.stream,
             default_max_tokens=None if chat else 16,
+            clip_length=chat,
             model_defaults=chat,
             priority=self.priority,
             session=self.session_params,
