@@ -134,6 +134,33 @@ def test_rerank_scores_and_truncates_as_transformers_does(marco):
     assert (best["score"], best["document"]) == (ranked[0]["score"], None)
 
 
+def test_coheres_clients_get_coheres_reply_and_others_keep_sglangs(marco):
+    body = {"model": "rerank-v3.5", "query": QUERY, "documents": DOCUMENTS, "top_n": 2}
+    ranked = answer(marco, "/v1/rerank", **body, use_activation=True)
+    expected = [
+        {"index": each["index"], "relevance_score": each["score"], "document": {"text": each["document"]}}
+        for each in ranked
+    ]
+    replies = [
+        *(answer(marco, path, **body) for path in ("/v2/rerank", "/rerank")),
+        answer(marco, "/v1/rerank", **body | {"documents": [{"text": text} for text in DOCUMENTS]}),
+        answer(marco, "/v1/rerank", **body, max_tokens_per_doc=4096),
+        marco.http.post("/v1/rerank", json=body, headers={"X-Fern-SDK-Name": "cohere"}).json(),
+    ]
+    assert [(reply["model"], reply["results"]) for reply in replies] == [("rerank-v3.5", expected)] * len(replies)
+
+
+def test_coheres_fields_choose_the_text_that_is_scored(marco):
+    def score(document, **fields):
+        reply = answer(marco, "/v2/rerank", query=QUERY, documents=[document], **fields)
+        return reply["results"][0]["relevance_score"], reply["usage"]["total_tokens"]
+
+    assert score("The old mill, by the river", max_tokens_per_doc=3) == score("The old mill")
+    record = {"title": "Mills", "text": "They grind.", "year": 1800}
+    assert score(record) == score("They grind.")
+    assert score(record, rank_fields=["title", "text"]) == score("title: Mills\ntext: They grind.")
+
+
 @pytest.mark.parametrize("repeats", [(2, 3), (3, 2), (2, 2), (9, 1), (8, 9), (9, 8)])
 def test_a_long_query_and_a_long_document_share_the_context(marco, repeats):
     query, document = (TEXTS[3] * count for count in repeats)
@@ -209,6 +236,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model
         ("marco", "/v1/embeddings", {"input": "a"}, "classifier"),
         ("marco", "/encode", {"text": "a", "dimensions": 1}, "classifier"),
         ("marco", "/v1/rerank", {"query": "", "documents": ["b"]}, "`query` is empty"),
+        ("marco", "/v2/rerank", {"query": "a", "documents": ["b", {"text": 5}]}, "`documents[1]`"),
         ("marco", "/v1/rerank", {"query": "a", "documents": []}, "`documents` is empty"),
         ("marco", "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "`top_n`"),
         ("marco", "/v1/rerank", {"query": "a", "documents": ["b"], "instruct": "c"}, "`instruct`"),

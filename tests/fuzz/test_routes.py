@@ -31,6 +31,7 @@ VALID = {
     "/v1/responses/compact": {"input": "Hello"},
     "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/infill": {"input_prefix": "Hello", "input_suffix": "!"},
     "/v1/score": {"query": "Hello", "items": ["!"], "label_token_ids": [5]},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [5]},

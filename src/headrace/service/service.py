@@ -36,6 +36,7 @@ from headrace.service.dispatch.placement import PlacementManager
 from headrace.service.dispatch.registry import CallRegistry
 from headrace.service.dispatch.replicas import Launch, Replica, Replicas
 from headrace.service.dispatch.sessions import SessionManager, SessionOptions
+from headrace.service.inputs.fim_inputs import FimInputs, FimPrompt, SourceFile
 from headrace.service.inputs.input_processor import InputProcessor, text_length
 from headrace.service.outputs.deferred_replies import DeferredReplies
 from headrace.service.outputs.generation import DeferHook, Generation
@@ -49,7 +50,7 @@ from headrace.service.reports.info import Reports, served_name
 from headrace.service.reports.kv_feed import KvFeed
 from headrace.service.reports.overview_builder import OverviewBuilder
 from headrace.service.resources.memory_budget import MemoryBudget, default_limit
-from headrace.service.resources.workers import HUGE, InputSize, WorkerThreads
+from headrace.service.resources.workers import HUGE, LARGE, InputSize, WorkerThreads
 from headrace.service.submission import Submitter
 from headrace.service.telemetry.recorder import RequestRecorder
 from headrace.service.telemetry.stats import RequestStats
@@ -126,6 +127,7 @@ class Service:
             self._input_processor = InputProcessor(args, self.info)
             self.chat = self._input_processor.chat
             self.rerank_inputs = self._input_processor.rerank_inputs
+            self._fim_inputs = FimInputs(self._input_processor.tokenizer, self.info)
             self._sessions = SessionManager(
                 args.server.max_sessions, loop, lambda pin: replicas.broadcast(UnpinReq(pin))
             )
@@ -272,6 +274,14 @@ class Service:
             lambda: [self._input_processor.tokenize(source, add_special_tokens) for source in sources],
             InputSize(items=len(sources), costly_values=size),
         )
+
+    async def fim_prompt(
+        self, prefix: str, suffix: str, files: Sequence[SourceFile] = (), output_tokens: int = 0
+    ) -> FimPrompt:
+        """Returns the fill-in-the-middle prompt that `FimInputs.prompt` describes."""
+        self.check_generates()
+        # Even a short prompt goes to a worker thread, because the first one finds the tokens and builds an encoder.
+        return await self.workers.run(lambda: self._fim_inputs.prompt(prefix, suffix, files, output_tokens), LARGE)
 
     async def detokenize(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
         check_limit("tokens", len(sequences), limits.MAX_SAMPLES, "lists")

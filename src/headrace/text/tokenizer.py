@@ -156,6 +156,11 @@ class Tokenizer:
             filler = self._filler
         return "".join(texts)
 
+    def token_id(self, piece: str) -> int | None:
+        """Returns the id of the token that the vocabulary spells as `piece`, if there is one."""
+        token: int | None = self._backend.token_to_id(piece)
+        return token
+
     def token_text(self, token: int) -> str:
         """Returns the token's text, with its leading space, and with U+FFFD for an incomplete character."""
         return self.token_bytes(token).decode(errors="replace")

@@ -15,8 +15,9 @@ from headrace.api.http.access_control import AccessControl
 from headrace.api.http.endpoint import Endpoint
 from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.operation import GET, JSON, JSON_OBJECT, Contract, Operation, Routes
-from headrace.api.http.routes import embeddings
+from headrace.api.http.routes import embeddings, rerank
 from headrace.api.http.routes.anthropic import messages
+from headrace.api.http.routes.llama_server import infill
 from headrace.api.http.routes.openai import chat, completions, models
 from headrace.api.http.routes.openai import errors as openai_errors
 from headrace.api.http.routes.openai.responses import endpoints as responses
@@ -46,7 +47,9 @@ _TABLES: Final = (
     completions.routes,
     responses.routes,
     messages.routes,
+    infill.routes,
     embeddings.routes,
+    rerank.routes,
     models.routes,
     tokenize.routes,
     reports.routes,

@@ -175,8 +175,8 @@ MESSAGES: Final = _table(refused="mcp_servers", ignored="betas context_managemen
 POOLING: Final = _table(
     refused="""
         content data_1 data_2 documents embedding_max_tokens instruct instruction is_cross_encoder_request
-        item_embed_overrides messages queries query_embed_overrides return_pooled_hidden_states return_prompt_token_ids
-        return_token_logprobs score_extraction_token text_1 text_2 texts truncate_prompt_tokens
+        item_embed_overrides messages queries query_embed_overrides relevant_spans return_pooled_hidden_states
+        return_prompt_token_ids return_token_logprobs score_extraction_token text_1 text_2 texts truncate_prompt_tokens
     """,
     defaults={
         **dict.fromkeys(("add_special_tokens", "embedding_add_special_tokens", "use_activation"), (True,)),

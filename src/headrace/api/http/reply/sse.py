@@ -41,6 +41,7 @@ async def event_stream(
     submission: Coroutine[Any, Any, EventSource],
     error_frames: Callable[[RequestError], Iterable[Any]],
     named: bool = False,
+    ends_with_done: bool = True,
 ) -> ASGIApp:
     """Starts `submission`, which submits an API call to the service, and returns the response that streams its output.
 
@@ -49,6 +50,7 @@ async def event_stream(
     the stream starts with status 200, and a rejection is sent as the frames that `error_frames` returns.
 
     With `named`, each event has an `event:` line with its frame's `type`, and the stream does not end with `[DONE]`.
+    Any other stream does, unless `ends_with_done` is false.
     """
     task = asyncio.create_task(submission)
     try:
@@ -58,7 +60,7 @@ async def event_stream(
         raise
     if task.done():
         task.result()
-    return _EventStream(task, error_frames, named)
+    return _EventStream(task, error_frames, named, b"data: [DONE]\n\n" if ends_with_done and not named else b"")
 
 
 def failed_stream(frames: Iterable[Any]) -> ASGIApp:
@@ -74,11 +76,16 @@ class _EventStream:
     """
 
     def __init__(
-        self, submission: asyncio.Task[EventSource], error_frames: Callable[[RequestError], Iterable[Any]], named: bool
+        self,
+        submission: asyncio.Task[EventSource],
+        error_frames: Callable[[RequestError], Iterable[Any]],
+        named: bool,
+        ending: bytes,
     ) -> None:
         self._submission = submission
         self._error_frames = error_frames
         self._named = named
+        self._ending = ending
         self._sent_at = 0.0
         self._is_sending = False
 
@@ -94,7 +101,7 @@ class _EventStream:
             if comments:
                 comments.cancel()
             _abandon(self._submission)
-        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": self._ending})
 
     async def _send_frames(self, send: Send) -> None:
         try:

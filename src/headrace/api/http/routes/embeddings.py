@@ -1,17 +1,16 @@
-"""The pooling routes: OpenAI's `/v1/embeddings`, and SGLang's `/encode`, `/v1/rerank` and `/v1/score`."""
+"""The pooling routes: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/v1/score`."""
 
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Annotated, Any, Final, Literal
+from typing import Any, Final, Literal
 
-from msgspec import Meta, Raw, json
+from msgspec import Raw, json
 from starlette.types import ASGIApp
 
 from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.operation import (
     JSON,
     JSON_OBJECT,
-    JSON_OBJECTS,
     POST,
     POST_OR_PUT,
     Contract,
@@ -24,7 +23,6 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.pooling import embeddings, scores
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
 from headrace.service.pooling.fields import BatchFields
-from headrace.service.pooling.rerank import RerankOptions, score_pairs
 from headrace.service.protocol.generate_response import WeightVersions
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists
@@ -43,13 +41,6 @@ class EmbeddingsRequest(EmbeddingOptions, kw_only=True):
     input: str | list[str | int | list[int]]
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"
-
-
-class RerankRequest(RerankOptions, kw_only=True):
-    query: str
-    documents: list[str]
-    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 returns every document.
-    return_documents: bool = True
 
 
 @routes.add(
@@ -89,34 +80,6 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
     data = await service.workers.run(format_items, embedded.size)
     common = _common_fields(raw_request, request, embedded.prompt_tokens, embedded.metadata)
     return json_response({"object": "list", "data": data, **common})
-
-
-@routes.add(
-    POST_OR_PUT,
-    "/v1/rerank",
-    contract=Contract("Rank documents by how well they match a query", RerankRequest, JSON_OBJECTS),
-)
-async def rerank(raw_request: HttpRequest) -> ASGIApp:
-    request = await raw_request.json(RerankRequest)
-    # Rerank clients must send a model name, which is ignored unless it names an adapter.
-    if not raw_request.service.adapters.names_adapter(request.model):
-        request.model = ""
-    check_limit("documents", len(request.documents), MAX_SAMPLES, "texts")
-    pairs = [(request.query, document) for document in request.documents]
-    try:
-        scored = await score_pairs(raw_request.service, pairs, request)
-    except InvalidRequestError as error:
-        raise error.with_field_names({"text": "documents"}) from None
-
-    def entry(index: int) -> dict[str, Any]:
-        document = request.documents[index] if request.return_documents else None
-        return {"score": scored[index][0], "document": document, "index": index, "meta_info": scored[index][1]}
-
-    def format_items() -> list[dict[str, Any]]:
-        ranking = sorted(range(len(scored)), key=lambda index: -scored[index][0])
-        return list(map(entry, ranking[: request.top_n or None]))
-
-    return json_response(await raw_request.run_by_size(format_items))
 
 
 @routes.add(

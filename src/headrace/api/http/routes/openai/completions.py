@@ -49,6 +49,12 @@ async def completions(raw_request: HttpRequest) -> ASGIApp:
         raw_request.service.check_has_text("echo")
     sources, batch = await raw_request.run_by_size(request.sources)
     check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
+    if request.suffix:
+        try:
+            fim = await raw_request.service.fim_prompt(request.fim_prefix(sources), request.suffix)
+        except InvalidRequestError as error:
+            raise error.with_field_names({"prefix": "prompt"}) from None
+        request, sources = request.stopping_at(fim.stop_token_ids), [fim.ids]
     logprobs = request.logprob_request()
     if logprobs.start == 0 and raw_request.service.args.disaggregation_mode == "decode":
         raise InvalidRequestError("A decode worker has no logprobs for `echo`. Use /generate.", "echo")

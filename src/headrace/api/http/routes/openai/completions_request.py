@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from headrace.api.http.routes.openai.request import OpenAIRequest
+from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import LogprobRequest, PromptSource
 from headrace.service.protocol.parsing import token_lists
 from headrace.service.protocol.unimplemented_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
@@ -12,6 +13,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     unimplemented_fields: ClassVar = INPUTS | SAMPLING | OPENAI | COMPLETIONS
 
     prompt: str | list[str | int | list[int]]
+    suffix: str = ""  # the text that follows the completion, which asks for fill-in-the-middle
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | bool | None = None
@@ -26,6 +28,20 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
                 return texts, True
         sequences, batch = token_lists("prompt", self.prompt)
         return [*sequences], batch
+
+    def fim_prefix(self, sources: list[PromptSource]) -> str:
+        """Returns the text that goes in front of the completion, for a request with a `suffix`."""
+        conflicts = {
+            "echo": self.echo,
+            "session_params": self.session_params,
+            "add_special_tokens": not self.add_special_tokens,
+        }
+        for name, is_set in conflicts.items():
+            if is_set:
+                raise InvalidRequestError(f"With a `suffix`, `{name}` must have its default value.", name)
+        if len(sources) != 1 or not isinstance(sources[0], str):
+            raise InvalidRequestError("With a `suffix`, `prompt` must be one text.", "prompt")
+        return sources[0]
 
     def _adds_special_tokens(self) -> bool:
         return self.add_special_tokens

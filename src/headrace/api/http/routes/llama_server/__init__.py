@@ -1,0 +1,1 @@
+"""The routes of llama-server that editors use."""
