@@ -23,8 +23,8 @@ TEMPLATE = """\
 <|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|><|start|>developer<|message|>
 {%- if messages[0].role in ('system', 'developer') %}{{ messages[0].content }}{% endif %}
 {%- for tool in tools or () %}{{ '//' + tool.function.description + ' type ' + tool.function.name }}
-    {%- for each in tool.function.parameters.properties.values() if each.enum and each.default is defined %}
-        {{- ' default: ' + each.default }}
+    {%- for name, each in tool.function.parameters.properties.items() %} {{ name }}
+        {%- if each.enum and each.default is defined %}{{ ' default: ' + each.default }}{% endif %}
     {%- endfor %}
 {%- endfor %}<|end|>
 {%- for turn in messages %}
@@ -145,7 +145,7 @@ async def test_the_template_gets_every_instruction_call_and_reasoning(harmony):
         EARLY_CALL.replace("1", n) + f"<|call|><|start|>tool<|message|>{n}<|end|><|start|>assistant" for n in "12"
     ]
     assert await harmony.prompt(messages=messages, reasoning_effort="xhigh") == (
-        "<|start|>system<|message|>Reasoning: high<|end|><|start|>developer<|message|>Be.\n\nDo.// type f default: 1"
+        "<|start|>system<|message|>Reasoning: high<|end|><|start|>developer<|message|>Be.\n\nDo.// type f n default: 1"
         f"<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant{REASONING}{PREAMBLE}{''.join(results)}"
     )
 
@@ -162,6 +162,18 @@ async def test_a_continued_message_is_text_from_its_first_token(harmony):
     assert reply.json()["choices"][0]["message"]["content"] == " to=be"
     assert harmony.accepts(request.grammar, " to=be")
     assert (await harmony.post(CHAT, tool_choice="required", **fields))[0].status_code == 400
+
+
+async def test_continued_reasoning_is_reasoning_from_its_first_token(harmony):
+    chat = {"messages": [*HI, {"role": "assistant", "reasoning_content": "H"}], "continue_final_message": True}
+    prefill = {"messages": [*HI, {"role": "assistant", "content": [{"type": "thinking", "thinking": "H"}]}]}
+    output = REASONING.partition("H")[2] + f"{FINAL}Four."
+    reply, request = await harmony.post(CHAT, output, **chat)
+    message = reply.json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("m.", "Four.")
+    assert harmony.tokenizer.decode(request.prompt, False).endswith("assistant<|channel|>analysis<|message|>H")
+    blocks = (await harmony.post(MESSAGES, output, **prefill))[0].json()["content"]
+    assert [block.get("thinking") or block["text"] for block in blocks] == ["m.", "Four."]
 
 
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}

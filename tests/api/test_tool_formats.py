@@ -8,7 +8,7 @@ import pytest
 from headrace.api.http.app import create_app
 from headrace.core.messages import Stopped
 from headrace.text.chat.parsers.pieces import ToolCall
-from headrace.text.chat.parsers.tool_formats import CALL_SEPARATOR, TOOL_FORMATS
+from headrace.text.chat.parsers.tool_formats import CALL_BEGIN, CALL_SEPARATOR, CALLS_BEGIN, TOOL_FORMATS
 from headrace.text.tokenizer import dummy_tokenizer, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service
@@ -17,8 +17,9 @@ pytestmark = pytest.mark.anyio
 
 # As DeepSeek's do, these two list no tools, and fail on arguments that are not text.
 CALLS = {
-    "deepseekv3": f"{{{{ call.type + '{CALL_SEPARATOR}' + name + '```json' + call.function.arguments }}}}",
-    "deepseekv31": f"{{{{ name + '{CALL_SEPARATOR}' + call.function.arguments }}}}",
+    "deepseekv3": f"{CALLS_BEGIN}{CALL_BEGIN}"
+    f"{{{{ call.type + '{CALL_SEPARATOR}' + name + '```json' + call.function.arguments }}}}",
+    "deepseekv31": f"{CALLS_BEGIN}{CALL_BEGIN}{{{{ name + '{CALL_SEPARATOR}' + call.function.arguments }}}}",
     "gemma4": "<|tool_call>call:{{ name }}{{ call.function.arguments | tojson }}",
     "glm": "<tool_call>{{ name }}<arg_key><arg_value>{{ call.function.arguments | tojson }}",
     "lfm2": "<|tool_call_start|>[{{ name }}{{ call.function.arguments | tojson }}",

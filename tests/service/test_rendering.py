@@ -3,6 +3,7 @@
 import json
 import re
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -11,7 +12,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.service.chat.chat_model import ChatModel
-from headrace.service.protocol.call import Conversation
+from headrace.service.protocol.call import Conversation, Prompt
 from headrace.text.chat import jinja
 from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.tokenizer import Tokenizer, dummy_tokenizer
@@ -232,3 +233,16 @@ def test_encoding_stops_when_its_caller_leaves():
     left.set()
     with pytest.raises(WorkCancelled):
         run_cancellable(lambda: TOKENIZER.encode("a " * 100_000), left)
+
+
+@pytest.mark.parametrize(("text", "in_reasoning"), [(None, True), ("<think>Hm", True), ("So", False)])
+def test_the_parser_starts_where_a_continued_message_ends(model, text, in_reasoning):
+    last = says("assistant", text, reasoning_content=None if text == "<think>Hm" else "Hm<|end|>")
+    conversation = Conversation(messages=[says("user", "a"), last], continue_final_message=True, think=False)
+    chat = model()
+    ids = chat.encode(chat.render(conversation))
+    tokens = [TOKENIZER.token_text(token) for token in ids if token >= 256]
+    assert tokens[:2] == ["<|turn|>", "<|end|>"] and tokens.count("<|end|>") == 1
+    assert tokens[-1] == ("<think>" if in_reasoning else "</think>")
+    plan = chat.plan(Prompt(source=conversation, sampling={}), SimpleNamespace(thinking_budget=None, grammar=None), ids)
+    assert (bool(plan.thinking and plan.thinking.begun), plan.in_text) == (in_reasoning, not in_reasoning)

@@ -10,15 +10,16 @@ from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.multimodal import ImageInfo
 from headrace.service.chat import harmony
+from headrace.service.chat.continuation import continued_text
 from headrace.service.chat.rendering import Renderer
 from headrace.service.chat.tools import callable_functions, tool_grammar
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.control_tokens import ControlTokens
+from headrace.text.chat.formats import description
 from headrace.text.chat.formats.builtin import HARMONY
 from headrace.text.chat.formats.description import ChatFormat
 from headrace.text.chat.image_parts import BARE_TEMPLATE
-from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.calls import Functions
 from headrace.text.chat.parsers.harmony import FINAL, MARKERS, PARSER
@@ -31,7 +32,7 @@ from headrace.text.chat.parsers.reasoning import (
 )
 from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS, detect_tool_parser
 from headrace.text.chat.template import ChatTemplate, load_chat_template
-from headrace.text.chat.tool_turns import RESULT_OPEN, ToolMessageAdapter
+from headrace.text.chat.tool_turns import RESULT_OPEN
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
@@ -115,7 +116,6 @@ class ChatModel:
         # A model with no known tool call format gets the Hermes format, which a grammar can make any model write.
         self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
         self._format = HARMONY if self._harmony else self._tool_format.chat_format
-        self._tool_messages = ToolMessageAdapter(self._template, self._tool_format)
         tool_markers = MARKERS if self._harmony else self._tool_format.special
         self._tool_tokens = self._special_tokens(*tool_markers)
         self._reasoning_tokens = self._special_tokens(*self._reasoning_format.markers)
@@ -127,7 +127,8 @@ class ChatModel:
             image_tokens = map(tokenizer.token_text, (images.marker, images.placeholder) if images else ())
             markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, *image_tokens)
             self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
-        self._renderer = Renderer(self._template, self._tool_messages, self._control_tokens, self._harmony)
+        reasoning = description.ReasoningFormat(*self._reasoning_format.markers) if self._may_reason else None
+        self._renderer = Renderer(self._template, replace(self._format, reasoning=reasoning), self._control_tokens)
 
     def render(self, conversation: Conversation) -> str:
         """Returns the prompt's text. Tokenize it only with `encode`, because it may contain masked control tokens."""
@@ -178,7 +179,7 @@ class ChatModel:
             )
         # If the chat template does not list tools, the model was not trained on them. Forced to call a tool, it would
         # repeat tool calls forever, so it is allowed only one.
-        if tool_use.required and not self._tool_messages.lists_tools:
+        if tool_use.required and not self._renderer.lists_tools:
             tool_use = replace(tool_use, parallel=False)
         grammar = tool_grammar(self._tool_format.name, functions, tool_use, sampling.grammar)
         shown = [
@@ -197,6 +198,7 @@ class ChatModel:
             chat_format=self._format,
             functions=parameters_by_name,
             shown_tokens=frozenset(shown),
+            in_text=source.continue_final_message and not possible_reasoning.begun,
         )
 
     def _expected_reasoning(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
@@ -214,7 +216,7 @@ class ChatModel:
         elif not isinstance(source, Conversation):
             section = None if budget is None else reasoning_format.after(self._tail(ids), wanted=True)
         elif source.continue_final_message and source.messages:
-            section = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"])
+            section = reasoning_format.continuing(continued_text(source.messages[-1], reasoning_format.start))
         else:
             section = reasoning_format.after(
                 self._tail(ids), _wants_reasoning(source.think, source.template_kwargs or {})
@@ -228,7 +230,7 @@ class ChatModel:
         """
         reasoning_format = self._reasoning_format
         if source.continue_final_message and source.messages:
-            begun = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"]) is not None
+            begun = reasoning_format.continuing(continued_text(source.messages[-1], reasoning_format.start)) is not None
         else:
             begun = self._tail(ids).rstrip().endswith(reasoning_format.start)
         return Thinking(reasoning_format.start, reasoning_format.end, begun=begun)

@@ -1,26 +1,25 @@
-"""Chat in harmony, gpt-oss's format: fixes for its template, and grammars that allow for its message headers.
+"""Chat in harmony, gpt-oss's format: its reasoning efforts, and grammars that allow for its message headers.
 
 In harmony, the model's output is a series of messages, and each message's header names a channel. The `analysis`
 channel holds reasoning, `commentary` holds tool calls and any text before them, and `final` holds the answer.
 """
 
-import json
 from itertools import product
-from typing import Any, Final
+from typing import Final
 
 from msgspec.structs import replace
 
 from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import Field, InvalidRequestError, LaunchError
+from headrace.service.chat.continuation import is_only_reasoning
 from headrace.service.chat.tools import tool_grammar
 from headrace.service.protocol.call import Conversation, ToolUse
-from headrace.text.chat.message import Message
+from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.parsers.harmony import (
     ANALYSIS,
     ASSISTANT,
     CHANNEL,
-    COMMENTARY,
     CONSTRAIN,
     END,
     FINAL,
@@ -28,7 +27,6 @@ from headrace.text.chat.parsers.harmony import (
     PARSER,
     is_harmony,
 )
-from headrace.text.chat.tool_turns import one_call_each
 from headrace.text.grammar.tools import Function
 
 # gpt-oss knows only low, medium and high.
@@ -46,19 +44,10 @@ def uses_harmony(args: ModelArgs, template: str) -> bool:
 
 
 def fit(conversation: Conversation, think: bool) -> Conversation:
-    """Adapts the tools and the reasoning effort to the published template, which fails on much that the APIs allow."""
+    """Sets the reasoning effort to one that the model knows."""
     kwargs = conversation.template_kwargs or {}
     effort = str(kwargs.get("reasoning_effort") or ("medium" if think else "low"))
-    return replace(
-        conversation,
-        tools=conversation.tools and [_fit_tool(tool) for tool in conversation.tools],
-        template_kwargs=kwargs | {"reasoning_effort": _EFFORTS.get(effort, effort)},
-    )
-
-
-def fit_messages(plain: list[Message]) -> list[Message]:
-    """Gives each tool call its own message, because the published template renders only a message's first call."""
-    return one_call_each(list(map(_fit_message, plain)))
+    return replace(conversation, template_kwargs=kwargs | {"reasoning_effort": _EFFORTS.get(effort, effort)})
 
 
 def skip_reasoning(prompt: str) -> str:
@@ -69,7 +58,8 @@ def skip_reasoning(prompt: str) -> str:
 def open_header(conversation: Conversation, tail: str) -> str:
     """Returns the header of the message that the answer continues, or "". `tail` is the end of the prompt."""
     if conversation.continue_final_message:
-        return FINAL + MESSAGE
+        in_reasoning = any(map(is_only_reasoning, normalize_messages(conversation.messages[-1:])))
+        return (ANALYSIS if in_reasoning else FINAL) + MESSAGE
     return tail[tail.rindex(CHANNEL) :] if tail.endswith(MESSAGE) and CHANNEL in tail else ""
 
 
@@ -96,33 +86,3 @@ def answer_grammar(
     if grammar is None and has_budget:
         grammar = Grammar("thinking_budget", "")
     return replace(grammar, leads=_FINAL_HEADERS) if grammar and grammar.kind != "tools" else grammar
-
-
-def _fit_message(message: Message) -> Message:
-    # The template treats the developer and system roles alike, and reads either only in the first message.
-    if message["role"] == "developer":
-        return message | {"role": "system"}
-    if "tool_calls" in message and message["content"] and message.get("thinking"):
-        # The template cannot render both reasoning and text before a tool call, so the text is appended to the
-        # reasoning as a commentary message of its own.
-        preamble = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}{message['content']}"
-        return message | {"thinking": f"{message['thinking']}{preamble}", "content": ""}
-    return message
-
-
-def _fit_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(function := tool.get("function"), dict):
-        return tool
-    function = function | {"description": function.get("description") or ""}
-    match function:
-        case {"parameters": {"properties": dict(listed)} as parameters}:
-            function["parameters"] = parameters | {"properties": {key: _fit_default(listed[key]) for key in listed}}
-    return tool | {"function": function}
-
-
-def _fit_default(schema: Any) -> Any:
-    """Converts the default of an `enum` or `oneOf` to a string, which the template assumes it to be."""
-    match schema:
-        case {"default": value} if not isinstance(value, str) and (schema.get("enum") or schema.get("oneOf")):
-            return schema | {"default": json.dumps(value, ensure_ascii=False)}
-    return schema

@@ -1,125 +1,122 @@
 """Renders a conversation so that all of it reaches the prompt, and none of its text becomes a control token."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from headrace.core.errors import Field, InvalidRequestError
-from headrace.service.chat import harmony
+from headrace.service.chat.continuation import ReasoningWriter, is_only_reasoning
+from headrace.service.chat.repairs import Repairer
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat.control_tokens import ControlTokens
-from headrace.text.chat.dropped_content import TaggedConversation, TaggedItem
+from headrace.text.chat.conventions import REASONING_ON
+from headrace.text.chat.dropped_content import DroppedContentError
+from headrace.text.chat.formats.description import ChatFormat
 from headrace.text.chat.jinja import TemplateTooSlowError
-from headrace.text.chat.message import Message, normalize_messages
+from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.chat.text_at_calls import render_with_text_at_calls
-from headrace.text.chat.tool_turns import TemplateRepair, ToolMessageAdapter
-
-
-class _RepairPlan(NamedTuple):
-    repairs: TemplateRepair
-    lost_texts: frozenset[int]  # indices of the messages whose text the template drops without repairs
 
 
 class Renderer:
-    """Applies the chat template, and repairs or refuses a conversation of which the template would drop a part.
+    """Applies the chat template, and repairs a conversation that the template would reject or not render whole.
 
     Many templates silently leave out content that they do not expect. To detect that, the renderer first renders an
-    outline, which is the conversation with a unique tag in place of each piece of content. A tag that is missing from
-    the result shows what was dropped. The renderer then tries each `TemplateRepair`, and keeps the repairs that bring
-    tags back.
+    outline, which is the conversation with a unique tag in place of each piece of content. If the template fails, or a
+    tag is missing or out of order, the renderer tries the `Repairer`'s next plan. The first plan leaves the
+    conversation as it is.
 
     If the client's text spells a control token, such as `<|im_start|>`, that text is masked so that it is tokenized as
     plain text. The renderer is safe on any thread.
     """
 
-    def __init__(
-        self, template: ChatTemplate, turns: ToolMessageAdapter, control_tokens: ControlTokens | None, is_harmony: bool
-    ) -> None:
-        self._template = template
-        self._tool_messages = turns
+    def __init__(self, template: ChatTemplate, chat_format: ChatFormat, control_tokens: ControlTokens | None) -> None:
+        self._with_tools = Repairer(template, chat_format, with_tools=True)
+        self._without_tools = Repairer(template, chat_format, with_tools=False)
+        self._reasoning = ReasoningWriter(template, chat_format)
+        self._reasons = chat_format.reasoning is not None
         self._control_tokens = control_tokens
-        self._is_harmony = is_harmony
+        self.lists_tools = self._with_tools.lists_tools
 
     def render(self, conversation: Conversation) -> str:
+        if not conversation.messages:
+            raise InvalidRequestError("messages must hold at least one message.", "messages")
         conversation = replace(conversation, messages=normalize_messages(conversation.messages))
-        control_tokens = self._control_tokens
-        masked = _masked(conversation, control_tokens) if control_tokens else conversation
-        plan, outline = self._plan_repairs(masked)
-        if control_tokens is None or masked == conversation:
-            return self._render(conversation, plan)
-        # Masking changes characters, which can change what the template does with the text. The unmasked prompt is
-        # therefore preferred, provided that the client's text added no control token to it. That holds if it has the
-        # same control tokens as the outline, or as the masked prompt.
-        unmasked_prompt = self._try_render(conversation, plan)
-        if (
-            unmasked_prompt is not None
-            and outline is not None
-            and control_tokens.have_same_control_tokens(unmasked_prompt, outline)
-        ):
-            return unmasked_prompt
-        masked_prompt = self._render(masked, plan)
-        return (
-            unmasked_prompt
-            if unmasked_prompt is not None and control_tokens.have_same_control_tokens(unmasked_prompt, masked_prompt)
-            else masked_prompt
+        if conversation.continue_final_message and conversation.messages[-1]["role"] == "assistant":
+            return self._render_continued(conversation)
+        return self._render_whole(conversation)
+
+    def _render_continued(self, conversation: Conversation) -> str:
+        *earlier, last = conversation.messages
+        asking = replace(
+            conversation,
+            messages=earlier or [{"role": "user", "content": ""}],
+            add_generation_prompt=True,
+            continue_final_message=False,
         )
+        masked = _masked(replace(conversation, messages=[last], tools=None), self._control_tokens).messages[0]
+        if is_only_reasoning(last):
+            asking = replace(asking, template_kwargs=(conversation.template_kwargs or {}) | REASONING_ON)
+            return self._reasoning.open(self._render_whole(asking)) + str(masked["reasoning_content"])
+        prompt, calls_as_text = self._render_whole(conversation), self._repairer(conversation).calls_as_text
+        unmasked = self._control_tokens.unmask(prompt) if self._control_tokens else prompt
+        if self._reasons and self._reasoning.is_misrendered(unmasked, calls_as_text(last)):
+            return self._reasoning.write(self._render_whole(asking), calls_as_text(masked), prompt)
+        return prompt
 
-    def _plan_repairs(self, conversation: Conversation) -> tuple[_RepairPlan, str | None]:
-        """Returns the repairs that make the template render everything, and the rendered outline."""
-        outline = TaggedConversation(conversation.messages, conversation.tools)
-        tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
-        plan = _RepairPlan(TemplateRepair(0), frozenset())
-        prompt = self._try_render(tagged, plan)
-        # The template raised an error. `render` goes on to render the real text, and reports the error from that
-        # attempt.
-        if prompt is None:
-            return plan, None
-        lost = outline.missing_from(prompt)
-        plan = plan._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
-        # Try each repair in turn, and finally all of them together.
-        for repair in (*TemplateRepair, ~TemplateRepair(0)) if lost else ():
-            candidate = plan._replace(repairs=plan.repairs | repair)
-            repaired = self._try_render(tagged, candidate)
-            if repaired is not None and len(still_lost := outline.missing_from(repaired)) < len(lost):
-                plan, lost, prompt = candidate, still_lost, repaired
-            if not lost:
-                break
-        if lost:
-            raise _dropped_error(lost[0], conversation)
-        return plan, prompt
+    def _repairer(self, conversation: Conversation) -> Repairer:
+        return self._with_tools if conversation.tools else self._without_tools
 
-    def _try_render(self, conversation: Conversation, plan: _RepairPlan) -> str | None:
+    def _render_whole(self, conversation: Conversation) -> str:
+        masked, repairer = _masked(conversation, self._control_tokens), self._repairer(conversation)
+        errors: list[InvalidRequestError] = []
+        for plan in repairer.plans(masked):
+            try:
+                outline = repairer.render_outline(masked, plan)
+                return self._render_safely(partial(repairer.render, plan=plan), conversation, masked, outline)
+            except TemplateTooSlowError:
+                raise
+            except InvalidRequestError as error:
+                errors.append(error)
+        if any(isinstance(error, DroppedContentError) for error in errors):
+            raise errors[-1]
+        # The template may have refused only the tags, because it expects text of a certain form.
+        with suppress(InvalidRequestError):
+            plan = next(repairer.plans(masked))
+            return self._render_safely(partial(repairer.render, plan=plan), conversation, masked, outline=None)
+        raise errors[-1]
+
+    def _render_safely(
+        self,
+        render: Callable[[Conversation], str],
+        conversation: Conversation,
+        masked: Conversation,
+        outline: str | None,
+    ) -> str:
+        """Renders the conversation, or its masked copy if its own text would add a control token to the prompt.
+
+        Masking changes characters, which can change what the template does with the text. The unmasked prompt is
+        therefore preferred. It is safe if it has the same control tokens as the outline, or as the masked prompt.
+        """
+        if self._control_tokens is None or masked == conversation:
+            return render(conversation)
         try:
-            return self._render(conversation, plan)
+            unmasked_prompt = render(conversation)
         except TemplateTooSlowError:
             raise
         except InvalidRequestError:
-            return None
-
-    def _render(self, conversation: Conversation, plan: _RepairPlan) -> str:
-        messages = conversation.messages
-        if TemplateRepair.TEXT_BEFORE_CALLS in plan.repairs:
-            messages = _text_before_calls(messages, plan.lost_texts)
-        if self._is_harmony:
-            messages = harmony.fit_messages(messages)
-        messages = self._tool_messages.fit(messages, conversation.tools, plan.repairs)
-        render = partial(
-            self._template.render,
-            tools=conversation.tools,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-            template_kwargs=conversation.template_kwargs,
-            arguments_as_text=self._tool_messages.arguments_as_text,
-        )
-        if TemplateRepair.TEXT_AT_CALLS in plan.repairs or self._tool_messages.misplaces_text:
-            return render_with_text_at_calls(messages, render)
-        return render(messages)
+            return render(masked)
+        if outline is not None and self._control_tokens.have_same_control_tokens(unmasked_prompt, outline):
+            return unmasked_prompt
+        masked_prompt = render(masked)
+        is_safe = self._control_tokens.have_same_control_tokens(unmasked_prompt, masked_prompt)
+        return unmasked_prompt if is_safe else masked_prompt
 
 
-def _masked(conversation: Conversation, control_tokens: ControlTokens) -> Conversation:
+def _masked(conversation: Conversation, control_tokens: ControlTokens | None) -> Conversation:
+    if control_tokens is None:
+        return conversation
     with suppress(RecursionError):
         return replace(
             conversation,
@@ -129,22 +126,3 @@ def _masked(conversation: Conversation, control_tokens: ControlTokens) -> Conver
         )
     fields = Field("messages"), ", ", Field("tools"), " or ", Field("chat_template_kwargs")
     raise InvalidRequestError(("A value in ", *fields, " nests too deeply."))
-
-
-def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[Message]:
-    """Splits each chosen message that has tool calls in two: its text, and then its calls."""
-    split: list[Message] = []
-    for index, message in enumerate(messages):
-        if index in chosen and "tool_calls" in message:
-            split += ({"role": message["role"], "content": message["content"]}, message | {"content": ""})
-        else:
-            split.append(message)
-    return split
-
-
-def _dropped_error(item: TaggedItem, conversation: Conversation) -> InvalidRequestError:
-    if item.kind == "tool":
-        return InvalidRequestError(f"The chat template would drop tools[{item.position}].", "tools")
-    role = conversation.messages[item.position]["role"][:80].encode(errors="replace").decode()
-    problem = f"The chat template would drop the {item.kind} of messages[{item.position}], whose role is {role!r}."
-    return InvalidRequestError(problem, "messages")

@@ -14,16 +14,23 @@ from headrace.utils.cancellation import check_cancelled
 Message = dict[str, Any]
 
 ROLES: Final = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTION_ROLES: Final = ("system", "developer")
 # Marks an image's position in a message's text. No request can contain a lone surrogate, so no text can forge it.
 IMAGE_MARK: Final = "\ud800"
 REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _LEGACY_CALL_ID: Final = "call00000"
+_MISSING_NAME: Final = "unnamed"
 # Templates need the arguments of a call to be an object. Any other arguments become the text of this one argument.
 _DAMAGED_ARGUMENTS_KEY: Final = "invalid_arguments"
 
 
 def normalize_messages(messages: list[Message]) -> list[Message]:
     return [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def leading_instructions(normalized: list[Message]) -> int:
+    """Returns how many system and developer messages open the conversation."""
+    return next((at for at, each in enumerate(normalized) if each["role"] not in INSTRUCTION_ROLES), len(normalized))
 
 
 def _normalize_message(message: Any, where: str) -> Message:
@@ -97,16 +104,16 @@ def _text_of(part: Any, where: str) -> str:
 
 def _normalize_call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str()} as function}:
-            function = function | {"arguments": _normalize_arguments(function.get("arguments"))}
-            return dict(call, type="function", function=function)
+        case {"function": {"name": str(name)} as function}:
+            arguments = function.get("arguments")
         case {"custom": {"name": str(name), "input": str(text)}}:
-            function = {"name": name, "arguments": {"input": text}}
-            return {key: call[key] for key in call if key != "custom"} | {"type": "function", "function": function}
+            call, function, arguments = {key: call[key] for key in call if key != "custom"}, {}, {"input": text}
         case {"name": str(name), "arguments": arguments}:  # the form without a wrapper that some templates document
-            function = {"name": name, "arguments": _normalize_arguments(arguments)}
-            return {key: call[key] for key in call if key not in function} | {"type": "function", "function": function}
-    raise _invalid(f"{where} must be an object with a function that has a name")
+            call, function = {key: call[key] for key in call if key not in ("name", "arguments")}, {}
+        case _:
+            raise _invalid(f"{where} must be an object with a function that has a name")
+    function = dict(function, name=name or _MISSING_NAME, arguments=_normalize_arguments(arguments))
+    return dict(call, type="function", function=function)
 
 
 def _normalize_arguments(arguments: Any) -> dict[str, Any]:

@@ -1,78 +1,92 @@
-"""Adapts a conversation's roles to a chat template, which may reject or drop some sequences of roles."""
+"""Rewrites sequences of roles that a chat template would reject, drop or reorder.
 
-import re
+Each function takes normalized messages, changes none of them in place, and keeps all their text in order.
+"""
+
+import secrets
 from typing import Final
 
-from headrace.text.chat.message import Message
-from headrace.text.chat.template import ChatTemplate
+from headrace.text.chat.message import INSTRUCTION_ROLES, REASONING_KEYS, Message, leading_instructions
 
-_LATE_SYSTEM_PROBE: Final[list[Message]] = [
-    {"role": "user", "content": "a"},
-    {"role": "assistant", "content": "b"},
-    {"role": "system", "content": "probe_instruction"},
-    {"role": "user", "content": "c"},
-]
+# Text that satisfies a template's checks, and that is removed from the prompt after rendering. `BLANK` stands for
+# empty text, and `FILLER` is the text of an assistant message that exists only to make roles alternate.
+BLANK: Final = secrets.token_hex(8)
+FILLER: Final = secrets.token_hex(8)
 
 
-class RoleAdapter:
-    """Probes a template once for the role sequences that it supports, and rewrites conversations to suit it."""
-
-    def __init__(self, template: ChatTemplate) -> None:
-        self._writes_late_system = "probe_instruction" in template.probe(_LATE_SYSTEM_PROBE)
-        self._refuses_system = _refuses_before_user(template, "system")
-        self._must_alternate = _refuses_before_user(template, "user")
-        self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
-
-    def fit(self, messages: list[Message], one_system: bool = False, no_system: bool = False) -> list[Message]:
-        """Rewrites normalized messages into a sequence of roles that the template accepts.
-
-        The options are for a template that was seen to drop a system message. `one_system` keeps a system message only
-        at the start, and `no_system` turns that one into user text too.
-        """
-        if not self._knows_developer or one_system or no_system:
-            messages = _replace_role(messages, "developer", "system")
-        if not self._writes_late_system or one_system or no_system:
-            messages = _without_late_system(messages)
-        if self._refuses_system or no_system:
-            return _merge_same_roles(_replace_role(messages, "system", "user"))
-        return _merge_same_roles(messages) if self._must_alternate else messages
-
-
-def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
-    """Returns whether the template rejects a conversation in which a `role` message precedes a user message."""
-    question = {"role": "user", "content": "a"}
-    return bool(template.probe([question])) and not template.probe([question | {"role": role}, question])
-
-
-def _replace_role(messages: list[Message], old: str, new: str) -> list[Message]:
+def replace_role(messages: list[Message], old: str, new: str) -> list[Message]:
     return [each | {"role": new} if each["role"] == old else each for each in messages]
 
 
-def _merge_same_roles(messages: list[Message]) -> list[Message]:
-    """Merges adjacent messages of the same role into one, which keeps the tool calls of the last."""
+def merge_adjacent(messages: list[Message], role: str) -> list[Message]:
+    """Merges adjacent messages of this role. A message with tool calls is the last of those that are merged."""
     turns: list[list[Message]] = []
     for message in messages:
         last = turns[-1][-1] if turns else None
-        if last and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+        if last and last["role"] == message["role"] == role and "tool_calls" not in last:
             turns[-1].append(message)
         else:
             turns.append([message])
-    return [turn[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in turn)))} for turn in turns]
+    return [_merged(turn, turn[-1]) for turn in turns]
 
 
-def _without_late_system(messages: list[Message]) -> list[Message]:
-    """Removes the system messages that come in the middle of a conversation, as coding agents send them.
+def without_late_system(messages: list[Message]) -> list[Message]:
+    """Removes the system and developer messages after the first message, as coding agents send them.
 
     The text of such a message is appended to the message before it. After an assistant message, it starts a user
     message instead, which also takes in a user message that follows directly. Roles therefore keep alternating.
     """
     turns: list[list[Message]] = []
+    was_instruction = False  # whether the last turn is so far only late instructions
     for message in messages:
-        after_assistant = not turns or turns[-1][0]["role"] == "assistant"
-        after_late_system = len(turns) > 1 and turns[-1][0]["role"] == turns[-1][-1]["role"] == "system"
-        if (message["role"] == "system" and not after_assistant) or (message["role"] == "user" and after_late_system):
+        is_instruction = message["role"] in INSTRUCTION_ROLES
+        if is_instruction and turns and turns[-1][0]["role"] == "assistant":
+            turns.append([message | {"role": "user"}])
+            was_instruction = True
+        elif is_instruction and turns:
             turns[-1].append(message)
+        elif was_instruction and message["role"] == "user":
+            turns[-1].append(message)
+            was_instruction = False
         else:
             turns.append([message])
-    joined = [turn[0] | {"content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
-    return joined[:1] + _replace_role(joined[1:], "system", "user")
+            was_instruction = False
+    return [_merged(turn, turn[0]) for turn in turns]
+
+
+def with_user_first(messages: list[Message]) -> list[Message]:
+    """Inserts an empty user message unless a user is the first to speak after the system."""
+    start = leading_instructions(messages)
+    if start < len(messages) and messages[start]["role"] == "user":
+        return messages
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
+def with_answer_before_user(messages: list[Message]) -> list[Message]:
+    """Inserts a `FILLER` message wherever a user speaks right after a tool call or its result."""
+    filled = messages[:1]
+    for message in messages[1:]:
+        if message["role"] == "user" and (filled[-1]["role"] == "tool" or "tool_calls" in filled[-1]):
+            filled.append({"role": "assistant", "content": FILLER})
+        filled.append(message)
+    return filled
+
+
+def with_blanks(messages: list[Message]) -> list[Message]:
+    """Puts `BLANK` in each message that has neither text nor calls."""
+    return [
+        each if each["content"].strip() or "tool_calls" in each else each | {"content": each["content"] + BLANK}
+        for each in messages
+    ]
+
+
+def _merged(turn: list[Message], kept: Message) -> Message:
+    """Returns `kept` with the text and the reasoning of the whole turn."""
+
+    def joined(key: str) -> str:
+        return "\n\n".join(filter(None, (each.get(key) for each in turn)))
+
+    if len(turn) == 1:
+        return kept
+    reasoning = joined("reasoning_content")
+    return kept | {"content": joined("content")} | (dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {})

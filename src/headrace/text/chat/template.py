@@ -10,7 +10,7 @@ from jinja2 import Template, TemplateSyntaxError
 
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.formats.checkpoint_json import read_object
-from headrace.text.chat.conventions import PROBE_TOOLS, Convention, find_conventions, template_variables
+from headrace.text.chat.conventions import PROBE_TOOLS, Tools, find_conventions, template_variables
 from headrace.text.chat.image_parts import BARE_TEMPLATE
 from headrace.text.chat.jinja import TemplateTooSlowError, compile_template, render_budget
 from headrace.text.chat.message import Message, normalize_messages
@@ -53,7 +53,6 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: dict[str, Any] | None = None,
-        arguments_as_text: bool = False,
     ) -> str:
         """Returns the prompt. It includes its special tokens, so encode it with `add_special_tokens=False`."""
         name = self._choose(bool(tools))
@@ -65,16 +64,15 @@ class ChatTemplate:
         kwargs = template_kwargs or {}
         if clashes := sorted(kwargs.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise InvalidRequestError(f"chat_template_kwargs may not set {clashes[0]}.", "chat_template_kwargs")
-        conventions = self._conventions[name] | (Convention.ARGUMENTS_AS_TEXT if arguments_as_text else Convention(0))
-        variables = template_variables(normalized, tools, conventions) | kwargs
+        variables = template_variables(normalized, tools, self._conventions[name]) | kwargs
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         prompt = self._run(self._templates[name], variables)
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
-    def probe(self, messages: list[Message], arguments_as_text: bool = False) -> str:
-        """Renders the messages with one dummy tool. Returns "" if the template rejects them."""
+    def probe(self, messages: list[Message], tools: Tools | None = PROBE_TOOLS, **options: Any) -> str:
+        """Like `render`, by default with one dummy tool. Returns "" if the template rejects the messages."""
         try:
-            return self.render(messages, tools=PROBE_TOOLS, arguments_as_text=arguments_as_text)
+            return self.render(messages, tools=tools, **options)
         except InvalidRequestError:
             return ""
 
