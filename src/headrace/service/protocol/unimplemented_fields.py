@@ -140,7 +140,7 @@ CONVERSATION: Final = _table(
     refused="""
         add_special_tokens audio doc_split_options documents echo extra_params functions
         messages.content.image_url.max_dynamic_patch messages.content.image_url.max_long_side_pixel
-        messages.content.image_url.min_dynamic_patch messages.output_config messages.tools task web_search_options
+        messages.content.image_url.min_dynamic_patch messages.tools task web_search_options
     """,
     defaults={"function_call": ("auto", "none")},
 )
@@ -148,7 +148,7 @@ CONVERSATION: Final = _table(
 # Chat, completions and Responses.
 OPENAI: Final = _table(
     refused="""
-        stream_options.include_internal_content structured_outputs.disable_additional_properties
+        messages.output_config stream_options.include_internal_content structured_outputs.disable_additional_properties
         structured_outputs.disable_any_whitespace structured_outputs.whitespace_pattern
     """,
     defaults={"include_reasoning": (True,)},
@@ -194,7 +194,8 @@ POOLING: Final = _table(
 
 # `/tokenize`. It accepts the body of a chat request, and ignores the sampling fields, which do not affect the prompt.
 TOKENIZE: Final = _table(
-    refused="return_token_strs truncate_prompt_tokens with_pieces", defaults={"parse_special": (True,)}
+    refused="messages.output_config return_token_strs truncate_prompt_tokens with_pieces",
+    defaults={"parse_special": (True,)},
 )
 
 # Every other route: aborts, pauses, sessions, profiles, weights, adapters and `/detokenize`.

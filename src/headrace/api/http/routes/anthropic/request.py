@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 
 from msgspec import Meta, Struct, field
 
+from headrace.api.http.routes.anthropic.tools import OfferedTools, Tool, describe_available
 from headrace.api.http.routes.conversation import (
     Message,
     MessageBuilder,
     Part,
-    function_tool,
     image_part,
     merge_texts,
     unsupported_part,
@@ -36,18 +36,24 @@ Content = str | list[dict[str, Any]]
 _BILLING_LINE: Final = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
+class _EffortChange(Struct, forbid_unknown_fields=True):
+    effort: ReasoningEffort | None = None
+
+
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None  # A system message may have only an `output_config`.
     clear_at: Literal["never", "next_user_message"] | None = None
+    output_config: _EffortChange | None = None
 
-
-class _Tool(Struct):
-    type: str | None = None
-    name: str = ""
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
+    def blocks(self, where: str) -> list[dict[str, Any]]:
+        """Checks the message, which is at `where` in the request, and returns its content blocks."""
+        for name in ("clear_at", "output_config"):
+            if getattr(self, name) and self.role != "system":
+                raise InvalidRequestError(f"`{where}.{name}` applies only to a system message.", "messages")
+        if self.content is None and not self.output_config:
+            raise InvalidRequestError(f"`{where}.content` is required.", "messages")
+        return [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content or []
 
 
 class _ToolChoice(Struct):
@@ -76,7 +82,7 @@ class CountRequest(RoutingFields, kw_only=True):
 
     messages: list[_Message]
     system: Content = ""
-    tools: list[_Tool] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
@@ -86,9 +92,11 @@ class CountRequest(RoutingFields, kw_only=True):
         if not self.messages:
             raise InvalidRequestError("`messages` must hold at least one message.")
         choice = self.tool_choice or _ToolChoice("auto")
-        tools = [_function(tool, index) for index, tool in enumerate(self.tools)]
-        messages = self._messages()
-        effort = self.output_config and self.output_config.effort
+        offered = OfferedTools(self.tools)
+        messages = self._messages(offered)
+        tools = offered.functions(forced_name=choice.name)
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
         return Conversation(
             messages=messages,
             tools=tools if tools and choice.type != "none" else None,
@@ -98,20 +106,20 @@ class CountRequest(RoutingFields, kw_only=True):
             template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
         )
 
-    def _messages(self) -> list[Message]:
+    def _messages(self, offered: OfferedTools) -> list[Message]:
+        """Returns the messages in OpenAI's format, and applies their changes of tools to `offered`."""
         builder = MessageBuilder()
         if system := _BILLING_LINE.sub("", _text(self.system, "system")):
             builder.add_content("system", system)
         last_user = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=-1)
         for index, message in enumerate(self.messages):
-            if message.clear_at and message.role != "system":
-                raise InvalidRequestError(f"`messages[{index}].clear_at` applies only to a system message.", "messages")
-            if message.clear_at == "next_user_message" and index < last_user:
-                continue
-            content = message.content
-            blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            for position, block in enumerate(blocks):
-                _add_block(builder, message.role, block, f"messages[{index}].content[{position}]")
+            is_cleared = message.clear_at == "next_user_message" and index < last_user
+            for position, block in enumerate(message.blocks(f"messages[{index}]")):
+                where = f"messages[{index}].content[{position}]"
+                if message.role == "system" and block.get("type") in ("tool_addition", "tool_removal"):
+                    block = {"type": "text", "text": offered.change(block, where)}
+                if not is_cleared:
+                    _add_block(builder, message.role, block, where)
         return builder.messages()
 
 
@@ -159,12 +167,6 @@ class MessagesRequest(CountRequest, kw_only=True):
             priority=self.priority,
             routing=self,
         )
-
-
-def _function(tool: _Tool, index: int) -> dict[str, Any]:
-    if tool.type not in (None, "custom"):
-        raise InvalidRequestError(f"tools[{index}] is the built-in tool {tool.type[:80]!r}, which this server lacks.")
-    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
 def _tool_use(choice: _ToolChoice) -> ToolUse:
@@ -218,8 +220,8 @@ def _parts(content: object, where: str, images: bool = True) -> list[Part]:
         match block:
             case _ if (text := part_text(block)) is not None:
                 parts.append(text)
-            case {"type": "tool_reference", "tool_name": str(name)}:  # The prompt already lists every tool.
-                parts.append(f"The tool {name} is available.")
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                parts.append(describe_available(name))
             case {"type": "image"} if images:
                 parts.append(_image(block, f"{where}[{index}]"))
             case _:
