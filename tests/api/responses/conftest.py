@@ -15,6 +15,10 @@ EOS = 2
 STOPPED = Stopped(EOS)
 
 
+def _path(route):
+    return route if route.startswith("/v1/") else f"/v1/responses{route}"
+
+
 class Scripted:
     """The application over a scripted engine with a context of 4,096 tokens."""
 
@@ -30,7 +34,7 @@ class Scripted:
 
     async def post(self, route="", says=("Yes.",), reason=STOPPED, headers=None, **body):
         """The model answers each prompt with the next of `says`, and then with the last one again."""
-        reply = asyncio.create_task(self.http.post(f"/v1/responses{route}", json=body, headers=headers))
+        reply = asyncio.create_task(self.http.post(_path(route), json=body, headers=headers))
         self.requests, texts = [], chain(says, repeat(says[-1]))
         while True:
             await settle(lambda: self._engine.live or reply.done())
@@ -55,7 +59,7 @@ class Scripted:
     async def checked(self, route="", **fields):
         """Returns the reply or each of its events, after validating them against `/openapi.json`."""
         document = (await self.http.get("/openapi.json")).json()
-        return check(document, f"/v1/responses{route}", await self.post(route, **fields))
+        return check(document, _path(route), await self.post(route, **fields))
 
     async def prompt(self, **fields):
         await self.reply(**fields)

@@ -12,6 +12,7 @@ from headrace.core.messages import ReachedLength
 
 pytestmark = pytest.mark.anyio
 
+CHAT = "/v1/chat/completions"
 LARK = 'start: "go " /[a-z]+/'
 RUN = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": "lark", "definition": LARK}}
 NOTE = {"type": "custom", "name": "note", "description": "Takes a note."}
@@ -67,7 +68,7 @@ async def test_a_custom_tool_in_a_loaded_namespace_is_shown_called_and_replayed(
     (item,) = response["output"]
     assert (item["type"], item["namespace"], item["name"], item["input"]) == ("custom_tool_call", "box", "run", text)
     *deltas, done = (event for event in events if "custom_tool_call_input" in event["type"])
-    assert "".join(event["delta"] for event in deltas) == done["input"] == text
+    assert len(deltas) > 2 and "".join(event["delta"] for event in deltas) == done["input"] == text
 
     output = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": "Gone."}
     stored = await app.prompt(input=[output], previous_response_id=response["id"])
@@ -79,7 +80,30 @@ async def test_a_custom_call_that_is_cut_short_gives_the_client_nothing_to_run(a
     cut = call("note", input="rm -rf /tmp/scratch").partition("scratch")[0]
     events = await app.reply(input="Hi", tools=[NOTE], stream=True, says=[cut], reason=ReachedLength(9))
     assert events[-1]["type"] == "response.incomplete"
+    assert "".join(event["delta"] for event in events if "tool_call_input" in event["type"]) == "rm -rf /tmp/"
+    assert [(item["status"], item["input"]) for item in events[-1]["response"]["output"][:1]] == [("incomplete", "")]
     assert not [event for event in events if event.get("input") or event.get("item", {}).get("input")]
+
+
+async def test_chat_completions_have_the_same_custom_tools(app):
+    grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": LARK}}
+    tools = [{"type": "custom", "custom": {"name": "run", "format": grammar}}, {"function": {"name": "tide"}}]
+    fields = {"messages": [HI], "tools": tools, "tool_choice": {"type": "custom", "custom": {"name": "run"}}}
+    await app.reply(CHAT, **fields | {"tools": tools[:1]})
+    (chat,) = app.requests
+    await app.reply(input="Hi", tools=[RUN], tool_choice={"type": "custom", "name": "run"})
+    assert (chat.prompt, chat.grammar) == (app.requests[0].prompt, app.requests[0].grammar)
+
+    says = [call("run", input='go "a"') + call("tide") + call("run", input="go on").partition(" on")[0]]
+    fields |= {"tool_choice": "auto", "says": says, "reason": ReachedLength(9)}
+    (whole,) = await app.checked(CHAT, **fields)
+    first, second = whole["choices"][0]["message"]["tool_calls"]
+    assert (first["custom"], second["function"]["name"]) == ({"name": "run", "input": 'go "a"'}, "tide")
+    chunks = await app.checked(CHAT, stream=True, **fields)
+    custom, *others = (each for chunk in chunks for each in chunk["choices"][0]["delta"].get("tool_calls", ()))
+    assert (custom["index"], custom["custom"]) == (0, first["custom"])
+    assert {each["index"] for each in others} == {1}
+    assert "".join(each["function"]["arguments"] for each in others) == "{}"
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """`/v1/chat/completions`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Final
-from uuid import uuid4
 
 from starlette.types import ASGIApp
 
@@ -14,12 +13,11 @@ from headrace.api.http.operation import (
     Contract,
     Routes,
 )
-from headrace.api.http.routes.openai.broken_calls import BROKEN_ARGUMENTS
+from headrace.api.http.routes.openai.chat_calls import CallStream, whole_calls
 from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.openai.errors import OpenAIError, error_body
 from headrace.api.http.routes.openai.reply import respond
 from headrace.api.http.routes.openai.reply_types import (
-    CalledFunctionDelta,
     ChatChunkContent,
     ChatCompletion,
     ChatCompletionChunk,
@@ -28,20 +26,14 @@ from headrace.api.http.routes.openai.reply_types import (
     ChatLogprobs,
     ChatMessage,
     ChatTokenLogprob,
-    ChatToolCall,
-    ChatToolCallDelta,
     ChatTopLogprob,
 )
 from headrace.core.sampling import TokenLogprob
 from headrace.service.outputs.answer_reader import (
     BrokenCall,
-    CallArguments,
-    CallStart,
     Piece,
     Reasoning,
     Text,
-    ToolCall,
-    blocks,
 )
 from headrace.service.outputs.content_logprobs import ContentLogprobs, separates_reasoning
 from headrace.service.outputs.generate_reply import logprob_columns, meta_info
@@ -65,8 +57,9 @@ routes: Final = Routes(error_body)
 async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(ChatRequest)
     call = await raw_request.run_by_size(request.call)
+    writer = _ChatWriter(request, await raw_request.run_by_size(request.custom_tool_names))
     field_names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
-    return await respond(raw_request.service, request, call, _ChatWriter(request), field_names)
+    return await respond(raw_request.service, request, call, writer, field_names)
 
 
 class _ChatWriter:
@@ -75,14 +68,15 @@ class _ChatWriter:
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest) -> None:
+    def __init__(self, request: ChatRequest, custom_names: set[str]) -> None:
         self._request = request
-        self._num_tool_calls: Counter[int] = Counter()  # the tool calls streamed so far, by sample index
+        self._custom_names = custom_names
+        self._call_streams: defaultdict[int, CallStream] = defaultdict(lambda: CallStream(custom_names))  # by sample
         self._unsent_reasoning: defaultdict[int, list[Piece]] = defaultdict(list)
         self._content_logprobs: dict[int, ContentLogprobs] = {}  # by the index of each unfinished sample
 
     def full(self, generation: Generation, delta: Delta) -> ChatContent:
-        tool_calls = _tool_calls(delta.pieces)
+        tool_calls = whole_calls(delta.pieces, self._custom_names)
         message: ChatMessage = {
             "role": "assistant",
             "content": _content(delta.pieces) or (None if tool_calls else ""),
@@ -99,25 +93,11 @@ class _ChatWriter:
         chat_delta: ChatDelta = {"role": "assistant"} if delta.first else {}
         if reasoning := _reasoning(pieces):
             chat_delta["reasoning_content"] = reasoning
-        if calls := self._call_deltas(index, pieces):
+        if calls := self._call_streams[index].deltas(pieces):
             chat_delta["tool_calls"] = calls
         if (text := _content(pieces)) or not pieces:
             chat_delta["content"] = text
         return {"delta": chat_delta, "logprobs": self._logprobs(generation, delta)}, bool(pieces)
-
-    def _call_deltas(self, sample_index: int, pieces: list[Piece]) -> list[ChatToolCallDelta]:
-        """Returns at most one delta for each call, because OpenAI's SDK cannot merge two within a chunk."""
-        deltas: list[ChatToolCallDelta] = []
-        for piece in pieces:
-            started = self._num_tool_calls[sample_index]
-            if isinstance(piece, CallStart):
-                self._num_tool_calls[sample_index] += 1
-                function: CalledFunctionDelta = {"name": piece.name, "arguments": ""}
-                deltas.append({"index": started, "id": _call_id(), "type": "function", "function": function})
-            elif isinstance(piece, CallArguments | BrokenCall):
-                deltas = deltas or [{"index": started - 1, "function": {"arguments": ""}}]
-                deltas[-1]["function"]["arguments"] += BROKEN_ARGUMENTS if isinstance(piece, BrokenCall) else piece.text
-        return deltas
 
     def _pieces_to_send(self, delta: Delta) -> list[Piece]:
         """Without `stream_reasoning`, holds the reasoning back until it is complete."""
@@ -159,15 +139,3 @@ def _reasoning(pieces: list[Piece]) -> str:
 
 def _content(pieces: list[Piece]) -> str:
     return "".join(piece.text for piece in pieces if isinstance(piece, Text | BrokenCall))
-
-
-def _tool_calls(pieces: list[Piece]) -> list[ChatToolCall]:
-    return [
-        {"id": _call_id(), "type": "function", "function": {"name": block.name, "arguments": block.arguments}}
-        for block in blocks(pieces)
-        if isinstance(block, ToolCall)
-    ]
-
-
-def _call_id() -> str:
-    return f"call_{uuid4().hex[:24]}"

@@ -5,8 +5,11 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headrace.api.http.routes.openai.custom_tools import custom_function, input_grammar
 from headrace.api.http.routes.openai.request import OpenAIRequest
 from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
+from headrace.core.constraint import InputGrammar
+from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import (
     Call,
     Conversation,
@@ -61,9 +64,11 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         think, effort = self._reasoning_settings()
         # `prefix` is DeepSeek's name for `continue_final_message`.
         is_prefix = bool(self.messages) and self.messages[-1].get("prefix") is True
+        functions, grammars = self._functions()
         return Conversation(
             messages=self.messages,
-            tools=self.tools if self.tools and self.tool_choice != "none" else None,
+            tools=functions if functions and self.tool_choice != "none" else None,
+            input_grammars=grammars,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message or is_prefix,
             template_kwargs=({"reasoning_effort": effort} if effort else {}) | (self.chat_template_kwargs or {}),
@@ -77,6 +82,25 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         logprobs = LogprobRequest(enabled=self.logprobs, top=self.top_logprobs)
         prompts = self.prompts([self.conversation()], logprobs, self.images_config.image_mode)
         return replace(self.to_call(prompts, chat=True), document=self.document)
+
+    def custom_tool_names(self) -> set[str]:
+        """Call this after `conversation` has validated the tools."""
+        return {tool["custom"]["name"] for tool in self.tools or () if tool.get("type") == "custom"}
+
+    def _functions(self) -> tuple[list[dict[str, Any]], dict[str, InputGrammar]]:
+        """Returns the tools with a function in place of each custom tool, and the grammars of those by name."""
+        functions, grammars = [], {}
+        for index, tool in enumerate(self.tools or ()):
+            match tool:
+                case {"type": "custom", "custom": {"name": str(name), **fields}}:
+                    if grammar := input_grammar(fields.get("format"), f"tools[{index}]"):
+                        grammars[name] = grammar
+                    functions.append(custom_function(name, str(fields.get("description") or ""), grammar))
+                case {"type": "custom"}:
+                    raise InvalidRequestError(f"tools[{index}] needs a `custom` object with a name.", "tools")
+                case _:
+                    functions.append(tool)
+        return functions, grammars
 
     def _reasoning_settings(self) -> tuple[bool | None, str | None]:
         """Returns whether to reason, and the reasoning effort.

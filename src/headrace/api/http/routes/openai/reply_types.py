@@ -87,17 +87,32 @@ class ChatToolCallDelta(TypedDict):
     function: CalledFunctionDelta
 
 
+class CalledCustomTool(TypedDict):
+    name: str
+    input: str
+
+
+class ChatCustomCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: CalledCustomTool
+
+
+class ChatCustomCallDelta(ChatCustomCall):
+    index: int
+
+
 class ChatMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None
-    tool_calls: list[ChatToolCall] | None
+    tool_calls: list[ChatToolCall | ChatCustomCall] | None
 
 
 class ChatDelta(TypedDict, total=False):
     role: Literal["assistant"]
     reasoning_content: str
-    tool_calls: list[ChatToolCallDelta]
+    tool_calls: list[ChatToolCallDelta | ChatCustomCallDelta]
     content: str
 
 

@@ -23,9 +23,13 @@ def tool_use(choice: ToolChoice, parallel: bool) -> ToolUse:
 
 def _name(tool: object) -> str:
     match tool:
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+        case (
+            {"function": {"name": str(name)}}
+            | {"custom": {"name": str(name)}}
+            | {"type": "function", "name": str(name)}
+        ):
             return name
     raise InvalidRequestError(
-        "`tool_choice` must be auto, none or required, name a function, or list functions as allowed_tools.",
+        "`tool_choice` must be auto, none or required, name a tool, or list tools as allowed_tools.",
         "tool_choice",
     )
