@@ -1,10 +1,14 @@
 """Any conversation reaches any template whole. `tests/templates` checks the same properties on published templates."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
 from headrace.service.chat.rendering import Renderer
 from headrace.service.protocol.call import Conversation
+from headrace.text.chat import jinja
 from headrace.text.chat.formats.builtin import FORMATS, HERMES
 from headrace.text.chat.formats.description import ReasoningFormat
 from headrace.text.chat.template import ChatTemplate
@@ -200,3 +204,12 @@ def test_a_long_conversation_is_rendered_a_fixed_number_of_times(monkeypatch):
     messages = [USER, calls(*map(str, range(500))), *map(result, map(str, range(500))), *[USER, calls("f")] * 200]
     assert strict.render(Conversation(messages=messages)).count("<tool_call>") == 700
     assert sum(size > 100 for size in sizes) == 3
+
+
+def test_the_search_for_each_tools_rewrite_shares_one_time_limit(monkeypatch):
+    simple = renderer("simple schemas")
+    monkeypatch.setattr(jinja, "MAX_RENDER_SECONDS", 100)
+    monkeypatch.setattr(jinja, "time", SimpleNamespace(monotonic=count().__next__, thread_time=count().__next__))
+    assert simple.render(Conversation(messages=[USER], tools=TOOLS))
+    with pytest.raises(jinja.TemplateTooSlowError):
+        simple.render(Conversation(messages=[USER], tools=TOOLS * 30))

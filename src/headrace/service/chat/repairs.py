@@ -1,7 +1,7 @@
 """Finds out which conversations a chat template cannot render whole, and rewrites them into ones that it can."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Flag, auto
 from functools import cached_property, partial
 from typing import Final, NamedTuple
@@ -22,6 +22,7 @@ from headrace.text.chat.conventions import (
 from headrace.text.chat.dropped_content import Outline
 from headrace.text.chat.formats.builtin import HERMES
 from headrace.text.chat.formats.description import ChatFormat
+from headrace.text.chat.jinja import TemplateTooSlowError, render_budget
 from headrace.text.chat.message import Message
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.chat.text_at_calls import TextAtCalls
@@ -218,7 +219,8 @@ class Repairer:
         for messages, alternatives in _PROBES:
             probe = Conversation(messages=messages, tools=self._probe_tools)
             candidates = (needed, *(needed | each for each in alternatives))
-            needed = next((each for each in candidates if self._is_whole(probe, RepairPlan(each))), needed)
+            whole = (each for each in candidates if _succeeds(self.render_outline, probe, RepairPlan(each)))
+            needed = next(whole, needed)
         return needed
 
     @cached_property
@@ -235,22 +237,26 @@ class Repairer:
     def _tool_rewrites(self, conversation: Conversation) -> tuple[ToolRewrite, ...]:
         """Returns the rewrite that each tool needs, or nothing if the template takes all the tools as they are."""
 
-        def is_whole(tools: list[Tool]) -> bool:
+        def takes(tools: list[Tool]) -> bool:
             # The outline shows what the template drops, but hides that a description is missing.
-            probe = Conversation(messages=[_USER], tools=tools)
-            return self._is_whole(probe, RepairPlan(self._always)) and bool(self._template.probe([_USER], tools))
+            probe, plan = Conversation(messages=[_USER], tools=tools), RepairPlan(self._always)
+            return _succeeds(self.render_outline, probe, plan) and _succeeds(self.render, probe, plan)
 
-        if not conversation.tools or is_whole(conversation.tools):
-            return ()
         *milder, last = TOOL_REWRITES
-        return tuple(next((each for each in milder if is_whole([each(tool)])), last) for tool in conversation.tools)
-
-    def _is_whole(self, conversation: Conversation, plan: RepairPlan) -> bool:
-        try:
-            self.render_outline(conversation, plan)
-        except InvalidRequestError:
-            return False
-        return True
+        with render_budget():
+            if not conversation.tools or takes(conversation.tools):
+                return ()
+            return tuple(next((each for each in milder if takes([each(tool)])), last) for tool in conversation.tools)
 
     def _probe(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
         return self._template.probe(messages, self._probe_tools, add_generation_prompt=add_generation_prompt)
+
+
+def _succeeds(render: Callable[[Conversation, RepairPlan], str], conversation: Conversation, plan: RepairPlan) -> bool:
+    try:
+        render(conversation, plan)
+    except TemplateTooSlowError:
+        raise
+    except InvalidRequestError:
+        return False
+    return True

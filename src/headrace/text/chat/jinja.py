@@ -54,8 +54,11 @@ class TemplateTooSlowError(InvalidRequestError):
 
 @contextmanager
 def render_budget() -> Iterator[None]:
-    """Makes a render inside the block stop at the time limit, or when its caller is cancelled."""
-    token = _budget.set(_RenderBudget())
+    """Makes a render inside the block stop at the time limit, or when its caller is cancelled.
+
+    Nested blocks share the limit of the outermost.
+    """
+    token = _budget.set(_budget.get() or _RenderBudget())
     try:
         yield
     finally:
