@@ -142,7 +142,7 @@ class CallReader:
             return found != ["["]
         if layout.is_json:
             return not is_closed and bool(layout.closing)
-        return has_separator and not layout.call_opening
+        return (has_separator or layout.has_bare_calls) and not layout.call_opening
 
     def _read_call(self, layout: Layout, call: _Call, has_opener: bool) -> Read[None]:
         """Reads a call's body, and checks that the call ends there."""
@@ -272,7 +272,7 @@ class CallReader:
         markers = (*layout.closing, *layout.separator, *self.openers, *self._followers)
         if (yield from cursor.sees(*markers, *(["{"] if layout.is_json else []))):
             return True
-        return (yield from cursor.sees_stop())
+        return (layout.has_bare_calls and (yield from cursor.sees(*self._functions))) or (yield from cursor.sees_stop())
 
     def _accept_argument_after_comma(self) -> Read[bool]:
         """Returns whether an argument follows the comma, which means that a stray bracket ended the call early."""

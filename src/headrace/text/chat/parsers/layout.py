@@ -37,6 +37,11 @@ class Layout(Struct, frozen=True, kw_only=True):
         return self.call_closing + self.section_closing
 
     @property
+    def has_bare_calls(self) -> bool:
+        """Whether a section's calls begin with their names, and have only whitespace between them."""
+        return bool(self.section_closing) and not (self.call_opening or self.separator or self.call_closing)
+
+    @property
     def is_json(self) -> bool:
         return isinstance(self.body[0], JsonCall)
 

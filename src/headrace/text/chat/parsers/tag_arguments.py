@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Final
 
 from msgspec import Struct
@@ -13,7 +14,6 @@ from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
 from headrace.text.chat.parsers.layout import Layout, markers_in
 from headrace.text.chat.parsers.values import MAX_DEPTH, Emit, NotACallError, escaped, member_start
 
-_KEY: Final = re.compile(r'[^<>"\n]*')
 _MAX_KEY_LENGTH: Final = 1024
 _TAIL_LENGTH: Final = 80
 
@@ -88,6 +88,12 @@ class _RawValue:
             self._pieces.clear()
 
 
+@lru_cache(maxsize=256)
+def _word_before(literal: str) -> re.Pattern[str]:
+    """Returns the pattern of a key or a type, which ends at markup or where the literal after it begins."""
+    return re.compile(f'[^<>"\\n{re.escape(literal[:1])}]*')
+
+
 class TagReader:
     """Reads one call's arguments.
 
@@ -146,7 +152,7 @@ class TagReader:
         cursor, slots = self._cursor, dict[Slot, str]()
         for part, following in zip(self._opening, (*self._opening[1:], Slot.VALUE), strict=True):
             if isinstance(part, Slot):
-                slots[part] = (yield from cursor.span(_KEY, _MAX_KEY_LENGTH)).strip()
+                slots[part] = (yield from cursor.span(_word_before(str(following)), _MAX_KEY_LENGTH)).strip()
                 continue
             markers = markers_in(part)
             found = yield from cursor.accept_each(markers)
