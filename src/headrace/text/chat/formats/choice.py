@@ -1,0 +1,235 @@
+"""Chooses the served model's chat format at launch, from the flags, the checkpoint and the chat template."""
+
+import logging
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.errors import LaunchError
+from headrace.text.chat.formats import instructions
+from headrace.text.chat.formats.builtin import FORMATS, HERMES
+from headrace.text.chat.formats.call_inference import with_inferred_calls
+from headrace.text.chat.formats.description import CallForm, ChatFormat, JsonCall, OneOf, ReasoningFormat
+from headrace.text.chat.formats.inference import infer_reasoning, mentioned_reasoning, with_inferred_text_markers
+from headrace.text.chat.formats.names import REASONING_PARSERS, TOOL_CALL_PARSERS
+from headrace.text.chat.formats.probes import Probes, Turn
+from headrace.text.chat.formats.response_template import UnsupportedResponseTemplateError, convert_response_template
+from headrace.text.chat.formats.round_trip import as_tool_calls, reads_calls, reads_reasoning, reads_text
+from headrace.text.chat.formats.writer import write_calls
+from headrace.text.chat.template import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+# These stand in for a parser's name if the format has none.
+DECLARED: Final = "response_template"
+INFERRED: Final = "inferred"
+# SGLang 1.0 and its gateway know these formats by another name than `FORMATS` does.
+_REPORTED_NAMES: Final = {"hermes": "qwen", "glm45": "glm"}
+
+
+class FormatChoice(Struct, frozen=True, kw_only=True):
+    """A model's chat format, and what to report about it."""
+
+    format: ChatFormat  # It always has calls, which are Hermes's if the model has none that can be parsed.
+    tool_call_parser: str | None
+    reasoning_parser: str | None  # None if reasoning stays in the text, although `format` may have its markers
+    tools_refusal: str | None  # why a request with tools is refused, if it is
+    summary: str  # one line on the format and where it came from
+
+
+class _Calls(NamedTuple):
+    name: str
+    origin: str
+    format: ChatFormat
+
+
+class _Reasoning(NamedTuple):
+    name: str
+    origin: str
+    format: ReasoningFormat
+
+
+def choose_format(
+    template: ChatTemplate, response_template: object = None, tool_flag: str = "auto", reasoning_flag: str = "auto"
+) -> FormatChoice:
+    """Returns the first format that reads back what the template writes.
+
+    The candidates are the flag's format, the checkpoint's `response_template`, the built-in formats and one that is
+    inferred from the template. A flag that fails this round trip is still obeyed if every other candidate fails too.
+    """
+    tool_flag, reasoning_flag = _completed_flags(tool_flag, reasoning_flag)
+    probes, declared = Probes(template), _declared_format(response_template)
+    reasoning = _choose_reasoning(probes, declared, reasoning_flag)
+    plain = ChatFormat(reasoning=reasoning.format if reasoning else None)
+    calls = _choose_calls(probes, plain, declared, tool_flag)
+    if calls and calls.format.message_start and calls.format.reasoning:
+        name = calls.name if calls.name in REASONING_PARSERS else reasoning.name if reasoning else calls.name
+        reasoning = _Reasoning(name, reasoning.origin if reasoning else calls.origin, calls.format.reasoning)
+    refusal = None if calls else _refusal(probes)
+    if calls:
+        chat_format, tools = calls.format, f"{calls.name} ({calls.origin})"
+    else:
+        chat_format = replace(_completed(declared, plain, probes), calls=HERMES.calls)
+        tools = "refused (no parser reads the template's format)" if refusal else "no format of its own, so Hermes's"
+    separated = reasoning if reasoning_flag != "none" else None
+    return FormatChoice(
+        format=chat_format,
+        tool_call_parser=calls.name if calls else None,
+        reasoning_parser=separated.name if separated else None,
+        tools_refusal=refusal,
+        summary=f"tool calls: {tools}; reasoning: {f'{separated.name} ({separated.origin})' if separated else 'none'}",
+    )
+
+
+def _completed_flags(tool_flag: str, reasoning_flag: str) -> tuple[str, str]:
+    """A format whose output is a series of messages covers reasoning and calls together, so either flag selects it."""
+    tool_flag, reasoning_flag = ("auto" if flag == DECLARED else flag for flag in (tool_flag, reasoning_flag))
+    for name in (tool_flag, reasoning_flag):
+        family = TOOL_CALL_PARSERS.get(name)
+        if family and family.message_start and family.reasoning:
+            tool_flag = name if tool_flag == "auto" else tool_flag
+            reasoning = REASONING_PARSERS.get(reasoning_flag, family.reasoning)
+            if TOOL_CALL_PARSERS[tool_flag] != family or reasoning != family.reasoning:
+                raise LaunchError(f"--tool-call-parser and --reasoning-parser must both be {name}, if one is.")
+    return tool_flag, reasoning_flag
+
+
+def _declared_format(response_template: object) -> ChatFormat:
+    try:
+        return ChatFormat() if response_template is None else convert_response_template(response_template)
+    except UnsupportedResponseTemplateError as error:
+        log.warning("The response_template in tokenizer_config.json is ignored: %r", str(error))
+        return ChatFormat()
+
+
+def _choose_reasoning(probes: Probes, declared: ChatFormat, flag: str) -> _Reasoning | None:
+    flagged = _Reasoning(flag, "--reasoning-parser", REASONING_PARSERS[flag]) if flag in REASONING_PARSERS else None
+    candidates = [flagged] if flagged else []
+    if declared.reasoning:
+        candidates.append(_Reasoning(DECLARED, "from the checkpoint", declared.reasoning))
+    built_in = [_Reasoning(name, "built in", each) for name, each in REASONING_PARSERS.items() if not each.always]
+    if turn := probes.reasoning:
+        inferred = infer_reasoning(probes)
+        candidates += [*built_in, *([_Reasoning(INFERRED, "from the template", inferred)] if inferred else [])]
+        proven = next((each for each in candidates if reads_reasoning(each.format, turn)), None)
+        if flagged and proven and proven is not flagged:
+            log.warning("--reasoning-parser %s does not fit the chat template, whose own markers are used.", flag)
+        if proven or flagged:
+            return proven or flagged
+        candidates = []
+    candidates += [each for each in built_in if _mentions(probes.source, each)]
+    if mentioned := mentioned_reasoning(probes):
+        candidates.append(_Reasoning(INFERRED, "from the template", mentioned))
+    return next(iter(candidates), None)
+
+
+def _mentions(source: str, reasoning: _Reasoning) -> bool:
+    """Many templates have only the end marker, at which they cut off earlier reasoning."""
+    family = FORMATS.get(reasoning.name)
+    # Where the output is a series of messages, the end marker ends any message, and so says nothing by itself.
+    needs_start = family is not None and bool(family.message_start)
+    return reasoning.format.end in source and (not needs_start or reasoning.format.start in source)
+
+
+def _choose_calls(probes: Probes, plain: ChatFormat, declared: ChatFormat, flag: str) -> _Calls | None:
+    """`plain` is the format without calls: it has only the chosen reasoning markers."""
+
+    def first_proven(candidates: Iterator[_Calls]) -> _Calls | None:
+        for candidate in candidates:
+            if reads_calls(completed := _completed(candidate.format, plain, probes), probes):
+                return candidate._replace(format=completed)
+        return None
+
+    if flag == "auto":
+        return first_proven(_candidates(probes, plain, declared))
+    named = TOOL_CALL_PARSERS[flag]
+    flagged = _Calls(flag, "--tool-call-parser", _completed(named, plain, probes))
+    if (turn := probes.one_call) is None:
+        return flagged
+    if proven := first_proven(flagged._replace(format=each) for _, each in _matching_forms({flag: named}, turn)):
+        return proven
+    if (proven := first_proven(_candidates(probes, plain, declared))) is None:
+        log.warning("--tool-call-parser %s cannot read the calls that the chat template writes.", flag)
+        return flagged._replace(origin="--tool-call-parser, though it does not fit the template")
+    log.warning("--tool-call-parser %s does not fit the chat template, whose own format is used.", flag)
+    # The flag may be right about a model that was fine-tuned to another format, so its calls are still read.
+    both = replace(proven.format, calls=tuple(dict.fromkeys((*proven.format.calls, *named.calls))))
+    can_read_both = named.message_start == both.message_start and reads_calls(both, probes)
+    return proven._replace(format=both) if can_read_both else proven
+
+
+def _candidates(probes: Probes, plain: ChatFormat, declared: ChatFormat) -> Iterator[_Calls]:
+    def inferred() -> ChatFormat | None:
+        return with_inferred_calls(_completed(plain, plain, probes), probes)
+
+    if declared.calls:
+        # A pattern leaves whitespace open. The template shows how the model spaces a call, so that form is written.
+        fits = reads_calls(replace(declared, reasoning=plain.reasoning), probes)
+        if fits and (spelled := inferred()):
+            forms = tuple(dict.fromkeys((*spelled.calls, *declared.calls)))
+            yield _Calls(DECLARED, "from the checkpoint", replace(declared, calls=forms))
+        yield _Calls(DECLARED, "from the checkpoint", declared)
+        log.warning("The response_template in tokenizer_config.json cannot read the chat template's tool calls.")
+    if turn := probes.one_call:
+        for name, matching in _matching_forms(FORMATS, turn):
+            yield _Calls(_REPORTED_NAMES.get(name, name), "built in", matching)
+        if chat_format := inferred():
+            yield _Calls(INFERRED, "from the template", chat_format)
+    elif probes.lists_tools and (named := instructions.named_format(probes.instructions)):
+        yield _Calls(_REPORTED_NAMES.get(named, named), "built in, named by the template", FORMATS[named])
+    elif probes.lists_tools and (form := instructions.exemplified_form(probes.instructions)):
+        yield _Calls(INFERRED, "from the template's instructions", ChatFormat(calls=(form,)))
+    elif turn := probes.text:
+        # The headers of a format with messages identify it, even if the template writes no calls.
+        for name, each in FORMATS.items():
+            if each.message_start and any(turn.output.lstrip().startswith(start.strip()) for start in each.text_starts):
+                yield _Calls(name, "built in", each)
+
+
+def _matching_forms(formats: dict[str, ChatFormat], turn: Turn) -> list[tuple[str, ChatFormat]]:
+    """Returns each format that has a form whose literals are all in the turn, with that form first.
+
+    The parser forgives slips, so it may accept a turn in a format that is merely similar. This check does not.
+    """
+    text, calls = turn.output + turn.end, as_tool_calls(turn.calls)
+    unspaced = "".join(text.split())
+    found = []
+    for name, chat_format in formats.items():
+        if chat_format.message_start not in turn.prompt + text:
+            continue
+        for position, form in enumerate(chat_format.calls):
+            if all("".join(literal.split()) in unspaced for literal in _required_literals(form)):
+                rank = position > 0, write_calls(form, calls).strip() not in text
+                forms = form, *(each for each in chat_format.calls if each is not form)
+                found.append((rank, name, replace(chat_format, calls=forms)))
+    return [(name, chat_format) for _, name, chat_format in sorted(found, key=lambda each: each[0])]
+
+
+def _required_literals(form: CallForm) -> Iterator[str]:
+    parts = tuple(part for part in form.parts if not isinstance(part, OneOf))
+    yield from replace(form, parts=parts, separator="").literals()
+    for part in parts:
+        if isinstance(part, JsonCall) and part.name_key:
+            yield from (f'"{part.name_key}"', f'"{part.arguments_key}"')
+
+
+def _completed(chat_format: ChatFormat, plain: ChatFormat, probes: Probes) -> ChatFormat:
+    """Gives a format the chosen reasoning markers, and the template's markers around text if it needs them."""
+    if not (chat_format.message_start and chat_format.reasoning):
+        chat_format = replace(chat_format, reasoning=plain.reasoning)
+    if reads_text(chat_format, probes):
+        return chat_format
+    wrapped = with_inferred_text_markers(chat_format, probes)
+    return wrapped if reads_text(wrapped, probes) else chat_format
+
+
+def _refusal(probes: Probes) -> str | None:
+    advice = "Launch with --tool-call-parser if the model also knows a supported format."
+    if turn := probes.one_call:
+        example = turn.output.strip()[:200].encode(errors="replace").decode()
+        return f"This model's chat template writes tool calls in a format that cannot be parsed: {example!r}. {advice}"
+    if probes.lists_tools:
+        return f"This model's chat template lists tools, but does not show how the model writes a call. {advice}"
+    return None
