@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 
@@ -112,6 +113,22 @@ def test_quoted_markers_cost_no_call(name):
     edit = ToolCall("add", '{"a": "</think>"}')
     text = f"I strip <think> tags.{write(name, edit)} Done."
     assert parse(text, name, THINK) == [Text("I strip <think> tags."), edit, Text(" Done.")]
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [r"'\x41\101\u00e9\U0001f600\0\a'", r"r'\d\''", "'''a\n'b' '''", "'a\\\nb'", "(1,)", "()", "0x1f", "-.5", "{1: 2}"],
+)
+def test_a_python_literal_has_the_value_that_python_gives_it(literal):
+    (call,) = parse(f"[add(a={literal})]", "pythonic")
+    assert call.arguments == json.dumps({"a": ast.literal_eval(literal)}, ensure_ascii=False)
+
+
+def test_json_keeps_its_digits_and_joins_surrogates():
+    (call,) = parse(
+        r'<tool_call>{"name": "add", "arguments": {"a":0.12345678901234567890,"b":"\ud83d\ude00\/"}}', "hermes"
+    )
+    assert call.arguments == '{"a": 0.12345678901234567890, "b": "😀/"}'
 
 
 def test_python_values_become_json():

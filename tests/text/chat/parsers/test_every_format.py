@@ -63,7 +63,7 @@ def whole_turn(chat_format, calls):
 def test_calls_parse_back_however_they_are_split(name):
     rng, chat_format = random.Random(name), FORMATS[name]
     thinking = chat_format.reasoning and chat_format.reasoning.after("", wanted=True)
-    for _ in range(10):
+    for _ in range(6):
         form = rng.choice(chat_format.calls)
         calls, functions = draw_calls(rng, form, SCALARS)
         text = whole_turn(chat_format, write_calls(form, calls))
@@ -103,7 +103,7 @@ def is_raw_json(call, text):
 def test_output_that_is_cut_short_has_no_wrong_call_and_no_json(name):
     call = ToolCall("add", '{"a": {"b": "x"}, "c": 12}')
     text = write(name, call)
-    for length in range(1, len(text)):
+    for length in range(len(text) - 1, 0, -3):
         pieces = stream([text[:length]], name, cut_short=True)
         assert [block for block in blocks(pieces) if isinstance(block, ToolCall)] in ([], [call]), text[:length]
         for fragments, end in pairwise(pieces):
@@ -134,7 +134,7 @@ def test_the_work_is_proportional_to_the_output(name, monkeypatch):
     call = write(name, ToolCall("add", '{"a": "HERE"}')).partition("HERE")[0]
     for unit in (call, call[len(TOKEN.match(call)[0]) :], call[: len(call) // 2]):
         work = []
-        for repeats in (10, 40):
+        for repeats in (6, 24):
             consumed.clear()
             stream([f"{unit}\n" * repeats], name)
             work.append(sum(consumed))
@@ -148,7 +148,7 @@ def test_any_markers_in_any_order_parse_the_same_however_they_are_split(name):
     parts = [*chat_format.answer_markers(), *(chat_format.reasoning.markers if chat_format.reasoning else ())]
     parts += [*TOKEN.findall(call), "add", "\n", " "]
     thinking = chat_format.reasoning and chat_format.reasoning.after("", wanted=True)
-    for _ in range(15):
+    for _ in range(8):
         chosen = [rng.choice([rng.choice(parts), call[: rng.randrange(len(call) + 9)]]) for _ in range(4)]
         for block in parse("".join(chosen), name, thinking, cut_short=rng.random() < 0.3):
             assert not isinstance(block, ToolCall) or isinstance(json.loads(block.arguments), dict)

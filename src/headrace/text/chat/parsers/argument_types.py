@@ -21,6 +21,7 @@ MAX_SCALAR_LENGTH: Final = 40
 _ANY_TYPE: Final = frozenset(JSON_TYPES)
 _MAX_STEPS: Final = 1000
 _MAX_DEPTH: Final = 32
+_MAX_LENGTH: Final = 1000  # of a pattern or a reference
 _STEPS_PER_PATTERN: Final = 30
 _VALUES_PER_STEP: Final = 20
 _PATTERN_OPTIONS: Final = re2.Options()
@@ -127,14 +128,16 @@ class _Walk:
                 break
             self._steps -= _STEPS_PER_PATTERN
             with suppress(re2.error, UnicodeError):
-                if len(pattern) <= _MAX_STEPS and re2.search(pattern, key, _PATTERN_OPTIONS):
+                if len(pattern) <= _MAX_LENGTH and re2.search(pattern, key, _PATTERN_OPTIONS):
                     found.append(schema["patternProperties"][pattern])
         others = schema.get("additionalProperties", schema.get("unevaluatedProperties"))
         return _combined("allOf", found) if found else others or None
 
     def _own_types(self, schema: Schema) -> frozenset[str]:
         named = schema.get("type")
-        names = [each.lower() for each in (named[:16] if isinstance(named, list) else [named]) if isinstance(each, str)]
+        names = [
+            each[:16].lower() for each in (named[:16] if isinstance(named, list) else [named]) if isinstance(each, str)
+        ]
         types = _ANY_TYPE.intersection(names) or _ANY_TYPE
         if "number" in types:
             types |= {"integer"}
@@ -146,7 +149,7 @@ class _Walk:
         return types
 
     def _rules_out(self, branch: object, earlier: Mapping[str, str]) -> bool:
-        match resolve(branch, self._root):
+        match self._resolve(branch):
             case {"properties": dict(listed)}:
                 for key, text in islice(earlier.items(), _VALUES_PER_STEP):
                     match listed.get(key):
@@ -158,10 +161,16 @@ class _Walk:
         """Yields the subschemas that all apply."""
         if schema.get("$ref") == "#":
             yield self._root
-        elif (target := resolve(schema, self._root)) is not schema:
+        elif (target := self._resolve(schema)) is not schema:
             yield target
         if isinstance(parts := schema.get("allOf"), list):
             yield from self._within_budget(parts)
+
+    def _resolve(self, schema: object) -> object:
+        match schema:
+            case {"$ref": str(pointer)} if len(pointer) > _MAX_LENGTH:
+                return None
+        return resolve(schema, self._root)
 
     def _within_budget(self, schemas: list[Any]) -> Iterator[object]:
         for each in schemas:
