@@ -153,7 +153,7 @@ class CallReader:
             raise NotACallError
         if call.is_held:
             is_complete = yield from cursor.look_ahead(self._accept_full_closing(layout, has_opener))
-        elif layout.closing:
+        elif layout.closing or isinstance(layout.body[-1], TagArguments):
             is_complete = yield from self._sees_call_end(layout)
         else:
             # Nothing marks the end, so look for signs that a stray bracket ended the arguments early.
@@ -178,8 +178,9 @@ class CallReader:
             case _ if not call.name:
                 raise NotACallError
             case JsonArguments():
-                yield from ValueReader(cursor, call.add).unclosed_object()
-                yield from self._skip_stray_brace(layout)
+                reader = ValueReader(cursor, call.add)
+                yield from reader.unclosed_object()
+                yield from self._skip_stray_brace(layout, call, reader)
             case PythonArguments():
                 yield from ValueReader(cursor, call.add, python=True).unclosed_keywords()
             case GemmaArguments():
@@ -217,7 +218,7 @@ class CallReader:
 
     def _read_json_call(self, keys: JsonCall, layout: Layout, call: _Call) -> Read[None]:
         cursor = self._cursor
-        reader = ValueReader(cursor, lambda _: None)
+        reader, arguments = ValueReader(cursor, lambda _: None), ValueReader(cursor, call.add)
         yield from expect(cursor, "{")
         is_first = True
         while (yield from reader.has_item("}", is_first)):
@@ -231,9 +232,9 @@ class CallReader:
             else:
                 if keys.name_key is None:
                     self._set_name(call, key)
-                yield from self._read_json_arguments(call)
+                yield from self._read_json_arguments(call, arguments)
                 if (yield from cursor.accept_spaced("}")):
-                    yield from self._skip_stray_brace(layout, call.is_held)
+                    yield from self._skip_stray_brace(layout, call, arguments)
                     return
                 # The last brace is missing. If the last argument is an object, it may be that object's brace instead.
                 if not call.ends_in_object and not (yield from cursor.sees(",")):
@@ -241,9 +242,8 @@ class CallReader:
                         return
                     raise NotACallError
 
-    def _read_json_arguments(self, call: _Call) -> Read[None]:
+    def _read_json_arguments(self, call: _Call, reader: ValueReader) -> Read[None]:
         """Reads the arguments of a JSON call: an object, that object's JSON in a string, or null."""
-        reader = ValueReader(self._cursor, call.add)
         if (text := (yield from reader.whole_string())) is not None:
             if not (arguments := to_json(text)).startswith("{"):
                 raise NotACallError
@@ -253,10 +253,13 @@ class CallReader:
         else:
             yield from reader.unclosed_object()
 
-    def _skip_stray_brace(self, layout: Layout, is_held: bool = False) -> Read[None]:
-        """Consumes one brace too many, if the call ends right after it."""
+    def _skip_stray_brace(self, layout: Layout, call: _Call, arguments: ValueReader) -> Read[None]:
+        """Consumes one brace too many, if the call ends right after it.
+
+        If the arguments have a nested object, the extra brace may instead be one that closed that object early.
+        """
         cursor, mark = self._cursor, self._cursor.mark()
-        if is_held or any(marker.startswith("}") for marker in layout.closing):
+        if call.is_held or arguments.has_nested_object or any(marker.startswith("}") for marker in layout.closing):
             return
         if (yield from cursor.accept("}")) and not (yield from self._sees_call_end(layout)):
             cursor.rewind(mark)

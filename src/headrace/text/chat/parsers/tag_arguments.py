@@ -162,7 +162,7 @@ class TagReader:
             if following is not Slot.VALUE or found != list(markers[:-1]) or not found:
                 raise NotACallError
             yield from cursor.span(SPACE)
-            if (yield from cursor.peek()) == markers[-1][0]:
+            if (yield from cursor.sees(markers[-1][0], markers[-1][1:])):
                 raise NotACallError
         if not slots[Slot.KEY] or (self._opener.endswith("<") and slots[Slot.KEY].startswith("/")):
             raise NotACallError
@@ -210,8 +210,8 @@ class TagReader:
             marker = yield from cursor.accept_any(markers.all)
             if marker == CDATA_END + closer:
                 return
-            if marker == CDATA_START and has_closer:
-                break  # The block was not closed, and this is a later argument.
+            if marker == CDATA_START and (has_closer or not value.tail):
+                break  # The block was not closed and this is a later argument, or it was opened twice.
             has_closer |= marker == closer
             value.add(marker)
         raise NotACallError
@@ -250,6 +250,8 @@ class TagReader:
             quoted.open_tags -= 1
         elif first_token != closer and value.tail.endswith(first_token):
             raise NotACallError  # The model may have written the token twice.
+        elif self._tags.cdata and value.tail.endswith(CDATA_END) and value.tail != CDATA_END:
+            raise NotACallError  # The start of the CDATA block is missing or misspelled.
         elif (yield from self._sees_next(parent)):
             return True
         elif not quoted.has_similar_tag and (yield from self._is_final_closer(value.tail, closer)):

@@ -69,6 +69,7 @@ class ValueReader:
     """
 
     def __init__(self, cursor: Cursor, emit: Emit, python: bool = False, quote: str = "") -> None:
+        self.has_nested_object = False
         self._cursor, self._emit, self._python, self._quote = cursor, emit, python, quote
 
     def value(self, depth: int = 1) -> Read[None]:
@@ -77,6 +78,7 @@ class ValueReader:
             raise NotACallError
         yield from cursor.span(SPACE)
         if (yield from cursor.starts_with("{")):
+            self.has_nested_object = True
             yield from self.unclosed_object(depth)
             emit("}")
         elif bracket := (yield from cursor.accept_any("[(" if self._python else "[")):
