@@ -45,7 +45,7 @@ bench-cuda: install $(VENV)/.cuda-installed
 # These are about the CPU, even on a machine that has a GPU.
 test test-deploy test-install soak bench: export CUDA_VISIBLE_DEVICES :=
 
-test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
+test-clients: install $(CLIENTS)/.installed $(CLIENTS)/.npm-installed $(CLIENTS)/bin/grpcurl
 	$(BIN)/pytest -m '' tests/clients $(ARGS)
 
 test-llama-cpp: install $(VENV)/.llama-cpp-installed
@@ -163,3 +163,21 @@ $(CLIENTS)/bin/grpcurl: | $(CLIENTS)/.installed
 		"$$conda" create --quiet --yes --prefix "$(CURDIR)/$(VENV)/grpcurl" --override-channels --channel conda-forge grpcurl && \
 		ln -sf ../../grpcurl/bin/grpcurl $@; \
 	else $(call fail,grpcurl is needed. Put it on PATH (https://github.com/fullstorydev/grpcurl) or install micromamba.); fi
+
+$(CLIENTS)/bin/node: | $(CLIENTS)/.installed
+	@if node -e 'process.exit(Number(parseInt(process.versions.node) < 22))' 2>/dev/null; then \
+		ln -sf "$$(node -p process.execPath)" $@; \
+	elif conda=$$(command -v micromamba || command -v conda); then \
+		echo "Installing Node.js" && \
+		"$$conda" create --quiet --yes --prefix "$(CURDIR)/$(CLIENTS)/node" --override-channels --channel conda-forge nodejs=24 && \
+		ln -sf ../node/bin/node $@; \
+	else $(call fail,Node.js 22 or newer is needed. Put it on PATH or install micromamba.); fi
+
+# The only install script that runs is Claude Code's, which links its program into place.
+$(CLIENTS)/.npm-installed: tests/clients/package.json | $(CLIENTS)/bin/node
+	@echo "Installing the clients from npm"
+	@cp $< $(CLIENTS)
+	@PATH="$(CURDIR)/$(CLIENTS)/node/bin:$$PATH" npm install --prefix $(CLIENTS) \
+		--loglevel error --ignore-scripts --no-audit --no-fund --no-package-lock
+	@$(CLIENTS)/bin/node $(CLIENTS)/node_modules/@anthropic-ai/claude-code/install.cjs
+	@touch $@

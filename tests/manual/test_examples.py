@@ -22,6 +22,7 @@ from tests.support.server import Server
 from tests.support.vision import noise, write_tiny_smolvlm
 
 COMMAND = re.compile(rf"(\$ |\.venv/bin/)?({'|'.join(CHECKS)}|curl) +[\w'\".-]")
+CLIENTS_PAGE = "docs/clients.md"  # tests/clients/test_agents.py runs its examples, which need the clients installed
 BRIEF = ("--preferred-sampling-params", '{"max_new_tokens": 160}')  # a random model pads a tool call with whitespace
 
 
@@ -112,7 +113,7 @@ def check_data(block, server):
             raise AssertionError(f"{__file__} has no check for a block of the language {other!r}")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != CLIENTS_PAGE])
 def test_the_examples_work(page, follow, shared):
     follow(page, blocks(page))
     shared.assert_healthy()
