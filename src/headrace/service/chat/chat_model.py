@@ -60,11 +60,18 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
     shown_tokens: frozenset[int] = frozenset()  # the special tokens that stay in the text, for the parser to see
     in_text: bool = False  # whether the output continues the text of an answer
 
+    @property
+    def splits_off_reasoning(self) -> bool:
+        """Whether `parser` may return reasoning pieces."""
+        if self.chat_format is None:
+            return False
+        # In a series of messages, reasoning always has a header, so it can be separated even if it was not expected.
+        return self.separate_reasoning and bool(self.thinking or self.chat_format.message_start)
+
     def parser(self) -> IncrementalParser | None:
         if (chat_format := self.chat_format) is None:
             return None
-        # In a series of messages, reasoning always has a header, so it can be separated even if it was not expected.
-        separate = self.separate_reasoning and bool(self.thinking or chat_format.message_start)
+        separate = self.splits_off_reasoning
         if not (separate or self.functions or _has_text_markers(chat_format)):
             return None
         return create_parser(

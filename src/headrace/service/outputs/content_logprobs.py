@@ -11,7 +11,7 @@ from headrace.text.tokenizer import Tokenizer
 
 def separates_reasoning(sample: Sample) -> bool:
     # A document's sample joins several outputs, which one parser cannot read.
-    return sample.plan.thinking is not None and sample.plan.separate_reasoning and sample.page_groups is None
+    return sample.plan.splits_off_reasoning and sample.page_groups is None
 
 
 class ContentLogprobs:
