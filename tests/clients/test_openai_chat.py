@@ -142,7 +142,7 @@ def test_generate_counts_reasoning_and_defers_its_grammar(thinker):
         ({"tools": [TOOL, TOOL]}, "tools", "two functions"),
         ({"tools": [{"type": "custom"}]}, "tools", "custom"),
         ({"tools": [{"function": {"name": "a b"}}]}, "tools", "name"),
-        ({"tools": [{"function": {"name": "a", "strict": True, "parameters": {"not": {}}}}]}, "tools", "not"),
+        ({"tools": [{"function": {"name": "a", "strict": True, "parameters": {"not": {}}}}]}, "tools", "no value"),
         ({"tools": [STRICT], "regex": "a"}, "regex", "combined"),
         ({"custom_params": {"thinking_budget": 5}}, "custom_params", "--reasoning-parser"),
         ({"custom_params": {"thinking_budget": -2}}, "custom_params.thinking_budget", ">= -1"),

@@ -104,14 +104,14 @@ def test_an_abort_while_the_grammar_compiles_is_the_only_reply(faulty, pool):
     server.assert_healthy()
 
 
-def test_one_tools_unenforceable_keyword_leaves_anothers_enum_enforced(server):
+def test_one_tools_malformed_keyword_leaves_anothers_enum_enforced(server):
     schemas = {
         "tide": {"properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]},
-        "mark": {"properties": {"a\nb": {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True}}},
+        "mark": {"properties": {"a\nb": {"const": 1, "uniqueItems": "yes"}}},
     }
     tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
     body = {"messages": HI, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    reply = server.post("/v1/chat/completions", body | {"n": 16, "seed": 1, "temperature": 2, "max_tokens": 400}).json()
+    reply = server.post("/v1/chat/completions", body | {"n": 40, "seed": 1, "temperature": 2, "max_tokens": 400}).json()
     calls = [choice["message"]["tool_calls"][0]["function"] for choice in reply["choices"]]
     assert {json.loads(call["arguments"])["port"] for call in calls if call["name"] == "tide"} == {"Brest", "Cork"}
     wait_until(lambda: any(r"keywords=['mark#/properties/a\nb/uniqueItems']" in line for line in server.log))

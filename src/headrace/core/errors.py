@@ -55,3 +55,7 @@ class InvalidRequestError(RequestError, ValueError):
 
 class ConstraintError(InvalidRequestError):
     """The grammar compiled, but the answer reached a state from which no token can continue it."""
+
+
+class SchemaViolationError(ConstraintError):
+    """The model finished a JSON value that breaks a keyword of its schema, one that the grammar could not enforce."""

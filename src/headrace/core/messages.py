@@ -95,6 +95,7 @@ class Aborted(Struct, frozen=True, tag="abort"):
     status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
     by_constraint: bool = False  # whether the cause is that the request's grammar could not go on
     parts: MessageParts = ()  # `message` in parts, if it mentions a field of the request
+    violates_schema: bool = False  # whether the output has a finished value that its schema does not allow
 
 
 FinishReason = Stopped | ReachedLength | Aborted

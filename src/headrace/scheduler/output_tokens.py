@@ -1,6 +1,6 @@
 """Appends sampled tokens to a request, and checks its stop conditions after each token."""
 
-from headrace.core.errors import RequestError
+from headrace.core.errors import RequestError, SchemaViolationError
 from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
 from headrace.core.request import Request
 
@@ -14,12 +14,22 @@ def append_output(req: Request, tokens: list[int], version: str) -> FinishReason
             req.version_starts.append((version, req.output_length))
         req.tokens.append(token)
         if token in stop.token_ids:
-            return Stopped(token)
+            return _refusal_to_stop(req, token) or Stopped(token)
         if (req.stop_matcher or req.constraint) and (reason := _advance_matchers(req, token)):
             return reason
         if len(req.tokens) == req.max_length:
             break
     return ReachedLength(stop.max_new_tokens) if len(req.tokens) == req.max_length else None
+
+
+def _refusal_to_stop(req: Request, token: int) -> Aborted | None:
+    """Feeds a stop token to the grammar, because a number at the end of the output is complete only now."""
+    try:
+        if req.constraint:
+            req.constraint.advance(token)
+    except Exception as error:
+        return text_failure(error)
+    return None
 
 
 def _advance_matchers(req: Request, token: int) -> FinishReason | None:
@@ -45,5 +55,8 @@ def _advance_matchers(req: Request, token: int) -> FinishReason | None:
 def text_failure(error: BaseException) -> Aborted:
     """Returns the finish reason of a request whose stop matcher or grammar has raised."""
     if isinstance(error, RequestError):
-        return Aborted(error.message, error.status, by_constraint=True, parts=error.parts)
+        violates_schema = isinstance(error, SchemaViolationError)
+        return Aborted(
+            error.message, error.status, by_constraint=True, parts=error.parts, violates_schema=violates_schema
+        )
     return Aborted(f"Following the answer's text failed: {error!r}", 500)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from headrace.core.errors import SchemaViolationError
 from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.grammar import relaxing
 from headrace.text.grammar.tools import Function
@@ -25,14 +26,16 @@ def logged(caplog):
 
 
 @every_format
-def test_only_the_keyword_that_cannot_be_enforced_is_relaxed(grammars, caplog, name):
+def test_a_keyword_that_cannot_be_enforced_is_checked_and_the_others_are_enforced(grammars, caplog, name):
     others = [Function(each.name, each.parameters, False) for each in FUNCTIONS]
     source = rules(name, True, functions=loose(SET) + others)
-    for text in (calling([1, 1], name), written(name, UP)):
+    for text in (calling([1, 2], name), written(name, UP)):
         assert grammars.accepts("tools", source, text)
     for text in (calling([10], name), written(name, WRONG)):
         assert not grammars.accepts("tools", source, text)
-    assert logged(caplog) == ["f#/properties/a/uniqueItems"]
+    with pytest.raises(SchemaViolationError, match="`uniqueItems` is violated"):
+        grammars.accepts("tools", source, calling([1, 1], name))
+    assert not caplog.records
 
 
 def test_harmony_keeps_the_other_keywords_too(grammars):
@@ -44,17 +47,13 @@ def test_harmony_keeps_the_other_keywords_too(grammars):
 @pytest.mark.parametrize(
     ("schema", "keyword", "allowed", "refused"),
     [
-        ({"type": "string", "format": "colour", "maxLength": 3}, "format", "red", "green"),
-        ({"type": "string", "pattern": "^(?!x)", "format": "date"}, "pattern", "2020-01-31", "x"),
         ({"type": "string", "pattern": "(", "maxLength": 3}, "pattern", "red", "green"),
-        ({"oneOf": [DIGIT, {"type": "number", "minimum": 5}]}, "oneOf", 7, -1),
         ({"properties": {"b": DIGIT}, "required": True}, "required", {"b": 1}, {"b": 10}),
         ({"type": "str", "enum": ["a"]}, "type", "a", "b"),
         ({"type": "array", "items": {"$ref": "#/$defs/none"}, "maxItems": 1}, "items/$ref", [1], [1, 2]),
         ({"properties": {"b": "string", "c": DIGIT}}, "properties/b", {"b": 1, "c": 1}, {"c": 10}),
-        ({"properties": {"b": DIGIT, "c": {}, "d": {}}, "minProperties": 2}, "minProperties", {"b": 1}, {"b": 10}),
         (
-            {"type": "object", "patternProperties": {"^(?!x)": {}}, "additionalProperties": False},
+            {"type": "object", "patternProperties": {"(": {}}, "additionalProperties": False},
             "patternProperties",
             {"b": 1},
             1,
@@ -81,16 +80,16 @@ def test_a_pythonic_call_loses_only_the_combinator_at_its_top(grammars, caplog):
 
 
 def test_a_strict_tool_and_the_answers_schema_are_never_relaxed(grammars):
-    strict = Function("g", {"properties": {"a": {"not": {}}}}, True)
-    assert "not" in grammars.refusal("tools", rules("hermes", True, functions=[*loose(SET), strict]))
-    assert "uniqueItems" in grammars.refusal("tools", rules("hermes", False, True, loose(DIGIT), json.dumps(SET)))
+    strict = Function("g", {"properties": {"a": {"type": "str"}}}, True)
+    assert "`type`" in grammars.refusal("tools", rules("hermes", True, functions=[*loose(SET), strict]))
+    assert "`enum`" in grammars.refusal("tools", rules("hermes", False, True, loose(DIGIT), '{"enum": 1}'))
 
 
 def test_the_log_and_the_search_are_bounded(grammars, caplog, monkeypatch):
     def many(schema):
-        return rules("hermes", True, functions=loose({"properties": {"x" * 999 + str(n): schema for n in range(99)}}))
+        return rules("hermes", True, functions=loose({"properties": {"x" * 999 + str(n): schema for n in range(12)}}))
 
-    grammars.start("tools", many(SET))
-    assert caplog.records[0].fields["count"] == 99 and len(str(logged(caplog))) < 2000
+    grammars.start("tools", many({"type": "str"}))
+    assert caplog.records[0].fields["count"] == 12 and len(str(logged(caplog))) < 2000
     monkeypatch.setattr(relaxing, "MAX_ATTEMPTS", 3)
-    assert "too many keywords" in grammars.refusal("tools", many({"type": "str"}))
+    assert "too many keywords" in grammars.refusal("tools", many({"type": "int"}))

@@ -99,24 +99,25 @@ def test_large_schemas(grammars):
 
 
 def test_a_chain_of_references_that_overflows_the_stack_is_refused(grammars):
-    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(25_000)} | {"25000": {}}
-    assert "too much time or memory" in grammars.refusal("json_schema", {"$ref": "#/$defs/0", "$defs": chain})
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(2000)} | {"2000": {}}
+    assert "nested more than" in grammars.refusal("json_schema", {"$ref": "#/$defs/0", "$defs": chain})
 
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
         ({"type": "object", "properties": {"age": 7}}, "must be an object or boolean"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"not": {"type": "null"}}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
-        ({"type": "string", "pattern": "^(?!a)b$"}, "look-ahead"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "`oneOf` may overlap"),
+        ({"type": "str"}, "`type` at '#' must be the name of a JSON type"),
+        ({"items": {"minLength": -1}}, "`minLength` at '#/items' must be"),
+        ({"pattern": "(a"}, "unclosed group"),
+        ({"pattern": r"^\p{Nonsense}$"}, "property not found"),
+        ({"not": {"pattern": r"\p{Nonsense}"}}, "checking failed"),
+        ({"$ref": "other.json"}, "points to nothing within the schema"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no value can satisfy"),
         ({"enum": [2**70]}, "beyond 2^53"),
         ({"$ref": "#/$defs/missing"}, "missing"),
-        ({"$ref": "#"}, "no token"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"$ref": "#"}, "no value can satisfy"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value can satisfy"),
         ("[]", "must be a JSON object"),
         ('{"type": ', "truncated"),
     ],

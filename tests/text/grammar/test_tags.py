@@ -108,7 +108,7 @@ def test_random_calls_parse(grammars):
         ({"format": CALL | {"style": "qwen_xml"}}, "qwen_xml"),
         ({"format": TEXT | {"max_tokens": 3}}, "max_tokens"),
         ({"format": sequence(TEXT, CALL)}, "free text must come last"),
-        ({"format": tag("<", {"type": "json_schema", "json_schema": {"contains": {}}}, ">")}, "contains"),
+        ({"format": tag("<", {"type": "json_schema", "json_schema": {"contains": 1}}, ">")}, "contains"),
         (legacy("<a>", "</a>", "<b"), "no trigger"),
         (legacy("<a>", "</a>", ""), "triggers"),
         ({}, "format"),

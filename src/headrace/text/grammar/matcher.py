@@ -10,7 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec.structs import replace
 
 from headrace.core.constraint import Grammar, Thinking, mask_allows
-from headrace.text.grammar.budget import translating
+from headrace.core.errors import SchemaViolationError
+from headrace.text.grammar.budget import ValueCheck, translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, invalid_grammar, parse_grammar_json
@@ -22,6 +23,7 @@ from headrace.text.grammar.tags import MarkerBuilder, read_structural_tag
 from headrace.text.grammar.tools import read_tools
 from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node
 from headrace.text.grammar.trial import try_compiling
+from headrace.text.grammar.value_checks import ValueChecker, verify_checks
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
 
@@ -47,7 +49,6 @@ _TOO_COMPLEX: Final = "it is too ambiguous or too complex to follow"
 _ERROR_REWRITES: Final = {
     "^NoExtension": _DEAD_END,
     "^(parser|lexer) error: [Tt]oo many": _TOO_COMPLEX,
-    "oneOf constraints are not supported": "the branches of a `oneOf` may overlap; use `anyOf` if that does no harm",
 }
 _MAX_CAUSE_CHARS: Final = 240
 
@@ -67,6 +68,7 @@ class GrammarVocabulary:
         adapter = _TokenizerAdapter(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
         self._tokens = LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(self.eos_ids))
         self.mask_bytes = (size + 7) // 8
+        self.tokenizer = tokenizer
         self._vocabulary_args = tokenizer, size, self.eos_ids
         self._marker_masks: dict[tuple[str, str], ReasoningMasks] = {}
 
@@ -90,29 +92,39 @@ class GrammarVocabulary:
             return compile_relaxed(grammar.text, lambda text: self._compile(replace(grammar, text=text)), error)
 
     def _compile(self, grammar: Grammar) -> "CompiledGrammar | None":
-        try:
-            with translating():
-                source = self._translate(grammar)
-        except RecursionError:
-            raise GrammarError(TOO_DEEP) from None
+        source, checks = self._translate(grammar, simplify=False)
         if source is None:
             return None
-        size = try_compiling(source, _LIMITS, llguidance.__path__[0], check_cancelled)
-        if size is None:
-            raise GrammarError("compiling it takes too much time or memory")
+        size = _try_compiling(source)
+        try:
+            return self._load(grammar, source, checks, size)
+        except GrammarError:
+            # llguidance gives up on some combinations of valid keywords, such as two intricate patterns for one string.
+            simpler, checks = self._translate(grammar, simplify=True) if "%json" in source else (None, {})
+            if simpler is None or simpler == source:
+                raise
+        return self._load(grammar, simpler, checks, _try_compiling(simpler))
+
+    def _load(self, grammar: Grammar, source: str, checks: dict[str, ValueCheck], size: int) -> "CompiledGrammar":
         limits = LLParserLimits(**_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
         matcher = LLMatcher(self._tokens, source, log_level=0, limits=limits)
         # Each warning names a part of the grammar that would not be enforced.
         if warnings := matcher.get_grammar_warnings():
             raise GrammarError(_cause(warnings[0]))
-        return CompiledGrammar(grammar.kind, self, matcher, size)
+        verify_checks(checks)
+        return CompiledGrammar(grammar.kind, self, matcher, size, checks)
 
-    def _translate(self, grammar: Grammar) -> str | None:
-        tree = self._read(grammar)
-        if grammar.leads:
-            leads = map(MarkerBuilder(self._special_tokens).marker, grammar.leads)
-            tree = Concat([Alternatives(list(leads)), tree or FreeText(())])
-        return None if tree is None else to_lark(tree)
+    def _translate(self, grammar: Grammar, simplify: bool) -> tuple[str | None, dict[str, ValueCheck]]:
+        """Returns the grammar in Lark, and the checks that its finished JSON values need."""
+        try:
+            with translating(simplify) as translation:
+                tree = self._read(grammar)
+                if grammar.leads:
+                    leads = map(MarkerBuilder(self._special_tokens).marker, grammar.leads)
+                    tree = Concat([Alternatives(list(leads)), tree or FreeText(())])
+                return None if tree is None else to_lark(tree), translation.checks
+        except RecursionError:
+            raise GrammarError(TOO_DEEP) from None
 
     def _read(self, grammar: Grammar) -> Node | None:
         match grammar.kind:
@@ -149,12 +161,16 @@ class _TokenizerAdapter:
 class CompiledGrammar:
     """A matcher in its initial state. It is never advanced: each request works on its own copy."""
 
-    def __init__(self, field: str, vocabulary: GrammarVocabulary, matcher: LLMatcher, size: int) -> None:
+    def __init__(
+        self, field: str, vocabulary: GrammarVocabulary, matcher: LLMatcher, size: int, checks: dict[str, ValueCheck]
+    ) -> None:
         self.field = field
         self.vocabulary = vocabulary
         self.matcher = matcher
         self.first_mask = _mask(matcher, vocabulary)
-        self.size = size + len(self.first_mask)  # the grammar's memory use, in bytes
+        self.checks = checks
+        # The grammar's memory use, in bytes.
+        self.size = size + len(self.first_mask) + sum(len(check.schema) for check in checks.values())
 
     def start(self) -> "GrammarMatcher":
         return GrammarMatcher(self)
@@ -166,6 +182,9 @@ class GrammarMatcher:
     All the costly work happens in `mask`, which may run on another thread. `advance` only checks and records the token,
     and the next `mask` passes it to llguidance. The first mask comes with the compiled grammar, so the llguidance
     matcher is not copied until the second is needed.
+
+    If a token completes a JSON value that fails its check, the next `mask` raises. A number at the end of the output is
+    complete only with the EOS token, so `mask` checks it in advance, and `advance` raises if that token comes.
     """
 
     def __init__(self, grammar: CompiledGrammar) -> None:
@@ -178,6 +197,9 @@ class GrammarMatcher:
         # Whether an EOS token has ended the text. llguidance is never given the EOS token, so rolling that token back
         # only clears this flag.
         self._ended = False
+        self._checker = ValueChecker(grammar.field, grammar.checks) if grammar.checks else None
+        self._has_violated = False  # whether the llguidance matcher has captured an invalid value
+        self._violation_at_eos: SchemaViolationError | None = None
 
     def mask(self) -> bytes:
         if self._mask is None:
@@ -191,6 +213,8 @@ class GrammarMatcher:
         if self._ended or not mask_allows(self.mask(), token):
             raise invalid_grammar(self._grammar.field, f"it does not allow token {token} here")
         if token in self._grammar.vocabulary.eos_ids:
+            if self._violation_at_eos:
+                raise self._violation_at_eos
             self._ended = True
         else:
             self._mask = None
@@ -211,9 +235,9 @@ class GrammarMatcher:
         if self._pending_token is not None:
             self._pending_token = None
             tokens -= 1
-        # A matcher that has failed cannot roll back, so a fresh copy replays the remaining tokens.
-        if self._matcher().is_error():
-            self._copy = None
+        # A matcher that has failed cannot roll back, and none forgets a capture. A fresh copy replays the other tokens.
+        if self._has_violated or self._matcher().is_error():
+            self._copy, self._has_violated = None, False
             self._matcher().consume_tokens([token for token, _ in self._history])
         elif tokens:
             self._matcher().rollback(tokens)
@@ -227,14 +251,37 @@ class GrammarMatcher:
         started = time.thread_time()
         mask = _mask(self._matcher(), self._grammar.vocabulary)
         self._allowance = min(self._allowance + SECONDS_PER_MASK, ALLOWANCE_SECONDS) - (time.thread_time() - started)
+        if self._checker:
+            self._check_values(self._checker)
         if self._allowance < 0:
             raise GrammarError(_TOO_COMPLEX)
         return mask
+
+    def _check_values(self, checker: ValueChecker) -> None:
+        matcher, vocabulary = self._matcher(), self._grammar.vocabulary
+        if violation := checker.violation(matcher):
+            self._has_violated = True
+            raise violation
+        self._violation_at_eos = None
+        after_digit = self._history and vocabulary.tokenizer.token_bytes(self._history[-1][0])[-1:].isdigit()
+        if checker.may_end_in_number and after_digit and matcher.is_accepting():
+            ended = matcher.deep_copy()
+            ended.consume_token(min(vocabulary.eos_ids))
+            self._violation_at_eos = checker.violation(ended)
+        self._allowance -= checker.take_seconds()
 
     def _matcher(self) -> LLMatcher:
         if self._copy is None:
             self._copy = self._grammar.matcher.deep_copy()
         return self._copy
+
+
+def _try_compiling(source: str) -> int:
+    """Returns the bytes that compiling takes. Raises if it is not safe to compile in this process."""
+    size = try_compiling(source, _LIMITS, llguidance.__path__[0], check_cancelled)
+    if size is None:
+        raise GrammarError("compiling it takes too much time or memory")
+    return size
 
 
 def _mask(matcher: LLMatcher, vocabulary: GrammarVocabulary) -> bytes:

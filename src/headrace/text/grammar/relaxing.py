@@ -1,16 +1,19 @@
-"""Compiles non-strict tools by dropping only the schema keywords that llguidance cannot enforce."""
+"""Compiles non-strict tools by dropping only the schema keywords that stop them from compiling.
+
+Such a keyword is malformed, leaves no value possible, or does not fit the model's syntax for calls. A valid keyword
+that a grammar merely cannot express never gets here, because `schema.py` has it checked on the finished value.
+"""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from headrace.text.grammar.json_schema.normal_form import SCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS, subschemas
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.schema import SCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS, normalize, subschemas
 from headrace.text.grammar.tools import OPEN_ENDED, Function, ToolRules
-from headrace.text.schemas import Schema, possible_types
+from headrace.text.schemas import Schema
 
 logger = logging.getLogger(__name__)
 
@@ -19,29 +22,7 @@ T = TypeVar("T")
 MAX_ATTEMPTS: Final = 100
 _MAX_LOGGED: Final = 10
 
-# llguidance is known to refuse these keywords, so they are dropped before compiling again. `_KeywordSearch` finds
-# any other keywords that it refuses.
-_UNSUPPORTED: Final = frozenset(
-    """
-    contains dependencies dependentRequired dependentSchemas else if maxContains minContains not propertyNames then
-    unevaluatedItems unevaluatedProperties uniqueItems
-    """.split()  # noqa: SIM905
-)
-_SUPPORTED_FORMATS: Final = (
-    "date",
-    "time",
-    "date-time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-)
 _ANNOTATIONS: Final = frozenset(("title", "description", "default", "examples", "$comment"))
-# Finds word boundaries and lookaround in a pattern. Other escapes and character classes are matched only to skip them.
-_REGEX_TOKEN: Final = re.compile(r"(?P<assertion>\\[bB]|\(\?<?[=!])|\\.|\[(?:\\.|[^\]\\])*+")
 
 # In JSON Schema, `additionalProperties` applies to the properties that `patternProperties` does not cover, and `items`
 # to the items that `prefixItems` does not cover. If the keyword on the left is dropped, the keyword on the right must
@@ -77,7 +58,6 @@ def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: Gramm
     `failure` is the error from compiling the rules unchanged. It is raised again if there is no keyword to drop.
     """
     rules = msgspec.json.decode(text, type=ToolRules)
-    relaxed: list[_Keyword] = []
     candidates: list[_Keyword] = []
     for tool in rules.functions:
         if not tool.strict:
@@ -85,18 +65,12 @@ def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: Gramm
             # may be dropped below, so allow unlisted keys explicitly.
             if OPEN_ENDED & tool.parameters.keys():
                 tool.parameters.setdefault("additionalProperties", True)
-            normalize(tool.parameters)
-            relaxed += _drop_unsupported(tool)
             candidates += _keywords(tool)
-    if not relaxed and not candidates:
+    if not candidates:
         raise failure
-    try:
-        compiled = compile_rules(rules.grammar().text)
-    except GrammarError:
-        search = _KeywordSearch(lambda: compile_rules(rules.grammar().text), sorted(candidates, key=_outermost_first))
-        compiled = search.run()
-        relaxed += search.dropped
-    _log(relaxed)
+    search = _KeywordSearch(lambda: compile_rules(rules.grammar().text), sorted(candidates, key=_outermost_first))
+    compiled = search.run()
+    _log(search.dropped)
     return compiled
 
 
@@ -141,26 +115,6 @@ class _KeywordSearch(Generic[T]):
         else:
             self._restore(keywords[: len(keywords) // 2])
             self._restore(keywords[len(keywords) // 2 :])
-
-
-def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
-    for path, schema in subschemas(tool.parameters):
-        for key in [key for key in schema if _is_unsupported(key, schema, tool.parameters)]:
-            yield _Keyword(tool, path, schema, key, schema.pop(key))
-        # `normalize` has already rewritten each `oneOf` whose branches cannot overlap. For the others, `anyOf` is the
-        # nearest keyword that can be enforced: it requires at least one branch to match, instead of exactly one.
-        if "oneOf" in schema and "anyOf" not in schema:
-            schema["anyOf"] = schema.pop("oneOf")
-            yield _Keyword(tool, path, schema, "oneOf", schema["anyOf"])
-
-
-def _is_unsupported(key: str, schema: Schema, root: Schema) -> bool:
-    match key, schema[key]:
-        case "format", name:
-            return name not in _SUPPORTED_FORMATS and "string" in possible_types(schema, root)
-        case "pattern", str(pattern):
-            return any(token["assertion"] for token in _REGEX_TOKEN.finditer(pattern))
-    return key in _UNSUPPORTED
 
 
 def _keywords(tool: Function) -> Iterator[_Keyword]:
