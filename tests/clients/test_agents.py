@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 
@@ -46,7 +47,7 @@ class Workspace:
     """Runs clients in a temporary folder, with a home of their own and none of this machine's environment."""
 
     def __init__(self, root, server):
-        self._root, self._server = root, server
+        self._root, self.server = root, server
         self._environment = {
             "PATH": os.pathsep.join([str(CLIENTS / "node_modules/.bin"), str(CLIENTS / "bin"), os.defpath]),
             "HOME": str(root / "home"),
@@ -61,7 +62,7 @@ class Workspace:
     def write(self, name, text):
         path = self._root / name
         path.parent.mkdir(exist_ok=True)
-        path.write_text(text.replace("http://localhost:30000", self._server.url))
+        path.write_text(text.replace("http://localhost:30000", self.server.url))
         return shlex.quote(str(path))
 
     def run(self, script):
@@ -86,7 +87,7 @@ class Workspace:
         return output.strip()
 
     def logged(self, message):
-        records = (json.loads(line) for line in self._server.log if line.startswith("{"))
+        records = (json.loads(line) for line in self.server.log if line.startswith("{"))
         return [record for record in records if record["message"] == message]
 
     def check_two_turns(self, route):
@@ -96,9 +97,9 @@ class Workspace:
         first_prompt, second_prompt = (record["prompt"] for record in self.logged("request.received"))
         assert SECRET not in first_prompt and SECRET in second_prompt.partition("<tool_response>")[2]
         assert second["cached_tokens"] > first["prompt_tokens"] - PAGE_SIZE
-        metric = self._server.metrics()
+        metric = self.server.metrics()
         assert metric("http_responses_total", endpoint=route) == 2
-        self._server.assert_healthy()
+        self.server.assert_healthy()
         return second_prompt
 
 
@@ -138,6 +139,13 @@ def test_claude_code(workspace, named):
     client = workspace("Read", {"file_path": "note.txt"})
     assert client.run(CLAUDE if named else replaced(CLAUDE, "export ANTHROPIC_MODEL", "# ")) == ANSWER
     assert PLAN in client.check_two_turns(MESSAGES)
+
+
+def test_claude_code_counts_its_context(workspace):
+    client = workspace("Read", {"file_path": "note.txt"})
+    assert "/ 131.1k" in client.run(replaced(CLAUDE, "What does note.txt say?", "/context"))
+    counted = partial(client.server.metrics(), "http_responses_total", endpoint=f"{MESSAGES}/count_tokens")
+    assert counted(status_code="200") == counted()
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
