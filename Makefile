@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
 .PHONY: serve install test test-browser test-clients test-cuda test-deploy test-install test-llama-cpp
-.PHONY: test-templates bench-cuda soak sanitize lint format docs bench
+.PHONY: test-smollm3 test-templates bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -53,6 +53,9 @@ test-llama-cpp: install $(VENV)/.llama-cpp-installed
 
 test-templates: install $(VENV)/.dev-installed
 	$(PYTEST) -m templates tests/templates $(ARGS)
+
+test-smollm3: install $(VENV)/.dev-installed
+	$(BIN)/pytest -m smollm3 tests/e2e/test_smollm3.py $(ARGS)
 
 test-browser: install $(VENV)/.browser-installed
 	$(BIN)/pytest -m browser tests/browser $(ARGS)
