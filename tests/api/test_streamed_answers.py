@@ -95,6 +95,24 @@ async def test_openais_sdk_assembles_each_call_from_its_fragments(parsed_as):
     assert (choice.finish_reason, choice.message.content, len({call.id for call in calls})) == ("tool_calls", "So.", 2)
 
 
+async def test_the_older_functions_get_a_function_call(parsed_as):
+    fields = HI | {"functions": [{"name": "write", "parameters": SCHEMA}], "function_call": {"name": "write"}}
+    async with parsed_as(GOOD) as options:
+        (whole,) = (await chat_client(options).create(**fields)).choices
+        with pytest.raises(openai.BadRequestError, match="`functions` cannot be combined with `tools`"):
+            await chat_client(options).create(**fields, tools=[{"type": "function", "function": {"name": "f"}}])
+        with pytest.raises(openai.BadRequestError, match="`function_call` names 'read', which is not in `functions`"):
+            await chat_client(options).create(**fields | {"function_call": {"name": "read"}})
+    async with parsed_as(GOOD) as options, chat_client(options).stream(**fields) as stream:
+        (streamed,) = (await stream.get_final_completion()).choices
+    for choice in (whole, streamed):
+        assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+        assert (choice.message.function_call.name, choice.message.function_call.arguments) == (
+            "write",
+            '{"text": "ab"}',
+        )
+
+
 @pytest.mark.parametrize("broken", [BROKEN, BROKEN_AT_ONCE])
 async def test_a_broken_call_in_a_chat_is_text_or_else_unusable(parsed_as, broken):
     raw = broken[-1][0].text

@@ -16,6 +16,7 @@ from headrace.api.http.operation import (
 from headrace.api.http.routes.openai.chat_calls import CallStream, whole_calls
 from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.openai.errors import OpenAIError, error_body
+from headrace.api.http.routes.openai.legacy_functions import FunctionCallWriter
 from headrace.api.http.routes.openai.reply import respond
 from headrace.api.http.routes.openai.reply_types import (
     ChatChunkContent,
@@ -59,7 +60,11 @@ async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
     call = await raw_request.run_by_size(request.call)
     writer = _ChatWriter(request, await raw_request.run_by_size(request.custom_tool_names))
     field_names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
-    return await respond(raw_request.service, request, call, writer, field_names)
+    if request.functions:
+        field_names |= {"tools": "functions", "tool_choice": "function_call"}
+    return await respond(
+        raw_request.service, request, call, FunctionCallWriter(writer) if request.functions else writer, field_names
+    )
 
 
 class _ChatWriter:

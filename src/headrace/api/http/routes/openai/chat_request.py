@@ -33,6 +33,10 @@ class _Thinking(Struct, frozen=True):
     effort: ReasoningEffort | None = None
 
 
+class _ForcedFunction(Struct, frozen=True):
+    name: str
+
+
 class ChatRequest(OpenAIRequest, kw_only=True):
     unimplemented_fields: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI
 
@@ -41,6 +45,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] | None = None  # the older form of `tools`
+    function_call: Literal["auto", "none"] | _ForcedFunction | None = None  # the older form of `tool_choice`
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     logprobs: bool = False
@@ -59,6 +65,17 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
     def __post_init__(self) -> None:
         self.return_token_ids |= self.return_prompt_token_ids  # `return_token_ids` returns the prompt's ids too
+        if self.functions:
+            if self.tools:
+                raise ValueError("`functions` cannot be combined with `tools`")
+            self.tools = [{"type": "function", "function": function} for function in self.functions]
+            self.parallel_tool_calls = False
+        if isinstance(self.function_call, _ForcedFunction):
+            if not self.functions:
+                raise ValueError("`function_call` names a function, but there are no `functions`")
+            self.tool_choice = {"type": "function", "function": {"name": self.function_call.name}}
+        elif self.functions and self.function_call:
+            self.tool_choice = self.function_call
 
     def conversation(self) -> Conversation:
         think, effort = self._reasoning_settings()

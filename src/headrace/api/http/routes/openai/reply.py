@@ -30,7 +30,7 @@ ChoiceContent = Mapping[str, object]
 
 
 class ChoiceWriter(Protocol):
-    """Formats the part of a choice that differs between chat and completions."""
+    """Formats the part of a choice that differs between chat and completions, which may include `finish_reason`."""
 
     full_object: str
     chunk_object: str
@@ -134,7 +134,8 @@ class _ReplyBuilder:
 
     def _choice(self, delta: Delta, content: ChoiceContent) -> Fields:
         sample = delta.sample
-        fields = {"index": sample.index, **content, "finish_reason": sample.outcome, "matched_stop": None}
+        finish_reason = content.get("finish_reason", sample.outcome)
+        fields = {"index": sample.index, **content, "finish_reason": finish_reason, "matched_stop": None}
         if sample.finish_info is not None:
             reason, fields["timings"] = sample.finish_info.reason, sample.finish_info.timings
             if isinstance(reason, Stopped):

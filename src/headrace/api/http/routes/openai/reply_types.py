@@ -24,7 +24,7 @@ class CompletionUsage(TypedDict):
 
 class _Choice(TypedDict):
     index: int
-    finish_reason: Literal["stop", "tool_calls", "length", "abort"] | None
+    finish_reason: Literal["stop", "tool_calls", "function_call", "length", "abort"] | None
     matched_stop: int | str | None
     timings: NotRequired[RequestTimings]
     windows: NotRequired[list[PageGroupOutput]]
@@ -107,12 +107,14 @@ class ChatMessage(TypedDict):
     content: str | None
     reasoning_content: str | None
     tool_calls: list[ChatToolCall | ChatCustomCall] | None
+    function_call: NotRequired[CalledFunction]
 
 
 class ChatDelta(TypedDict, total=False):
     role: Literal["assistant"]
     reasoning_content: str
     tool_calls: list[ChatToolCallDelta | ChatCustomCallDelta]
+    function_call: CalledFunctionDelta
     content: str
 
 
