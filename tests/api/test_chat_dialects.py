@@ -55,6 +55,18 @@ async def test_the_dialects_give_the_same_prompt(play):
     assert prompts[0] == prompts[1] == prompts[2]
 
 
+async def test_chat_and_messages_read_search_results_and_documents_alike(play, tiny_model):
+    found = {"type": "search_result", "title": "Tides", "source": "book", "content": [{"type": "text", "text": "High"}]}
+    parts = [found, {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Low"}}]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]}
+    for path, last in [
+        ("/v1/chat/completions", {"role": "tool", "tool_call_id": "a", "content": parts}),
+        ("/v1/messages", result),
+    ]:
+        _, request = await play(path, [], ReachedLength(0), messages=[{"role": "user", "content": parts}, last])
+        assert load_tokenizer(tiny_model).decode(request.prompt).count("Title: Tides\nSource: book\nHigh\nLow") == 2
+
+
 @pytest.mark.parametrize(
     ("reason", "words"),
     [

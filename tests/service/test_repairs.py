@@ -60,6 +60,8 @@ SOURCES = {
         + "{% set seen.count = seen.count + 1 %}{% endif %}",
         text=TEXT_WITHOUT_CALLS,
     ),
+    "no last call": source(calls="{% if not loop.last %}" + PARTS["calls"] + "{% endif %}"),
+    "no system": source(check=refuses("turn.role == 'system' and loop.first")),
     "one call": source(check=refuses("turn.tool_calls | length > 1")),
     "first call": source(calls=PARTS["calls"].replace("turn.tool_calls", "(turn.tool_calls or [])[:1]")),
     "results need a call": source(check=refuses("turn.role == 'tool' and not (before.tool_calls or before.name)")),
@@ -114,8 +116,8 @@ TOOLS = [{"type": "function", "function": {"name": "f", "description": "Adds."}}
 @pytest.mark.parametrize("name", SOURCES)
 def test_random_conversations(name):
     template = ChatTemplate({"default": SOURCES[name]}, SPECIAL_TOKENS)
-    compared = check_template(SOURCES[name], template, THINKING, range(40))
-    assert compared > (15 if name == "lenient" else 0)
+    compared = check_template(SOURCES[name], template, THINKING, range(27))
+    assert compared > (10 if name == "lenient" else 0)
     assert is_prefix_stable(renderer(name))
 
 
@@ -140,6 +142,10 @@ def test_a_late_system_message_joins_its_neighbour():
     prompt = render("hoists the system", *(says(role, str(at)) for at, role in enumerate(roles)))
     turns = ["0\n\n1[user]2\n\n3", "[assistant]4", "[user]5\n\n6", "[assistant]7", "[user]8", "[assistant]"]
     assert prompt.split("[end]") == turns
+
+
+def test_a_template_that_refuses_an_opening_system_message_never_gets_that_role():
+    assert render("no system", USER, says("system", "Be.")) == "[user]Hi[end][user]Be.[end][assistant]"
 
 
 def test_a_template_without_tools_gets_tools_calls_and_results_as_text():

@@ -9,6 +9,7 @@ import random
 import re
 from itertools import count, pairwise
 
+from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headrace.service.chat.rendering import Renderer
@@ -161,6 +162,9 @@ def check_whole(renderer, source, seed):
     roles = {message["role"] for message in conversation.messages}
     # A template may print any role, but the model knows only those that the template names.
     if ("developer" in roles and not _knows_developer(source)) or ("tool" in roles and "tools" not in source):
+        return False
+    opening = Conversation(messages=[{"role": role, "content": "a"} for role in ("system", "user")])
+    if "system" in roles and not reference_prompt(source, replace(opening, tools=conversation.tools)):
         return False
     expected = reference_prompt(source, conversation)
     if expected is None or problem_with(expected, conversation) or {*WORD.findall(prompt)} - {*WORD.findall(expected)}:

@@ -32,6 +32,7 @@ from headrace.text.chat.tool_definitions import TOOL_REWRITES, Tool, ToolRewrite
 class Repair(Flag):
     """The ways to rewrite a conversation, in the order in which they are applied."""
 
+    LAST_CALLS_AS_TEXT = auto()  # Write the calls of the last message into its text.
     DEVELOPER_AS_SYSTEM = auto()
     NO_LATE_SYSTEM = auto()  # Merge each system message but the first into its neighbour.
     SYSTEM_AS_USER = auto()
@@ -89,6 +90,7 @@ _PROBES: Final[list[tuple[list[Message], tuple[Repair, ...]]]] = [
     ([_SYSTEM, _DEVELOPER, _USER, _ANSWER, _DEVELOPER, _USER], (Repair.DEVELOPER_AS_SYSTEM, Repair.NO_LATE_SYSTEM)),
     ([_USER, _CALL, _RESULT], (Repair.PLAIN_IDS, Repair.NAMED_RESULTS, Repair.RESULTS_AS_TEXT, _ALL_AS_TEXT)),
     ([_SYSTEM, _USER, _CALL, _RESULT], (Repair.SYSTEM_AS_USER,)),
+    ([_USER, _CALL], (Repair.LAST_CALLS_AS_TEXT,)),
     ([_CALL, _RESULT], (Repair.USER_FIRST,)),
     ([_USER, _calling("call_a", "call_b"), _result("call_b"), _RESULT], (Repair.ONE_CALL_EACH,)),
     ([_USER, _calling("call_a", "call_a"), _RESULT, _RESULT], (Repair.ONE_CALL_EACH,)),
@@ -126,6 +128,8 @@ class Repairer:
         self._always = Repair(0)
         if not re.search(r"""["']developer["']""", template.source):
             self._always |= Repair.DEVELOPER_AS_SYSTEM
+        if self._probe([_USER]) and not self._probe([_SYSTEM, _USER]):
+            self._always |= Repair.DEVELOPER_AS_SYSTEM | Repair.SYSTEM_AS_USER
         if with_tools and not self.lists_tools:
             self._always |= Repair.TOOLS_AS_TEXT
             # Earlier calls must have the form that the description of the tools teaches.
@@ -178,7 +182,8 @@ class Repairer:
 
     def _rewrite(self, conversation: Conversation, repairs: Repair) -> list[Message]:
         messages = conversation.messages
-        if conversation.continue_final_message:  # The prompt ends after the last message's text.
+        # The prompt of a continued message ends after its text, so its calls must be in that text.
+        if Repair.LAST_CALLS_AS_TEXT in repairs or conversation.continue_final_message:
             messages = [*messages[:-1], self.calls_as_text(messages[-1])]
         if Repair.DEVELOPER_AS_SYSTEM in repairs:
             messages = roles.replace_role(messages, "developer", "system")
