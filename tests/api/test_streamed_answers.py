@@ -22,6 +22,7 @@ pytestmark = pytest.mark.anyio
 
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "write", "parameters": SCHEMA}}]
 EOS = 7
 LOOP_TURNS = 20  # more than it takes a stream to read an output
 
@@ -171,6 +172,16 @@ async def test_a_broken_call_in_a_response_is_never_completed(parsed_as):
 CALL = '<tool_call>\n{"name": "write", "arguments": {"text": "think"}}\n</tool_call>'
 
 
+async def test_a_long_argument_arrives_as_the_model_writes_it(model, tiny_model):
+    words = " one two three four five six"
+    tokens = load_tokenizer(tiny_model).encode(CALL.replace("think", words), False)
+    async with model([*tokens, EOS], Stopped(EOS)) as options, chat_client(options).stream(**HI, tools=TOOLS) as stream:
+        parts = [each.arguments_delta async for each in stream if each.type == "tool_calls.function.arguments.delta"]
+        (choice,) = (await stream.get_final_completion()).choices
+    assert {" two", " three", " four", " five"} <= set(parts)
+    assert (choice.finish_reason, json.loads("".join(parts))) == ("tool_calls", {"text": words})
+
+
 @pytest.mark.parametrize(
     ("parts", "fields", "reported"),
     [
@@ -188,11 +199,10 @@ async def test_logprobs_are_those_of_the_content(model, tiny_model, parts, field
     tagged = [(token, index) for index, part in enumerate(parts) for token in tokenizer.encode(part, False)]
     tokens = [token for token, _ in tagged]
     expected = [-position for position, (_, index) in enumerate(tagged) if index in reported]
-    tools = [{"type": "function", "function": {"name": "write", "parameters": SCHEMA}}]
-    for stream, group in (False, 1), (True, 1), (True, 3):
+    for stream, group in (False, len(tokens)), (True, 1):
         async with model(tokens, ReachedLength(len(tokens)), group, reasoning_parser="qwen3") as options:
             reply = await chat_client(options).create(
-                **HI, tools=tools, logprobs=True, stream=stream, extra_body=fields
+                **HI, tools=TOOLS, logprobs=True, stream=stream, extra_body=fields
             )
             chunks = [chunk async for chunk in reply] if stream else [reply]
         assert [item.logprob for chunk in chunks for item in chunk.choices[0].logprobs.content] == expected
