@@ -161,7 +161,8 @@ async def test_a_continued_message_is_text_from_its_first_token(harmony):
     reply, request = await harmony.post(CHAT, " to=be", regex="[a-z =]+", **fields)
     assert reply.json()["choices"][0]["message"]["content"] == " to=be"
     assert harmony.accepts(request.grammar, " to=be")
-    assert (await harmony.post(CHAT, tool_choice="required", **fields))[0].status_code == 400
+    forced = await harmony.grammar(tool_choice="required", **fields)
+    assert harmony.accepts(forced, f"<|end|><|start|>assistant{CALL}") and not harmony.accepts(forced, CALL)
 
 
 async def test_continued_reasoning_is_reasoning_from_its_first_token(harmony):
@@ -187,7 +188,7 @@ ANSWER, WRONG_CALL = FINAL + '{"n": 2}', CALL.replace("1", "3")
     [
         ({"tool_choice": "required"}, [CALL, EARLY_CALL], [ANSWER, PREAMBLE + CALL, WRONG_CALL]),
         (STRICT, [CALL, PREAMBLE + EARLY_CALL, FINAL + "Any."], [WRONG_CALL, CALL.replace(".f", ".g")]),
-        (JSON, [CALL, ANSWER], [FINAL + "Any."]),
+        (JSON, [CALL, ANSWER], [FINAL + "Any.", ANSWER.replace("final", "commentary")]),
         (JSON | {"tools": None}, [ANSWER, ANSWER.replace("final", "final <|constrain|>json")], [CALL, '{"n": 2}']),
         (BUDGET, [WRONG_CALL, FINAL + "Any."], [REASONING + REASONING + ANSWER]),
         (BUDGET | {"tools": None}, [FINAL + "Any."], [REASONING + REASONING + ANSWER]),

@@ -27,6 +27,7 @@ class Grammar(Struct, frozen=True, gc=False):
     # Marker strings, such as a message header. If there are any, the constrained text must start with one of them, and
     # `text` describes what follows that marker.
     leads: tuple[str, ...] = ()
+    tails: tuple[str, ...] = ()  # the markers that may follow the constrained text, in this order
 
 
 class InputGrammar(Struct, frozen=True, gc=False):

@@ -5,6 +5,7 @@ import pytest
 
 from headrace.core.constraint import Grammar
 from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.formats.builtin import FORMATS
 from headrace.text.grammar import budget
 from headrace.text.grammar.limits import MAX_CHARS, MAX_DEPTH, check_grammar
 from headrace.text.grammar.tools import Function, ToolRules
@@ -43,7 +44,7 @@ def multiplying(count):
     return {
         "regex": "".join(f"[\\w{chr(0xE000 + number)}]" for number in range(count)),
         "structural_tag": {"type": "structural_tag", "format": triggered},
-        "tools": ToolRules("pythonic", [Function("f", schema, True)], True, True).grammar().text,
+        "tools": ToolRules(FORMATS["pythonic"], [Function("f", schema, True)], True, True).grammar().text,
     }
 
 

@@ -39,7 +39,7 @@ def test_a_keyword_that_cannot_be_enforced_is_checked_and_the_others_are_enforce
 
 
 def test_harmony_keeps_the_other_keywords_too(grammars):
-    source = rules("harmony", True, functions=loose(SET))
+    source = rules("gpt-oss", True, functions=loose(SET))
     call = '<|channel|>commentary to=functions.f<|message|>{"a": [%d]}'
     assert grammars.accepts("tools", source, call % 1) and not grammars.accepts("tools", source, call % 10)
 
@@ -71,12 +71,6 @@ def test_a_definition_takes_the_blame_and_not_its_reference(grammars, caplog):
     functions = loose({"$ref": "#/$defs/n"}, **{"$defs": {"n": DIGIT | {"enum": 1}}})
     assert not grammars.accepts("tools", rules("hermes", True, functions=functions), calling(10))
     assert logged(caplog) == ["f#/$defs/n/enum"]
-
-
-def test_a_pythonic_call_loses_only_the_combinator_at_its_top(grammars, caplog):
-    source = rules("pythonic", True, functions=loose(DIGIT, anyOf=[{"required": ["a"]}]))
-    assert grammars.accepts("tools", source, "[f(a=1)]") and not grammars.accepts("tools", source, "[f(a=10)]")
-    assert logged(caplog) == ["f#/anyOf"]
 
 
 def test_a_strict_tool_and_the_answers_schema_are_never_relaxed(grammars):

@@ -1,11 +1,15 @@
+"""Tool-call grammars through the compiler. `test_call_properties.py` covers every format."""
+
 import json
 
 import pytest
 
-from headrace.text.chat.parsers.answer import create_parser
-from headrace.text.chat.parsers.pieces import ToolCall, blocks
-from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
+from headrace.text.chat.formats.builtin import FORMATS
+from headrace.text.chat.formats.description import CallForm, ChatFormat, JsonCall
+from headrace.text.chat.formats.writer import write_calls
+from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.grammar.tools import Function, ToolRules
+from tests.text.grammar.call_grammars import CallGrammar
 
 MOVE = {
     "type": "object",
@@ -16,164 +20,129 @@ MOVE = {
 FUNCTIONS = [Function("move", MOVE, True), Function("move_on", {"properties": {}}, True)]
 UP, ON, WRONG = ToolCall("move", '{"to": "up"}'), ToolCall("move_on", "{}"), ToolCall("move", '{"to": "left"}')
 
-# GLM is left out, because its grammar is Hermes's.
-every_format = pytest.mark.parametrize("name", sorted({each.name for each in TOOL_FORMATS.values()} - {"glm"}))
+# One format for each syntax of arguments.
+every_format = pytest.mark.parametrize("name", ["hermes", "pythonic", "qwen3_coder", "gemma4"])
 
 
 def rules(name, required, parallel=True, functions=FUNCTIONS, answer=None):
-    return ToolRules(name, functions, required, parallel, answer).grammar().text
+    return ToolRules(FORMATS[name], functions, required, parallel, answer).grammar().text
 
 
 def written(name, *calls):
-    return TOOL_FORMATS[name].write(list(calls))
+    return write_calls(FORMATS[name].calls[0], calls)
 
 
 @every_format
-@pytest.mark.parametrize("parallel", [True, False])
-def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(grammars, name, parallel):
-    for text in grammars.walks("tools", rules(name, True, parallel), count=8):
-        calls = blocks(
-            create_parser(TOOL_FORMATS[name].chat_format, None, {"move": MOVE, "move_on": {}}).finish(text, False)
-        )
-        assert calls and all(isinstance(call, ToolCall) for call in calls), text
-        assert parallel or len(calls) == 1
-        for call in calls:
-            arguments = json.loads(call.arguments)
-            assert arguments == {} if call.name == "move_on" else arguments["to"] in ("up", "down")
-            assert arguments.keys() <= MOVE["properties"].keys()
-
-
-@every_format
-def test_required(grammars, name):
-    def accepts(text, parallel=True):
-        return grammars.accepts("tools", rules(name, True, parallel), text)
-
-    full = ToolCall("move", '{"fast": true, "to": "down", "steps": 12}')
-    assert accepts(written(name, UP, ON, full)) and accepts(written(name, ON), parallel=False)
-    assert not accepts(written(name, UP, ON), parallel=False)
-    missing, unknown = ToolCall("move", "{}"), ToolCall("jump", "{}")
-    for text in ("", "Hello", "Hi " + written(name, UP), *(written(name, call) for call in (WRONG, missing, unknown))):
-        assert not accepts(text), text
-
-
-@every_format
-def test_auto_frees_the_text_and_binds_the_calls(grammars, name):
-    def accepts(text, parallel=True):
-        return grammars.accepts("tools", rules(name, False, parallel), text)
-
-    up = written(name, UP)
-    assert accepts("") and accepts('No call [1] {"a": 1} <b>', parallel=False)
-    assert accepts(f"One: {up} two: {written(name, ON, UP)} end") and accepts(f"One: {up}", parallel=False)
-    assert not accepts(f"One: {written(name, WRONG)}")
-    assert not accepts(up + up, parallel=False) and not accepts(written(name, UP, UP), parallel=False)
-
-
-@every_format
-def test_an_answer_is_either_calls_or_json(grammars, name):
-    source = rules(name, False, answer='{"properties": {"name": {"const": 1}}, "type": "object"}')
-    tag = "<|python_tag|>" if name == "llama3" else ""
-    assert grammars.accepts("tools", source, tag + written(name, UP))
-    assert grammars.accepts("tools", source, '{"name": 1}') and not grammars.accepts("tools", source, "Hello")
-
-
-@every_format
-def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(grammars, name):
-    schema = {"properties": {"ids": {"type": "array", "uniqueItems": True}}, "required": ["ids"]}
-    assert "uniqueItems" in grammars.refusal("tools", rules(name, True, functions=[Function("f", schema, True)]))
-    source = rules(name, True, functions=[Function("f", schema, False), Function("g", {}, False)])
-    assert grammars.accepts("tools", source, written(name, ToolCall("f", '{"ids": [1]}'), ToolCall("g", '{"x": 1}')))
-    assert not grammars.accepts("tools", source, written(name, ToolCall("f", '{"ids": 1}')))
+def test_a_published_vocabulary_writes_valid_calls(grammars, name):
+    reader = CallGrammar(FORMATS[name], FUNCTIONS)
+    for text in grammars.walks("tools", rules(name, True), count=3):
+        calls = reader.read(text)
+        assert calls and all(call == ("move_on", {}) or call[1]["to"] in ("up", "down") for call in calls), text
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("hermes", written("hermes", UP)),
-        ("llama3", "<|python_tag|>" + written("llama3", UP)),
+        ("hermes", '<tool_call>{"name":"move","arguments":{"to":"up"}}</tool_call>'),
+        ("llama3", '<|python_tag|>{"type": "function", "name": "move", "parameters": {"to": "up"}}'),
+        ("llama3", '{"type": "function", "name": "move", "parameters": {"to": "up"}}'),
         ("mistral", '[TOOL_CALLS] [{"name": "move", "arguments": {"to": "up"}, "id": "a1b2c3d4e"}]'),
-        ("mistral", '[TOOL_CALLS]move[ARGS]{"to": "up"}[TOOL_CALLS]move_on[CALL_ID]a1b2c3d4e[ARGS]{}'),
-        ("pythonic", '<|python_start|>[move(fast=True, to="up")]<|python_end|>'),
-        *((name, written(name, UP, ON)) for name in ("qwen3_coder", "gemma4", "lfm2", "deepseekv3", "deepseekv31")),
+        ("mistral", '[TOOL_CALLS]move[CALL_ID]a1b2c3d4e[ARGS]{"to": "up"}'),
+        ("pythonic", "<|python_start|>[move(fast=True, to='up')]<|python_end|>"),
+        ("qwen3_coder", written("hermes", UP)),
     ],
 )
-def test_markers_may_be_special_tokens(grammars, marker_grammars, name, text):
-    assert marker_grammars.tokenizer.encode(text, False)[0] in marker_grammars.tokenizer.special_ids
-    for each in (grammars, marker_grammars):
-        assert each.accepts("tools", rules(name, True), text)
-        assert each.accepts("tools", rules(name, False), "Well. " + text)
-        assert not each.accepts("tools", rules(name, False), "Well. " + text.replace("up", "left"))
+@pytest.mark.parametrize("special", [False, True])
+def test_other_spellings_of_a_call(name, text, special):
+    assert CallGrammar(FORMATS[name], FUNCTIONS, special=special).accepts(text)
+    optional = CallGrammar(FORMATS[name], FUNCTIONS, special=special, required=False)
+    assert optional.accepts(f"Well. {text}") and not optional.accepts(f"Well. {text.replace('up', 'left')}")
 
 
-def one_argument(schema):
-    return [Function("f", {"properties": {"a": schema}, "required": ["a"], "$defs": MOVE["$defs"]}, True)]
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", written("qwen3_coder", UP).removeprefix("<tool_call>")),
+        ("deepseekv31", written("deepseekv31", UP).removeprefix(FORMATS["deepseekv31"].calls[0].start)),
+        ("pythonic", '[\n  functions.move(to="up")]'),
+    ],
+)
+def test_a_call_that_the_parser_recovers_is_constrained_too(name, text):
+    grammar = CallGrammar(FORMATS[name], FUNCTIONS, required=False)
+    assert grammar.read(text) == [("move", {"to": "up"})]
+    assert grammar.accepts(text) and not grammar.accepts(text.replace("up", "left"))
 
 
-def calling(name, value):
-    return written(name, ToolCall("f", json.dumps({"a": value})))
+@pytest.mark.parametrize("name", ["pythonic", "mistral"])
+def test_a_call_and_a_json_answer_may_both_start_with_a_bracket(name):
+    grammar = CallGrammar(FORMATS[name], [Function("f", {}, False)], required=False, answer_schema="{}")
+    assert grammar.accepts(grammar.write(("f", {}))) and grammar.accepts('[1, "a"]') and grammar.accepts("[\n  true\n]")
 
 
+def test_bare_json_calls_cannot_be_told_from_a_json_answer(grammars):
+    source = ToolRules(ChatFormat(calls=(CallForm((JsonCall(),)),)), FUNCTIONS, False, True, "{}").grammar().text
+    assert "cannot be told from a JSON answer" in grammars.refusal("tools", source)
+
+
+def one_argument(name, schema, special=False):
+    parameters = {"properties": {"a": schema}, "required": ["a"], "$defs": MOVE["$defs"] | {"tree": TREE}}
+    return CallGrammar(FORMATS[name], [Function("f", parameters, True)], special=special, parallel=False)
+
+
+TREE = {"type": "array", "items": {"$ref": "#/$defs/tree"}}
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "deepseekv32", "kimi_k3", "minimax-m3", "gemma4", "lfm2"])
 @pytest.mark.parametrize(
     ("schema", "allowed", "refused"),
     [
-        ({"type": "string", "description": "Code."}, ["", "a < b\n\n  é\n", "12"], ["</parameter>x"]),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}, ["a", None], []),
-        ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}]}, ["up", None], ["left", "upper"]),
-        ({"type": "string", "enum": ["a", "a b", 1]}, ["a", "a b"], [1]),
-        ({"type": "integer", "maximum": 20}, [1, 12], [21, "a"]),
-        ({"type": "array", "items": {"type": "string"}}, [[], ["a"]], [[1]]),
+        (STRING | {"description": "Code."}, ["", 'a < "b"\\\n\n  é}\n', "12"], []),
+        ({"type": ["string", "null"], "maxLength": 2}, ["ab", "\n", None], ["abc"]),
+        (STRING | {"minLength": 2, "pattern": "b"}, ["ab", "b\n"], ["b", "aa"]),
+        (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+        (STRING | {"format": "colour"}, ["red"], []),
+        ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}], "default": None}, ["up", None], ["left", "upper"]),
+        ({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]}, ["auto", 12], ["none", 0]),
+        ({"type": "string", "enum": ["a", "a <b>", 1]}, ["a", "a <b>"], [1]),
+        ({"type": "number", "maximum": 20}, [1, -1.5], [21, "a"]),
+        ({"type": "array", "items": STRING | {"maxLength": 1}, "minItems": 1}, [["a", "1"]], [[], ["ab"]]),
+        ({"type": "object", "properties": {"B": {"type": "boolean"}, "z": STRING}}, [{"B": True, "z": "a"}, {}], []),
     ],
 )
-def test_xml_holds_strings_bare_and_other_values_as_json(grammars, schema, allowed, refused):
-    source = rules("qwen3_coder", True, functions=one_argument(schema))
-    for value in (*allowed, *refused):
-        assert grammars.accepts("tools", source, calling("qwen3_coder", value)) == (value in allowed), value
+def test_a_value_is_enforced_in_the_models_own_syntax(name, schema, allowed, refused):
+    grammar = one_argument(name, schema)
+    for value in allowed + refused:
+        text = grammar.write(("f", {"a": value}))
+        assert grammar.accepts(text) == (value in allowed), text
+        assert value in refused or grammar.read(text) == [("f", {"a": value})]
+
+
+def test_a_raw_string_cannot_hold_the_tags_around_it():
+    grammar = one_argument("qwen3_coder", STRING)
+    for value in ("</parameter>x", "a\n<parameter=b>\nc", "a\n</function>"):
+        assert not grammar.accepts(grammar.write(("f", {"a": value})))
 
 
 @pytest.mark.parametrize(
-    "schema", [{"type": "string", "maxLength": 2}, {"enum": ["ab", "1", 1]}, {"enum": ["ab", "<"]}]
-)
-def test_a_schema_that_xml_cannot_hold_is_enforced_in_json(grammars, schema):
-    source = rules("qwen3_coder", True, functions=[*one_argument(schema), *FUNCTIONS])
-    assert grammars.accepts("tools", source, calling("hermes", "ab") + "\n" + written("hermes", UP))
-    for text in (calling("hermes", "abc"), calling("qwen3_coder", "abc"), written("qwen3_coder", UP)):
-        assert not grammars.accepts("tools", source, text)
-
-
-@pytest.mark.parametrize(
-    ("schema", "allowed", "refused"),
+    ("name", "schema", "call", "allowed", "refused"),
     [
-        ({"type": "string"}, ["", 'a < "b"\\\n é}'], [1]),
-        ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}]}, ["up", None], ["left", "upper"]),
-        ({"type": "array", "items": {"type": "string"}}, [[], ["a", "b"]], [[1]]),
-        ({"type": "array", "items": {"type": "integer", "maximum": 20}}, [[1, 12]], [[21]]),
-        ({"type": "object", "properties": {"z": {"type": "string"}, "B": {}}}, [{"z": "a", "B": 1}, {}], [{"z": 1}]),
-        ({"type": ["string", "null"]}, ["a", None], [1]),
-        ({"type": ["string", "null"], "enum": ["a", None]}, ["a", None], ["b"]),
-        ({"type": ["string", "null"], "enum": ["a"]}, ["a"], ["b", None]),
-        ({"type": ["array", "null"], "items": {"type": "string"}}, [["a"], None], [[1]]),
-        ({}, ["a", -1.5, True, None, [[], {"x-y": {"z": ["a", 2]}}]], []),
+        ("glm47", {"enum": ["</arg_value>"]}, '<tool_call>f{"a": %s}</tool_call>', "</arg_value>", "a"),
+        ("glm47", {"type": ["string", "integer"], "maximum": 9}, '<tool_call>f{"a": %s}</tool_call>', "10", 10),
+        ("lfm2", {"anyOf": [{"$ref": "#"}, {"const": 1}]}, '<|tool_call_start|>[f({"a": %s})]<|tool_call_end|>', 1, 2),
+        ("gemma4", {"type": "array", "prefixItems": [STRING]}, "<|tool_call>call:f{a:%s}<tool_call|>", ["a"], [1]),
     ],
 )
-def test_gemma_values_keep_their_own_syntax(grammars, marker_grammars, schema, allowed, refused):
-    source = rules("gemma4", True, functions=one_argument(schema))
-    for each in (grammars, marker_grammars):
-        for value in allowed + refused:
-            assert each.accepts("tools", source, calling("gemma4", value)) == (value in allowed), value
+def test_json_enforces_what_the_models_syntax_cannot(name, schema, call, allowed, refused):
+    grammar = one_argument(name, schema)
+    assert grammar.accepts(call % json.dumps(allowed)) and not grammar.accepts(call % json.dumps(refused))
+    assert grammar.read(call % json.dumps(allowed)) == [("f", {"a": allowed})]
 
 
-def test_gemma_writes_json_where_a_constraint_has_no_translation(grammars):
-    either = Function("g", {"anyOf": [{"required": ["x"]}, {"required": ["y"]}]}, True)
-    source = rules("gemma4", True, functions=[*one_argument({"type": "string", "pattern": "^a+$"}), either])
-    for call, is_valid in (('f{a:"aa"}', True), ('f{a:"b"}', False), ('g{"y": 1}', True), ('g{"z": 1}', False)):
-        assert grammars.accepts("tools", source, f"<|tool_call>call:{call}<tool_call|>") == is_valid
-
-
-def test_glm_is_constrained_to_json_that_its_parser_reads(grammars):
-    text = written("hermes", UP, ON)
-    assert grammars.accepts("tools", rules("glm", True), text)
-    assert blocks(
-        create_parser(TOOL_FORMATS["glm"].chat_format, None, {"move": MOVE, "move_on": {}}).finish(text, False)
-    ) == [
-        UP,
-        ON,
-    ]
+@pytest.mark.parametrize("name", ["minimax-m3", "gemma4", "glm47", "kimi_k3", "lfm2"])
+@pytest.mark.parametrize("schema", [{"$ref": "#/$defs/tree"}, {}, {"type": "object"}], ids=str)
+def test_recursive_and_open_values_read_back(name, schema):
+    grammar = one_argument(name, schema, special=True)
+    for text in grammar.walks(3):
+        ((_, arguments),) = grammar.read(text)
+        assert isinstance(arguments["a"], list if "$ref" in schema else dict if schema else object), text

@@ -12,7 +12,7 @@ from headrace.core.multimodal import ImageInfo
 from headrace.service.chat import harmony
 from headrace.service.chat.continuation import continued_text
 from headrace.service.chat.rendering import Renderer
-from headrace.service.chat.tools import callable_functions, tool_grammar
+from headrace.service.chat.tools import answer_grammar, callable_functions
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.control_tokens import ControlTokens
@@ -22,7 +22,7 @@ from headrace.text.chat.formats.description import ChatFormat
 from headrace.text.chat.image_parts import BARE_TEMPLATE
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.calls import Functions
-from headrace.text.chat.parsers.harmony import FINAL, MARKERS, PARSER
+from headrace.text.chat.parsers.harmony import MARKERS, PARSER
 from headrace.text.chat.parsers.incremental import IncrementalParser
 from headrace.text.chat.parsers.reasoning import (
     DETECTED_FORMATS,
@@ -168,44 +168,42 @@ class ChatModel:
             )
         functions, tool_use = callable_functions(source), source.tool_use
         parameters_by_name = {function.name: function.parameters for function in functions}
-        if self._harmony:
-            header = harmony.open_header(source, self._tail(ids))
-            expected_reasoning = None if header.startswith(FINAL) else expected_reasoning
-            return AnswerPlan(
-                grammar=_after_reasoning(
-                    harmony.answer_grammar(functions, tool_use, sampling.grammar, expected_reasoning, header),
-                    expected_reasoning,
-                ),
-                thinking=expected_reasoning,
-                separate_reasoning=source.separate_reasoning and self.reasoning_parser is not None,
-                inline_reasoning=expected_reasoning,
-                chat_format=self._format,
-                functions=parameters_by_name,
-                shown_tokens=frozenset(self._tool_tokens),
-                in_text=header.startswith(FINAL),
-            )
+        chat_format, tail = self._format, self._tail(ids)
+        possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)
+        in_text = source.continue_final_message and not possible_reasoning.begun
+        if chat_format.message_start:
+            in_text = in_text or tail.endswith(chat_format.text_starts)
+            expected_reasoning = None if in_text else expected_reasoning
+            # Some templates leave it to the model to start its first message.
+            if not possible_reasoning.begun and not tail.endswith(chat_format.message_start):
+                possible_reasoning = replace(
+                    possible_reasoning, start=chat_format.message_start + possible_reasoning.start
+                )
+                expected_reasoning = expected_reasoning and possible_reasoning
         # If the chat template does not list tools, the model was not trained on them. Forced to call a tool, it would
         # repeat tool calls forever, so it is allowed only one.
         if tool_use.required and not self._renderer.lists_tools:
             tool_use = replace(tool_use, parallel=False)
-        grammar = tool_grammar(self._tool_format.name, functions, tool_use, sampling.grammar)
+        has_budget = expected_reasoning is not None and expected_reasoning.budget is not None
+        grammar = answer_grammar(
+            chat_format, functions, tool_use, sampling.grammar, in_text=in_text, has_budget=has_budget
+        )
         shown = [
-            *(self._tool_tokens if functions or _has_text_markers(self._format) else ()),
-            *(self._reasoning_tokens if expected_reasoning or functions or self._format.message_start else ()),
+            *(self._tool_tokens if functions or _has_text_markers(chat_format) else ()),
+            *(self._reasoning_tokens if expected_reasoning or functions or chat_format.message_start else ()),
         ]
-        possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)
         # A grammar for optional tool calls takes effect when the model begins a tool call. That must not happen inside
         # reasoning, even reasoning that was not expected.
         grammar_skips_reasoning = self._may_reason and not tool_use.required and sampling.grammar is None
         return AnswerPlan(
             grammar=_after_reasoning(grammar, possible_reasoning if grammar_skips_reasoning else expected_reasoning),
             thinking=expected_reasoning,
-            separate_reasoning=source.separate_reasoning,
+            separate_reasoning=source.separate_reasoning and self.reasoning_parser is not None,
             inline_reasoning=possible_reasoning,
-            chat_format=self._format,
+            chat_format=chat_format,
             functions=parameters_by_name,
             shown_tokens=frozenset(shown),
-            in_text=source.continue_final_message and not possible_reasoning.begun,
+            in_text=in_text,
         )
 
     def _expected_reasoning(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:

@@ -1,17 +1,19 @@
-"""Validates a conversation's tools, and builds the grammar that its `tool_choice` needs."""
+"""Validates a conversation's tools, and builds the grammar that they and the chat format need."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.core.constraint import Grammar
+from headrace.core.constraint import Grammar, InputGrammar
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Conversation, ToolUse
 from headrace.service.protocol.limits import check_limit
-from headrace.text.chat.parsers.tool_formats import NAME, FormatName
-from headrace.text.grammar.limits import check_grammar
+from headrace.text.chat.formats.description import ChatFormat
+from headrace.text.chat.parsers.values import NAME
+from headrace.text.grammar.limits import MAX_CHARS, check_grammar
 from headrace.text.grammar.tools import Function, ToolRules
+from headrace.text.grammar.wrappers import answer_leads
 
 
 def callable_functions(conversation: Conversation) -> list[Function]:
@@ -21,7 +23,8 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     functions: dict[str, Function] = {}
     for index, tool in enumerate(tools):
         function = _parse_function(tool, f"tools[{index}]")
-        function = replace(function, input_grammar=conversation.input_grammars.get(function.name))
+        if input_grammar := conversation.input_grammars.get(function.name):
+            function = _with_input_grammar(function, input_grammar)
         if functions.setdefault(function.name, function) is not function:
             raise InvalidRequestError((Field("tools"), f" has two functions named {function.name!r}."))
     for name in use.only or ():
@@ -37,27 +40,45 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     return allowed
 
 
-def tool_grammar(
-    tool_format: FormatName, functions: list[Function], use: ToolUse, asked: Grammar | None
+def answer_grammar(
+    chat_format: ChatFormat,
+    functions: list[Function],
+    use: ToolUse,
+    asked: Grammar | None,
+    *,
+    in_text: bool = False,
+    has_budget: bool = False,
 ) -> Grammar | None:
-    """Returns the grammar that enforces the tool options, or `asked` if they need none.
+    """Returns the grammar for the output after the reasoning, or None if it needs none.
 
-    `asked` is the request's own grammar. If it is a JSON Schema, it applies to an answer that calls no tool.
+    `asked` is the request's own grammar. If it is a JSON Schema, it applies to an answer that calls no tool. `in_text`
+    says that the prompt has begun the answer's text, and `has_budget` that the request limits its reasoning.
     """
-    is_constrained = use != ToolUse() or any(function.strict for function in functions)
-    if not functions or not (is_constrained or (asked and asked.kind == "json_schema")):
-        return asked
+    if chat_format.message_start and all(form.separator is None for form in chat_format.calls):
+        use = replace(use, parallel=True)  # A call ends the turn, so a ban on parallel calls needs no grammar.
+    is_constrained = use != ToolUse() or any(each.strict for each in functions)
+    if asked and not (functions and (is_constrained or asked.kind == "json_schema")):
+        return replace(asked, leads=answer_leads(chat_format, in_text), tails=chat_format.text_ends)
     if asked and asked.kind != "json_schema":
-        conflicts = "strict ", Field("tools"), ", a ", Field("tool_choice"), " or a ban on parallel calls."
+        conflicts = "strict or custom ", Field("tools"), ", a ", Field("tool_choice"), " or a ban on parallel calls."
         raise InvalidRequestError((Field(asked.kind), " cannot be combined with ", *conflicts))
+    # In a series of messages, only a grammar keeps the model from getting around a budget with more reasoning.
+    if not (asked or (functions and is_constrained) or (has_budget and chat_format.message_start)):
+        return None
     # If calling a tool is optional, only a strict tool's arguments are constrained to its schema. Enforcing a schema
     # also forces the order of the keys.
     if not use.required:
         functions = [each if each.strict else replace(each, parameters={}) for each in functions]
     schema = asked.text if asked and not use.required else None
-    grammar = ToolRules(tool_format, functions, use.required, use.parallel, schema).grammar()
+    grammar = ToolRules(chat_format, functions, use.required, use.parallel, schema, in_text).grammar()
     check_grammar(grammar)
     return grammar
+
+
+def _with_input_grammar(function: Function, grammar: InputGrammar) -> Function:
+    if (size := len(grammar.definition)) > (limit := MAX_CHARS["regex" if grammar.syntax == "regex" else "ebnf"]):
+        raise _refuse(f"The grammar of `{function.name}` has {size:,} characters, and the limit is {limit:,}")
+    return replace(function, strict=True, input_grammar=grammar)
 
 
 def _parse_function(tool: dict[str, Any], where: str) -> Function:
@@ -73,7 +94,7 @@ def _parse_function(tool: dict[str, Any], where: str) -> Function:
     parameters, strict = function.get("parameters"), function.get("strict")
     if parameters is None:
         parameters = {"properties": {}}
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    if not isinstance(parameters, dict) or (strict and parameters.get("type", "object") != "object"):
         raise _refuse(f"The parameters of {where} must be a JSON Schema of type object")
     if strict is not None and not isinstance(strict, bool):
         raise _refuse(f"`strict` of {where} must be true or false")

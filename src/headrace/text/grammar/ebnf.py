@@ -32,13 +32,16 @@ _SYNTAX_ERRORS: Final = {
 
 
 def read_ebnf(text: str) -> Node:
-    """Returns the tree of the `root` rule. A rule stays a `Rule` node only if it leads to a cycle."""
     parser = _EbnfParser(text)
-    bodies = parser.read()
-    if "root" not in bodies:
-        raise GrammarError("it has no rule named `root`")
-    rule_names = {parser.rules[name]: name for name in bodies}
-    for name, rule in parser.rules.items():
+    return link_rules(parser.rules, parser.read(), "root")
+
+
+def link_rules(rules: defaultdict[str, Rule], bodies: dict[str, Node], root: str) -> Node:
+    """Gives each rule its body, and returns the tree of `root`. A rule stays a `Rule` only if it leads to a cycle."""
+    if root not in bodies:
+        raise GrammarError(f"it has no rule named `{root}`")
+    rule_names = {rules[name]: name for name in bodies}
+    for name, rule in rules.items():
         if name not in bodies:
             raise GrammarError(f"the rule `{name}` is not defined")
         rule.body = bodies[name]
@@ -50,7 +53,7 @@ def read_ebnf(text: str) -> Node:
     inlined = _fixed_point(list(rule_names), lambda body, done: all(rule in done for rule in _rules_in(body)))
     for rule in [*inlined, *(rule for rule in rule_names if rule not in inlined)]:
         rule.body = _inline(rule.body, inlined)
-    return _inline(parser.rules["root"], inlined)
+    return _inline(rules[root], inlined)
 
 
 class _EbnfParser:
@@ -80,7 +83,7 @@ class _EbnfParser:
             if self._token["sign"] == "|":
                 branches.append([])
             elif self._token["repeat"] and branches[-1]:
-                branches[-1].append(_repeat(branches[-1].pop(), self._token["repeat"]))
+                branches[-1].append(repeated(branches[-1].pop(), self._token["repeat"]))
             else:
                 branches[-1].append(self._atom(depth))
             self._advance()
@@ -136,7 +139,8 @@ class _EbnfParser:
         return GrammarError(f"on line {line}, {cause}")
 
 
-def _repeat(item: Node, token: str) -> Repeat:
+def repeated(item: Node, token: str) -> Repeat:
+    """Applies a repetition such as `*` or `{1,3}` to `item`."""
     bounds = [bound.strip() for bound in _REPEATS.get(token, token)[1:-1].split(",")]
     return Repeat(item, int(bounds[0] or 0), int(bounds[-1]) if bounds[-1] else None)
 

@@ -78,7 +78,17 @@ class _Writer:
             case SpecialToken():
                 return f"<[{node.id}]>"
             case FreeText():
-                return _free_text(node) if lexical else self._name(node, lexical=True)
+                return self._free_text(node) if lexical else self._name(node, lexical=True)
+
+    def _free_text(self, node: FreeText) -> str:
+        if not node.excludes and not node.matches:
+            return f"/{_ANYTHING}{_escape(node.terminator)}/"
+        # `A & ~B` matches the text that matches A and does not match B.
+        conditions = [self._name(each, lexical=True) for each in node.matches] or [f"/{_ANYTHING}/"]
+        if node.excludes:
+            conditions.append(f"~/{_ANYTHING}({'|'.join(map(_escape, node.excludes))}){_ANYTHING}/")
+        text = f"({' & '.join(conditions)})"
+        return f"{text} /{_escape(node.terminator)}/" if node.terminator else text
 
 
 def _fixed_text(node: Concat) -> str | None:
@@ -90,14 +100,6 @@ def _fixed_text(node: Concat) -> str | None:
             case _:
                 return None
     return "".join(characters)
-
-
-def _free_text(node: FreeText) -> str:
-    if not node.excludes:
-        return f"/{_ANYTHING}{_escape(node.terminator)}/"
-    # `A & ~B` matches the text that matches A and does not match B.
-    text = f"(/{_ANYTHING}/ & ~/{_ANYTHING}({'|'.join(map(_escape, node.excludes))}){_ANYTHING}/)"
-    return f"{text} /{_escape(node.terminator)}/" if node.terminator else text
 
 
 def _escape(text: str) -> str:

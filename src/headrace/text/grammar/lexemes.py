@@ -23,6 +23,7 @@ from headrace.text.grammar.tree import (
     FreeText,
     JsonValue,
     Node,
+    Prelexed,
     Repeat,
     Rule,
     SpecialToken,
@@ -48,11 +49,12 @@ def choose_lexemes(root: Node) -> Callable[[Node], bool]:
     if is_regular(root):
         return is_lexeme
     budget = _StepBudget()
-    with suppress(_TooCostlyError, RecursionError):
-        while greedy := _Automaton(is_lexeme, budget).greedy_lexemes(root):
-            split |= greedy
-        return is_lexeme
-    # The analysis was too costly. Making each character its own lexeme is slow to match, but always correct.
+    if not isinstance(root, Prelexed):
+        with suppress(_TooCostlyError, RecursionError):
+            while greedy := _Automaton(is_lexeme, budget).greedy_lexemes(root):
+                split |= greedy
+            return is_lexeme
+    # Making each character its own lexeme is always correct, though slow to match where many characters are allowed.
     return lambda node: isinstance(node, Chars)
 
 

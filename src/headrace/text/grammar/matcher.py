@@ -21,9 +21,10 @@ from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import MarkerBuilder, read_structural_tag
 from headrace.text.grammar.tools import read_tools
-from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node
+from headrace.text.grammar.tree import Node
 from headrace.text.grammar.trial import try_compiling
 from headrace.text.grammar.value_checks import ValueChecker, verify_checks
+from headrace.text.grammar.wrappers import wrap_answer
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
 
@@ -119,9 +120,8 @@ class GrammarVocabulary:
         try:
             with translating(simplify) as translation:
                 tree = self._read(grammar)
-                if grammar.leads:
-                    leads = map(MarkerBuilder(self._special_tokens).marker, grammar.leads)
-                    tree = Concat([Alternatives(list(leads)), tree or FreeText(())])
+                if tree and (grammar.leads or grammar.tails):
+                    tree = wrap_answer(tree, grammar.leads, grammar.tails, MarkerBuilder(self._special_tokens))
                 return None if tree is None else to_lark(tree), translation.checks
         except RecursionError:
             raise GrammarError(TOO_DEEP) from None

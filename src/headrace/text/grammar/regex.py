@@ -74,7 +74,9 @@ def _char_class(members: RegexItems, flags: int) -> Chars:
     ranges: list[tuple[int, int]] = []
     categories: list[tuple[int, int]] = []
     for op, value in members[1:] if negated else members:
-        if op == "CATEGORY":
+        if op == "CATEGORY" and (op, value.replace("_", "_NOT_", 1)) in members:  # `[\s\S]` is any character.
+            categories += complement(())
+        elif op == "CATEGORY":
             categories += _category(value, negated, bool(flags & re.ASCII))
         else:
             ranges.append(value if op == "RANGE" else (value, value))

@@ -41,6 +41,12 @@ def read_schema(document: object, subject: str = "the value") -> tree.JsonValue:
     return node
 
 
+def any_object() -> tree.JsonValue:
+    """Returns the grammar node for any JSON object. With no keys to enforce, its strings may have every escape."""
+    options = {"whitespace_pattern": _OPTIONS["whitespace_pattern"], "json_allow_general_unicode_escapes": True}
+    return tree.JsonValue({"type": "object", "x-guidance": options})
+
+
 def raw_string(document: Schema) -> list[tree.Node] | None:
     """Returns regular nodes, all of which a string must match to satisfy the schema, if it is written without quotes.
 

@@ -61,18 +61,30 @@ class MarkerBuilder:
             items.append(literal(piece) if token is None else Alternatives([SpecialToken(token), literal(piece)]))
         return concat(items)
 
-    def text_until(self, excludes: tuple[str, ...], marker: str, trigger_length: int) -> Node:
-        """Returns a node for free text without `excludes`, followed by `marker`.
+    def tokenized(self, text: str) -> Node:
+        """Like `marker`, but a special token cannot be spelled out, so that no neighbouring text is taken for it."""
+        pieces = filter(None, self._special.split(text))
+        ids = self._special_ids
+        return concat([SpecialToken(ids[piece]) if piece in ids else literal(piece) for piece in pieces])
+
+    def has_special_token(self, text: str) -> bool:
+        return bool(self._special.search(text))
+
+    def text_until(
+        self, excludes: tuple[str, ...], marker: str, trigger_length: int, matches: tuple[Node, ...] = ()
+    ) -> Node:
+        """Returns a node for free text without `excludes`, followed by `marker`. `matches` is as in `FreeText`.
 
         The free text ends as soon as the first `trigger_length` characters of the marker appear, and the rest of the
         marker must then follow.
         """
-        as_text = Concat([FreeText(excludes, marker[:trigger_length], lazy=True), self.marker(marker[trigger_length:])])
+        triggered = FreeText(excludes, marker[:trigger_length], lazy=True, matches=matches)
+        as_text = Concat([triggered, self.marker(marker[trigger_length:])])
         special = self._special.search(marker)
         if not special or special.start() >= trigger_length:
             return as_text
         # The trigger contains a special token. Free text cannot match that token's id, so it needs a branch of its own.
-        text = FreeText(excludes, marker[: special.start()])
+        text = FreeText(excludes, marker[: special.start()], matches=matches)
         return Alternatives(
             [as_text, Concat([text, SpecialToken(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
         )

@@ -71,6 +71,15 @@ class Rule:
     body: "Node"
 
 
+class Prelexed(Rule):
+    """The root of a tree whose builder has chosen the lexemes: each character is one, unless it is inside `FreeText`.
+
+    That suits a tree that is mostly fixed text, for which the search in `lexemes.py` would cost far more than it gains.
+    """
+
+    __slots__ = ()
+
+
 @dataclass(eq=False, slots=True)
 class JsonValue:
     schema: dict[str, Any]  # the JSON Schema, including llguidance's options
@@ -95,6 +104,7 @@ class FreeText:
     excludes: tuple[str, ...]
     terminator: str = ""
     lazy: bool = False  # whether the text ends at the first `terminator`
+    matches: tuple["Node", ...] = ()  # regular nodes, all of which the text before `terminator` must match
 
 
 Node = Chars | Concat | Alternatives | Repeat | Rule | JsonValue | SpecialToken | FreeText
@@ -111,6 +121,23 @@ def concat(items: list[Node]) -> Node:
 
 def choice(items: list[Node]) -> Node:
     return items[0] if len(items) == 1 else Alternatives(items)
+
+
+def lexeme(node: Node, terminator: str = "") -> Node:
+    """Returns a node that matches a regular node and `terminator` as one lexeme.
+
+    A shorter lexeme that starts at the same place is lost for as long as this one can take the next character.
+    """
+    return FreeText((), terminator, matches=(node,))
+
+
+def optional(node: Node) -> Node:
+    return Repeat(node, 0, 1)
+
+
+def separated(item: Node, separator: Node) -> Node:
+    """Returns a node for one or more items."""
+    return Concat([item, Repeat(Concat([separator, item]), 0, None)])
 
 
 def literal(text: str) -> Node:

@@ -108,7 +108,7 @@ def _kimi_k3() -> ChatFormat:
 def _harmony() -> ChatFormat:
     """Returns gpt-oss's format. The header of a call has a channel and a recipient, in either order."""
     channel, to, message = "<|channel|>commentary", " to=functions.", "<|message|>"
-    content_type = OneOf((" json", " <|constrain|>json", "<|constrain|>json", ""))
+    content_type = OneOf((" json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json", ""))
     return ChatFormat(
         reasoning=ReasoningFormat(f"<|channel|>analysis{message}", "<|end|>"),
         calls=(

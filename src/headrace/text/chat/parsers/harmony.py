@@ -19,8 +19,7 @@ END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 MARKERS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 
 ASSISTANT: Final = f"{START}assistant"
-ANALYSIS, COMMENTARY, FINAL = (f"{CHANNEL}{name}" for name in ("analysis", "commentary", "final"))
-TO_FUNCTION: Final = " to=functions."
+ANALYSIS: Final = f"{CHANNEL}analysis"
 
 _HEADER_STARTS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, " to=", "to=self")
 _CHANNEL: Final = re.compile(r"<\|channel\|>\s*\w*")
