@@ -149,6 +149,16 @@ def test_a_custom_tool_gets_plain_text(thinking, respond):
     assert (call.type, call.name, call.input) == ("custom_tool_call", "note", 'a\n"b"')
 
 
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", r'say "[ab]{3}"\n'), ("lark", r'start: "say \"" /[ab]{3}/ "\"\n"')]
+)
+def test_a_forced_custom_tool_follows_its_grammar(thinking, syntax, definition):
+    tool = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    fields = {"tools": [tool], "tool_choice": {"type": "custom", "name": "run"}, "reasoning": {"effort": "none"}}
+    (call,) = streamed(thinking, input="Hi", **fields).output
+    assert re.fullmatch('say "[ab]{3}"\n', call.input)
+
+
 def test_input_items_are_counted_and_paged(thinking):
     items = [
         {"role": "developer", "content": "Be brief."},
