@@ -6,9 +6,11 @@ set of them. The DFA is built on demand, minimized, and written as an expression
 Each of these steps can take exponential time, so all of them count against a budget.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 from headrace.text.grammar.budget import TooCostlyError, spend_steps
@@ -228,7 +230,7 @@ class Automaton:
         self._spend(1)
         branches = []
         for conditions in formula:
-            branch = _TRUE
+            parts = []
             for each in conditions:
                 if not isinstance(each, _State):
                     moved = _not(self._step(each, previous, symbol))
@@ -236,8 +238,8 @@ class Automaton:
                     moved = self._moves[key]
                 else:
                     moved = self._moves[key] = self._move(each, previous, symbol, frozenset())
-                branch = self._and(branch, moved)
-            branches.append(branch)
+                parts.append(moved)
+            branches.append(self._and(parts))
         return _or(branches)
 
     def _move(self, start: _State, previous: int, symbol: int, passed: frozenset[_State]) -> _Formula:
@@ -256,15 +258,16 @@ class Automaton:
             elif state.body:
                 ahead = self._move(state.body, previous, symbol, frozenset())
                 rest = self._move(state.next[0], previous, symbol, passed | {state})
-                branches.append(self._and(ahead if state.kind == "look" else _not(ahead), rest))
+                branches.append(self._and([ahead if state.kind == "look" else _not(ahead), rest]))
             elif state.kind == "split" or state.symbols & (previous if state.kind == "before" else symbol):
                 pending += state.next
         self._spend(1 + len(seen) // 4)
         return _or(branches)
 
-    def _and(self, first: _Formula, second: _Formula) -> _Formula:
-        self._spend(len(first) * len(second))
-        return _or([frozenset(left | right for left in first for right in second)])
+    def _and(self, formulas: list[_Formula]) -> _Formula:
+        # The cost must not depend on the order of a set, or a schema could get another grammar in another process.
+        self._spend(len(formulas) * math.prod(map(len, formulas)))
+        return _or([frozenset(frozenset().union(*chosen) for chosen in product(*formulas))])
 
     def _equivalence_classes(self, edges: list[dict[int, int]], accepting: list[bool]) -> list[int]:
         """Returns a block number for each DFA state. States in one block accept the same strings (Moore's method)."""

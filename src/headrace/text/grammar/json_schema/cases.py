@@ -24,6 +24,7 @@ TAG: Final = "tag"
 INEXACT: Final = "inexact"  # says that the case allows more than the schema does
 
 _MAX_COMBINED: Final = 64  # the cases that may result from combining two lists of them
+_MAX_PER_BRANCH: Final = 16  # the cases that may result from keeping one branch of a `oneOf` out of the others
 
 # For each keyword that is a bound: the type that it applies to, the opposite bound, and what to add to its value.
 _OPPOSITE_BOUNDS: Final = {
@@ -186,10 +187,10 @@ class Cases:
                 for index, case in options
             ]
         cases: list[Case] = []
+        kinds = [_kinds(option.case) for option in options]
         for kind in JSON_TYPES:
-            if kind != "integer":
-                typed = (_Option(index, (*case, {"type": kind})) for index, case in options)
-                cases += self._separate([each for each in typed if possible_types(each.case)], branches)
+            fitting = (option for option, possible in zip(options, kinds, strict=True) if kind in possible)
+            cases += self._separate([_Option(index, (*case, {"type": kind})) for index, case in fitting], branches)
         return cases
 
     def _separate(self, options: list[_Option], branches: list[Subschema]) -> list[Case]:
@@ -201,14 +202,23 @@ class Cases:
             for name in property_names(options[0].case) if is_object else [None]:
                 if (groups := self._group_by_value(options, name)) is not None:
                     return [case for group in groups for case in self._separate(group, branches)]
-            spend_steps(len(options) ** 2)
+            spend_steps(4 * len(options) ** 2)
         except TooCostlyError:
             return [(*option.case, {INEXACT: True}) for option in options]
         cases: list[Case] = []
         for index, case in options:
             others = {each.branch for each in options if not (is_object and _keys_conflict(case, each.case))} - {index}
-            cases += _combine([case], self.of_all(self._opposite(branches[other]) for other in sorted(others)))
+            cases += self._excluding(case, [branches[other] for other in sorted(others)])
         return cases
+
+    def _excluding(self, case: Case, others: list[Subschema]) -> list[Case]:
+        """Narrows a case to the values that satisfy none of `others`, if a few exact cases can express that."""
+        narrowed = [case]
+        for other in others:
+            narrowed = _combine(narrowed, self._of(self._opposite(other)))
+            if len(narrowed) > _MAX_PER_BRANCH or any(INEXACT in part for each in narrowed for part in each):
+                return [(*case, {INEXACT: True})]
+        return narrowed
 
     def _group_by_value(self, options: list[_Option], name: str | None) -> list[list[_Option]] | None:
         """Groups the options by the values that they list for a property, or with no `name` for the whole value.
@@ -255,7 +265,7 @@ def listed_values(case: Case) -> dict[Hashable, Any] | None:
     values = None
     for part in case:
         if "enum" in part:
-            spend(8 * len(part["enum"]))
+            spend(32 * len(part["enum"]))
             listed = {value_key(value): value for value in part["enum"]}
             values = listed if values is None else {key: value for key, value in values.items() if key in listed}
     return values
@@ -275,10 +285,17 @@ def value_key(value: object) -> Hashable:
     return isinstance(value, bool), value
 
 
+def _kinds(case: Case) -> set[str]:
+    """Returns the types that a value of the case can have, where an integer counts as a "number"."""
+    types, listed = possible_types(case), listed_values(case)
+    kinds = [types] if listed is None else [types, set(map(type_of, listed.values()))]
+    return set.intersection(*({"number" if name == "integer" else name for name in names} for names in kinds))
+
+
 def _combine(first: list[Case], second: list[Case]) -> list[Case]:
     """Returns the cases that fit one of each list. If they would be too many, the shorter list is ignored."""
     longer = max(first, second, key=len)
-    if len(first) * len(second) <= max(len(longer), _MAX_COMBINED**2):
+    if len(first) * len(second) <= max(len(longer), 4 * _MAX_COMBINED):
         combined = []
         for left in first:
             for right in second:

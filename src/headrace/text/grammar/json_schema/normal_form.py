@@ -12,7 +12,7 @@ from typing import Any, Final
 from urllib.parse import unquote, urljoin
 
 from headrace.text.grammar.budget import spend
-from headrace.text.grammar.json_schema.cases import value_key
+from headrace.text.grammar.json_schema.cases import possible_types, value_key
 from headrace.text.grammar.json_schema.formats import FORMAT_PATTERNS, LIBRARY_FORMATS
 from headrace.text.grammar.json_schema.numbers import MAX_EXACT
 from headrace.text.grammar.limits import GrammarError
@@ -64,6 +64,13 @@ _PLAIN: Final[dict[str, tuple[str, Callable[[Any], bool]]]] = {
 _COUNTS: Final = frozenset(
     f"{bound}{noun}" for bound in ("min", "max") for noun in ("Length", "Items", "Properties", "Contains")
 )
+_KEYWORDS_BY_TYPE: Final = {
+    "array": "items prefixItems minItems maxItems",
+    "integer": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "object": "properties patternProperties additionalProperties required minProperties maxProperties",
+    "string": "pattern format minLength maxLength",
+}
+_TYPE_OF_KEYWORD: Final = {key: kind for kind, keys in _KEYWORDS_BY_TYPE.items() for key in keys.split()}
 
 
 def normal_form(document: Schema) -> Schema:
@@ -110,7 +117,11 @@ class _Reader:
         if not isinstance(source, dict):
             raise GrammarError(f"the schema at {path!r} must be an object or boolean")
         schema: Schema = {}
+        # Keywords for other types have no effect, and are often malformed, as is `"required": true` on a string.
+        types = possible_types((source,)) if _is_type(source.get("type")) else JSON_TYPES
         for key, value in _modernized(source).items():
+            if key in _TYPE_OF_KEYWORD and _TYPE_OF_KEYWORD[key] not in types:
+                continue
             if (normal := self._keyword(key, value, source, path)) is not None:
                 schema[key] = normal
         return schema

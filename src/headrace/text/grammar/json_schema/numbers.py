@@ -39,6 +39,7 @@ class NumberRules:
         }
         steps = [_exact(part["multipleOf"]) for part in case if "multipleOf" in part] + [Fraction(1)] * is_integer
         numerators, denominators = [step.numerator for step in steps], [step.denominator for step in steps]
+        spend(OBJECT_BYTES * len(self._excluded) + sum(each.bit_length() ** 2 for each in numerators))
         self._step = Fraction(math.lcm(*numerators), math.gcd(*denominators)) if steps else None
 
     def allows(self, number: float) -> bool:

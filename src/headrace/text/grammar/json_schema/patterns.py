@@ -102,7 +102,7 @@ _BRACKET_AS_MEMBER: Final = re.compile(r"\](?=(?:\\.|[^\[\]\\])*+\])")
 
 
 def parse_pattern(text: str) -> Pattern:
-    spend(OBJECT_BYTES * len(text) // 4)
+    spend(len(text))
     return _Parser(text).parse()
 
 
@@ -184,6 +184,7 @@ class _Parser:
     def _sequence(self) -> Pattern:
         items: list[Pattern] = []
         while True:
+            spend(OBJECT_BYTES)
             if "x" in self._flags:
                 self._take(_IGNORED)
             if self._text[self._at : self._at + 1] in ("", "|", ")"):
@@ -253,6 +254,7 @@ class _Parser:
         ranges = [(ord("]"), ord("]"))] if self._take(_BRACKET_AS_MEMBER) else []
         names: list[str] = []
         while not self._skip("]"):
+            spend(OBJECT_BYTES // 2)
             if name := self._take(_CLASS_NAME) or self._take(_POSIX_NAME):
                 names.append(name[0])
                 continue
@@ -292,6 +294,7 @@ class _Parser:
 
     def _chars(self, ranges: Ranges, names: list[str], negated: bool) -> Pattern:
         if "i" in self._flags:
+            spend(4096 + sum(min(high - low, 0xFFFF) for low, high in ranges))  # `re` visits each of these characters.
             # With re.ASCII, the Kelvin sign does not count as a `k`, as it does not in ECMA-262.
             is_ascii = all(high < 128 or high == sys.maxunicode for _, high in ranges)
             ranges = with_other_cases(ranges, re.IGNORECASE | (re.ASCII if is_ascii else 0))
