@@ -1,5 +1,7 @@
 """A value that breaks a keyword which no grammar can enforce is reported by every API."""
 
+import json
+
 import pytest
 
 from tests.api.dialects import BODIES
@@ -45,3 +47,28 @@ def test_a_number_is_checked_when_the_output_ends(server):
         assert response.status_code == 400 and "`not` is violated at the top level" in response.text
     schema = {"type": "number", "enum": [1, 12], "not": {"multipleOf": 5}}
     assert server.generate(text="a", sampling_params={"json_schema": schema})["text"] in ("1", "12")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_violation_spares_the_other_samples(server, stream):
+    body = LONG | {"prompt": "a", "json_schema": pair_of([1, 2]), "n": 16, "seed": 1, "temperature": 2}
+    if stream:
+        with server.stream("/v1/completions", **body) as chunks:
+            choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    else:
+        choices = server.post("/v1/completions", body).json()["choices"]
+    ends = [choice for choice in choices if choice["finish_reason"]]
+    assert len(ends) == 16 and {end["finish_reason"] for end in ends} == {"stop", "abort"}
+    for end in ends:
+        first, second = json.loads("".join(each["text"] for each in choices if each["index"] == end["index"]))["ids"]
+        assert (first == second) == (end["finish_reason"] == "abort") == ("`uniqueItems`" in str(end.get("error")))
+
+
+def test_a_violation_spares_the_other_prompts(server):
+    params = [{"json_schema": schema, "max_new_tokens": 600} for schema in (REPEATS, {"const": 1})]
+    bad, good = (
+        each["meta_info"]["finish_reason"] for each in server.generate(text=["a", "b"], sampling_params=params)
+    )
+    assert (bad["type"], bad["status_code"], good["type"]) == ("abort", 400, "stop") and "`uniqueItems`" in bad[
+        "message"
+    ]

@@ -155,6 +155,16 @@ def test_a_grammar_that_cannot_go_on_is_marked_for_the_gateway(worker, stream):
     assert ("smg-constraint-failed", "engine") in caught.value.trailing_metadata()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_violation_fails_a_lone_sample_and_marks_one_of_several(worker, stream):
+    sampling = {"json_schema": '{"const": [1, 1], "uniqueItems": true}', "max_new_tokens": 200}
+    with ends_with(StatusCode.FAILED_PRECONDITION, "`uniqueItems` is violated"):
+        list(worker.stub.Generate(request(sampling=sampling, stream=stream)))
+    responses = worker.stub.Generate(request(sampling=sampling | {"n": 2}, stream=stream))
+    ends = [each.complete for each in responses if each.HasField("complete")]
+    assert [(end.finish_reason, "`uniqueItems`" in end.matched_stop_str) for end in ends] == [("abort", True)] * 2
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [

@@ -92,6 +92,7 @@ def string(**keywords):
         ({"propertyNames": {"pattern": "^a", "maxLength": 2}}, [{"ab": 1}], [{"abc": 1}, {"b": 1}]),
         ({"patternProperties": {"^a": {"minimum": 1}, "z$": {"maximum": 2}}}, [{"az": 2, "a": 3}], [{"az": 3}]),
         ({"properties": {"a": {}, "b": {}}, "additionalProperties": False, "minProperties": 1}, [{"b": 1}], [{}]),
+        ({"propertyNames": {"minLength": 2, "maxLength": 1}}, [{}], [{"a": 1}]),
         ({"dependencies": {"a": ["b"]}}, [{"b": 1}, {"a": 1, "b": 1}], [{"a": 1}]),
         ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": 1}], [{"a": 1, "b": 1}, {}, 1]),
         ({"oneOf": [{"const": number % 799} for number in range(800)]}, [1, 798], [0, 799]),

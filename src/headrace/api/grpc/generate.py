@@ -136,7 +136,9 @@ class _ResponseBuilder:
 def _fill_finish_reason(complete: pb.GenerateComplete, sample: Sample) -> None:
     assert sample.finish_info is not None
     reason = sample.finish_info.reason
-    if not isinstance(reason, Stopped):
+    if violation := sample.violation:  # A `complete` has no field for an error.
+        complete.finish_reason, complete.matched_stop_str = "abort", violation.message
+    elif not isinstance(reason, Stopped):
         complete.finish_reason = "length" if isinstance(reason, ReachedLength) else "abort"
     elif isinstance(reason.matched, int):
         complete.finish_reason, complete.matched_token_id = "stop", reason.matched

@@ -41,6 +41,7 @@ class CompletedLine(NamedTuple):
 
 class _BatchChoice(msgspec.Struct):
     finish_reason: str | None = None
+    error: object = None  # A choice that violates its schema is final, and must not cost the line its other choices.
 
 
 class _Usage(msgspec.Struct):
@@ -64,7 +65,7 @@ class _BatchReply(msgspec.Struct):
 
     @property
     def unfinished(self) -> bool:
-        reasons = {self.status, *(choice.finish_reason for choice in self.choices or ())}
+        reasons = {self.status, *(choice.finish_reason for choice in self.choices or () if not choice.error)}
         return bool(self.error or reasons & {"abort", "error", "cancelled", "failed"})
 
 

@@ -164,6 +164,7 @@ class Dispatcher:
             request=request,
             plan=prompt.answer,
             adapter=pending.adapters[prompt_index],
+            has_siblings=len(pending.assignments) > 1,
         )
         self._replicas[sample.dp_rank or 0].num_unfinished += 1
         self._calls.sent[request.serial] = SentSample(generation, sample)

@@ -51,10 +51,11 @@ class Sample:
     """
 
     __slots__ = (
-        "__weakref__", "_adapter", "_has_broken_call", "_has_calls", "_logprobs", "_reader", "_restored", "_taken",
-        "accepted", "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at",
-        "index", "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups", "parents", "plan",
-        "prompt_logprobs", "reasoning_tokens", "request", "rid", "sampling", "weight_version", "withheld",
+        "__weakref__", "_adapter", "_has_broken_call", "_has_calls", "_has_siblings", "_logprobs", "_reader",
+        "_restored", "_taken", "accepted", "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info",
+        "first_token_at", "index", "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups",
+        "parents", "plan", "prompt_logprobs", "reasoning_tokens", "request", "rid", "sampling", "weight_version",
+        "withheld",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +70,7 @@ class Sample:
         request: GenerateReq | None = None,
         plan: AnswerPlan = _NO_PLAN,
         adapter: LoadedAdapter | None = None,
+        has_siblings: bool = False,
     ) -> None:
         self.index = index
         self.rid = rid
@@ -77,6 +79,7 @@ class Sample:
         self.dp_rank = dp_rank  # None on a server with one replica, or if no replica was chosen
         self.request = request  # None if the sample was aborted before it was sent
         self.plan = plan
+        self._has_siblings = has_siblings  # whether the call has other samples
         self._adapter = adapter  # The adapter cannot be unloaded until `release_adapter`.
         if adapter:
             adapter.enter(self)
@@ -130,7 +133,20 @@ class Sample:
 
     @property
     def failure(self) -> RequestError | None:
-        """The error that ended the sample, if any. A requested abort is not an error."""
+        """The error that ended the sample and fails its whole call, if any. A requested abort is not an error."""
+        return None if self.violation else self._error
+
+    @property
+    def violation(self) -> RequestError | None:
+        """The schema violation that ended the sample, if its call has other samples, which may well be valid.
+
+        Such a sample finishes as an abort that carries this error, and the call goes on.
+        """
+        reason = self.finish_info.reason if self.finish_info else None
+        return self._error if self._has_siblings and isinstance(reason, Aborted) and reason.violates_schema else None
+
+    @property
+    def _error(self) -> RequestError | None:
         reason = self.finish_info.reason if self.finish_info else None
         if not isinstance(reason, Aborted) or reason.status is None:
             return None

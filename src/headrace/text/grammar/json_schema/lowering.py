@@ -233,7 +233,7 @@ class _Lowering:
             )
             properties[name] = self._position(self._property_schemas(case, name) if is_allowed else [False])
         by_pattern, additional = self._unlisted(
-            case, list(properties), [rules for listed, rules in key_rules if listed is None]
+            case, list(properties), [rules for listed, rules in key_rules if listed is None and rules.schema]
         )
         schema = {"type": "object", "patternProperties": by_pattern, "additionalProperties": additional}
         yield from self._with_counts(case, schema, properties, list(required))

@@ -140,6 +140,8 @@ class _ReplyBuilder:
             reason, fields["timings"] = sample.finish_info.reason, sample.finish_info.timings
             if isinstance(reason, Stopped):
                 fields["matched_stop"] = matched_stop(reason)
+            if violation := sample.violation:
+                fields["error"] = error_body(violation)["error"]
             if sample.page_groups is not None:
                 fields["windows"] = sample.page_groups
         if self._with_token_ids:

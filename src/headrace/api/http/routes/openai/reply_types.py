@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from headrace.api.http.routes.openai.errors import OpenAIErrorDetail
 from headrace.service.protocol.generate_response import MetaInfo, PageGroupOutput, RequestTimings, WeightVersions
 
 
@@ -26,6 +27,7 @@ class _Choice(TypedDict):
     index: int
     finish_reason: Literal["stop", "tool_calls", "function_call", "length", "abort"] | None
     matched_stop: int | str | None
+    error: NotRequired[OpenAIErrorDetail]  # how this sample, one of several, violates its schema
     timings: NotRequired[RequestTimings]
     windows: NotRequired[list[PageGroupOutput]]
     token_ids: NotRequired[list[int]]
