@@ -361,6 +361,14 @@ UNCLEAR = [
 ]
 
 
+def test_a_choice_that_violates_its_schema_is_kept_beside_the_others(batch, mock):
+    violation = {"finish_reason": "abort", "error": {"message": "`not` is violated"}}
+    mock.answer = lambda body: (200, {"choices": [violation, {"text": "valid", "finish_reason": "stop"}]})
+    batch.write(numbered(1))
+    assert (batch.run(), len(mock.bodies)) == (0, 1)
+    assert "`not` is violated" in batch.output.read_text() and '"valid"' in batch.output.read_text()
+
+
 def test_failed_attempts_are_retried(batch, mock):
     failures, tries = BUSY + UNCLEAR, Counter()
 

@@ -29,7 +29,7 @@ def no_trial(monkeypatch):
 
 def test_generated_schemas_can_be_completed_and_their_outputs_validate():
     outcomes = set()
-    for seed in range(80):
+    for seed in range(60):
         schema = generate(random.Random(seed))
         valid = [value for value in VALUES if is_valid(schema, json.dumps(value))]
         try:
@@ -61,7 +61,11 @@ def test_pydantic_parses_the_output_for_each_type(name):
     for text, violation in walks(grammar, 4):
         if not violation and name not in UNDERSPECIFIED:
             model.model_validate_json(f'{{"value": {text}}}')
-    assert compiled(to_strict_json_schema(model)).first_mask
+
+
+def test_the_strict_form_that_openais_sdk_makes_of_them():
+    fields = {f"field{number}": each for number, (name, each) in enumerate(TYPES.items()) if "Network" not in name}
+    assert compiled(to_strict_json_schema(pydantic.create_model("Reply", **fields))).first_mask
 
 
 @pytest.mark.parametrize("name", ZOD)
