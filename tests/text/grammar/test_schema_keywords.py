@@ -10,12 +10,16 @@ import pytest
 from openai.lib._pydantic import to_strict_json_schema
 
 from headrace.core.errors import SchemaViolationError
+from headrace.text.chat.formats.builtin import FORMATS
 from headrace.text.grammar import budget, matcher, value_checks
 from headrace.text.grammar.json_schema import checker
 from headrace.text.grammar.limits import GrammarError
+from headrace.text.grammar.tools import Function
+from tests.text.grammar.call_grammars import CallGrammar
 from tests.text.grammar.generated_schemas import VALUES, generate
 from tests.text.grammar.pydantic_types import TYPES
 from tests.text.grammar.schema_walks import compiled, is_valid, outcome, walks
+from tests.text.grammar.test_tools import every_format
 
 ZOD = json.loads(Path(__file__).with_name("zod_schemas.json").read_text())
 SET = {"type": "array", "uniqueItems": True}
@@ -81,6 +85,16 @@ def test_zods_schemas(name):
         return
     for text, violation in walks(grammar, 1):
         assert is_valid(ZOD[name], text) == (violation is None), text
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("field", "valid"), [("zod4 never", None), ("zod3 tuple", None), ("zod3 base64", "aGk="), ("zod4 duration", "P1D")]
+)
+def test_zods_schemas_in_a_strict_tool(name, field, valid):
+    grammar = CallGrammar(FORMATS[name], [Function("f", ZOD[field], True)])
+    assert not grammar.accepts(grammar.write(("f", {"v": "P"})))
+    assert valid is None or grammar.accepts(grammar.write(("f", {"v": valid})))
 
 
 def string(**keywords):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
+from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tree import Alternatives, Concat, Node, Rule, optional, separated
 from headrace.text.schemas import JSON_TYPES, Schema, resolve, type_of
@@ -17,7 +18,7 @@ _NUMERIC: Final = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
 # The keywords that constrain a value, by the type that they apply to. JSON Schema treats all others as annotations.
 _KEYWORDS: Final = {
     "any": "type enum const $ref $dynamicRef $recursiveRef allOf anyOf oneOf not if then else",
-    "string": "minLength maxLength pattern format",
+    "string": "minLength maxLength pattern format contentEncoding",
     "integer": _NUMERIC,
     "number": _NUMERIC,
     "array": "items prefixItems additionalItems unevaluatedItems minItems maxItems uniqueItems contains minContains "
@@ -67,7 +68,11 @@ class Parameters:
     def in_json(self, schema: object) -> Node:
         if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
             schema = schema | {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
-        return read_schema(schema, self._subject)
+        try:
+            return read_schema(schema, self._subject)
+        except GrammarError:
+            # A part may be unusable alone, as an optional property that nothing satisfies is. The whole schema decides.
+            raise UntranslatableError from None
 
     def union_in_json(self, branches: list[Schema]) -> Node:
         return self.in_json(branches[0] if len(branches) == 1 else {"anyOf": branches})
