@@ -10,11 +10,11 @@ import pytest
 from headrace.api.http.app import create_app
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Stopped
-from headrace.text.chat.parsers.harmony import MARKERS
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.tokenizer import dummy_tokenizer, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service
+from tests.support.markers import HARMONY_MARKERS
 
 pytestmark = pytest.mark.anyio
 
@@ -70,7 +70,7 @@ FINAL = "<|channel|>final<|message|>"
 class Harmony:
     def __init__(self, folder):
         dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
-        config = {"eos_token": "<|return|>", "additional_special_tokens": MARKERS}
+        config = {"eos_token": "<|return|>", "additional_special_tokens": HARMONY_MARKERS}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         (folder / "chat_template.jinja").write_text(TEMPLATE)
         self.folder = str(folder)

@@ -76,8 +76,9 @@ def test_the_estimate_is_what_a_launch_loads(tmp_path, quantization, tied):
 
 def test_the_chat_format_comes_from_the_template(tmp_path, tiny_model):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text("{{ messages }} <think></think> <tool_call></tool_call>")
-    assert re.fullmatch(r"tool calls: (qwen|hermes)\S*; reasoning: (?!none)\S+", rows(folder)["Chat format"][0])
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ tools }}</think><tool_call></tool_call>")
+    summary = "tool calls: qwen (built in, named by the template); reasoning: qwen3 (built in)"
+    assert " ".join(rows(folder)["Chat format"]) == summary
 
 
 def test_the_exit_status_says_only_whether_the_model_is_supported(tmp_path, capsys, monkeypatch):

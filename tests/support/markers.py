@@ -2,10 +2,16 @@
 
 import json
 
-from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 
-MARKERS = ["<think>", "</think>", *dict.fromkeys(marker for form in TOOL_FORMATS.values() for marker in form.special)]
+_MARKERS = """
+<think> </think> <tool_call> </tool_call> <|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|python_start|> <|python_end|>
+<|tool_call> <|"|> <tool_call|> <arg_key> </arg_key> <arg_value> </arg_value> <|tool_call|> <|tool_call_start|>
+<|tool_call_end|> <TOOLCALL> </TOOLCALL> <\uff5ctool▁calls▁begin\uff5c> <\uff5ctool▁calls▁end\uff5c>
+<\uff5ctool▁call▁begin\uff5c> <\uff5ctool▁call▁end\uff5c> <\uff5ctool▁sep\uff5c>
+"""
+MARKERS = _MARKERS.split()
+HARMONY_MARKERS = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")]
 
 
 def write_marker_model(folder):

@@ -75,8 +75,7 @@ def _chat_rows(args: ModelArgs, needs: Requirements) -> Iterator[Row]:
     if not chat.template_source:
         yield "Chat format", "none, so chat needs --chat-template"
         return
-    tools = chat.tool_call_parser or "no format of its own"
-    yield "Chat format", f"tool calls: {tools}; reasoning: {chat.reasoning_parser or 'none'}"
+    yield "Chat format", chat.format_summary
 
 
 def _machine(args: ModelArgs, memory: int | None) -> str:

@@ -250,6 +250,8 @@ def _convert(flag: Flag, value: Any) -> Any:
     except (msgspec.DecodeError, UnicodeError) as error:
         shown = "that value" if flag.secret else repr(value)
         reason = f"Choose from {', '.join(choices(flag))}" if choices(flag) else str(error)
+        if "auto" in choices(flag):
+            reason += ". Or leave the flag out, and the server chooses for this model"
         raise LaunchError(f"{format_flag(flag.name)} cannot be {shown}. {reason}.") from None
 
 

@@ -9,12 +9,21 @@ from headrace.config.field_types import Int64, Port, Positive, Seconds, Size, fl
 from headrace.config.server_args import ServerArgs
 
 ToolCallParser = Literal[
-    "auto", "deepseekv3", "deepseekv31", "gemma4", "glm", "glm45", "glm47", "gpt-oss", "granite", "hermes", "lfm2",
-    "llama3", "mistral", "nemotron", "pythonic", "qwen", "qwen25", "qwen3_coder",
+    "auto", "apertus2509", "apriel", "beam", "cohere_command4", "deepseekv3", "deepseekv31", "deepseekv32",
+    "deepseekv4", "deepseekv41", "dots", "ernie55", "flint", "functionary_v31", "functionary_v32", "gemma4",
+    "gigachat3", "gigachat35", "gigachat4", "glm", "glm4", "glm45", "glm47", "gpt-oss", "granite",
+    "granite_toolcall_parser", "hermes", "hunyuan", "inkling", "inkling2", "interns1", "iquest_q1", "k2_horizon",
+    "kimi_k2", "kimi_k3", "lfm2", "ling3", "llama3", "mimo", "minicpm5", "minimax-m2", "minimax-m3", "mistral", "muse",
+    "nanbeige", "nemotron", "poolside_v1", "pythonic", "qwen", "qwen25", "qwen3_coder", "qwen4", "response_template",
+    "seed_oss", "solar_open", "spark25", "step3", "step3p5", "step5", "trinity", "xing4_0", "zyphra_xml",
 ]  # fmt: skip
 ReasoningParser = Literal[
-    "auto", "deepseek-r1", "deepseek-v3", "gemma4", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo",
-    "minimax", "mistral", "nemotron_3", "none", "qwen3", "qwen3-thinking", "step3", "step3p5",
+    "auto", "apertus2509", "apriel", "beam", "cohere_command4", "deepseek-r1", "deepseek-v3", "deepseek-v4",
+    "deepseek-v41", "dots", "ernie55", "flint", "gemma4", "gigachat35", "gigachat4", "glm45", "gpt-oss",
+    "granite_thinking_parser", "hunyuan", "inkling", "interns1", "iquest_q1", "k2_horizon", "kimi", "kimi_k2",
+    "kimi_k3", "ling3", "mimo", "minimax", "minimax-append-think", "minimax-m3", "mistral", "muse", "nanbeige",
+    "nemotron_3", "none", "poolside_v1", "qwen3", "qwen3-thinking", "qwen4", "response_template", "seed_oss",
+    "solar_open", "step3", "step3p5", "step5", "xing4_0",
 ]  # fmt: skip
 
 

@@ -16,21 +16,13 @@ from headrace.service.chat.tools import answer_grammar, callable_functions
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.control_tokens import ControlTokens
-from headrace.text.chat.formats import description
 from headrace.text.chat.formats.builtin import HARMONY
-from headrace.text.chat.formats.description import ChatFormat
+from headrace.text.chat.formats.choice import choose_format
+from headrace.text.chat.formats.description import ChatFormat, ReasoningFormat
 from headrace.text.chat.image_parts import BARE_TEMPLATE
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.calls import Functions
-from headrace.text.chat.parsers.harmony import MARKERS, PARSER
 from headrace.text.chat.parsers.incremental import IncrementalParser
-from headrace.text.chat.parsers.reasoning import (
-    DETECTED_FORMATS,
-    REASONING_FORMATS,
-    ReasoningFormat,
-    detect_reasoning_parser,
-)
-from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS, detect_tool_parser
 from headrace.text.chat.template import ChatTemplate, load_chat_template
 from headrace.text.chat.tool_turns import RESULT_OPEN
 from headrace.text.served import require_tokenizer
@@ -87,9 +79,8 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
 class ChatModel:
     """Renders and encodes conversations, and plans how their answers are parsed.
 
-    At launch it picks the reasoning format and the tool call format, from the flags or else from the chat template. For
-    each prompt, `render` and `encode` give the token ids. `plan` then works out whether the output starts inside
-    reasoning, which grammar constrains it and which parser reads it.
+    At launch `choose_format` picks the chat format. For each prompt, `render` and `encode` give the token ids. `plan`
+    then works out whether the output starts inside reasoning, which grammar constrains it and which parser reads it.
 
     Every method is safe on any thread.
     """
@@ -104,26 +95,21 @@ class ChatModel:
             bare = images is not None and images.bare_chat
             self._template = load_chat_template(tokenizer_folder, args.chat_template, images is not None, bare)
         self.template_source = source = self._template.source
-        self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
-        self._harmony = harmony.uses_harmony(args, source)
-        if self._harmony:
-            self.tool_call_parser = PARSER
-        detected_name = PARSER if self._harmony else detect_reasoning_parser(source)
-        format_name = detected_name if args.reasoning_parser in ("auto", "none") else args.reasoning_parser
-        self.reasoning_parser = None if args.reasoning_parser == "none" else format_name
-        # `--reasoning-parser none` stops reasoning from being separated from the answer. The model's reasoning format
-        # is still detected and kept in `_reasoning_format`, because its markers are needed to ignore tool calls inside
-        # reasoning.
-        self._reasoning_format = (
-            (DETECTED_FORMATS | REASONING_FORMATS)[format_name] if format_name else ReasoningFormat()
+        choice = choose_format(
+            self._template, self._template.response_template, args.tool_call_parser, args.reasoning_parser
         )
-        self._may_reason = format_name is not None
-        # The same format, or None if there is no reasoning parser. Harmony output is always parsed.
-        self._parsed_reasoning_format = self._reasoning_format if self.reasoning_parser or self._harmony else None
-        # A model with no known tool call format gets the Hermes format, which a grammar can make any model write.
-        self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
-        self._format = HARMONY if self._harmony else self._tool_format.chat_format
-        tool_markers = MARKERS if self._harmony else self._tool_format.special
+        self.tool_call_parser, self.reasoning_parser = choice.tool_call_parser, choice.reasoning_parser
+        self.format_summary = choice.summary
+        self._format, self._tools_refusal = choice.format, choice.tools_refusal
+        self._harmony = HARMONY.calls[0] in self._format.calls
+        # `--reasoning-parser none` stops reasoning from being separated from the answer. The model's markers are still
+        # kept in `_reasoning_format`, because they are needed to ignore tool calls inside reasoning.
+        self._reasoning_format = self._format.reasoning or ReasoningFormat()
+        self._may_reason = self._format.reasoning is not None
+        # The same format, or None if there is no reasoning parser. A series of messages is always parsed.
+        is_parsed = self.reasoning_parser or self._format.message_start
+        self._parsed_reasoning_format = self._format.reasoning if is_parsed else None
+        tool_markers = self._format.answer_markers()
         self._tool_tokens = self._special_tokens(*tool_markers)
         self._reasoning_tokens = self._special_tokens(*self._reasoning_format.markers)
         self._control_tokens = None
@@ -134,8 +120,7 @@ class ChatModel:
             image_tokens = map(tokenizer.token_text, (images.marker, images.placeholder) if images else ())
             markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, *image_tokens)
             self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
-        reasoning = description.ReasoningFormat(*self._reasoning_format.markers) if self._may_reason else None
-        self._renderer = Renderer(self._template, replace(self._format, reasoning=reasoning), self._control_tokens)
+        self._renderer = Renderer(self._template, self._format, self._control_tokens)
 
     def render(self, conversation: Conversation) -> str:
         """Returns the prompt's text. Tokenize it only with `encode`, because it may contain masked control tokens."""
@@ -167,6 +152,8 @@ class ChatModel:
                 grammar=_after_reasoning(sampling.grammar, expected_reasoning), thinking=expected_reasoning
             )
         functions, tool_use = callable_functions(source), source.tool_use
+        if functions and self._tools_refusal:
+            raise InvalidRequestError(self._tools_refusal, "tools")
         parameters_by_name = {function.name: function.parameters for function in functions}
         chat_format, tail = self._format, self._tail(ids)
         possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)

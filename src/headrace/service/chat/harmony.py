@@ -8,28 +8,11 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from headrace.config.model_args import ModelArgs
-from headrace.core.errors import LaunchError
 from headrace.service.protocol.call import Conversation
-from headrace.text.chat.parsers.harmony import (
-    ANALYSIS,
-    ASSISTANT,
-    END,
-    MESSAGE,
-    PARSER,
-    is_harmony,
-)
+from headrace.text.chat.parsers.harmony import ANALYSIS, ASSISTANT, END, MESSAGE
 
 # gpt-oss knows only low, medium and high.
 _EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-
-
-def uses_harmony(args: ModelArgs, template: str) -> bool:
-    """Harmony covers both reasoning and tool calls, so either parser flag, or the template, selects it for both."""
-    named = {args.tool_call_parser, args.reasoning_parser} - {"auto", "none"}
-    if PARSER in named and len(named) > 1:
-        raise LaunchError(f"--tool-call-parser and --reasoning-parser must both be {PARSER}, if one is.")
-    return PARSER in named or (not named and is_harmony(template))
 
 
 def fit(conversation: Conversation, think: bool) -> Conversation:

@@ -1,5 +1,6 @@
 """Renders, tokenizes and validates prompts, and fits them to the context length. Safe on any thread."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -32,6 +33,8 @@ from headrace.utils.cancellation import check_cancelled
 
 if TYPE_CHECKING:
     from headrace.service.inputs.multimodal_inputs import MultiModalInputs
+
+log = logging.getLogger(__name__)
 
 
 class ProcessedPrompt(Struct, frozen=True, gc=False):
@@ -86,6 +89,8 @@ class InputProcessor:
     def __init__(self, args: ModelArgs, info: EngineInfo) -> None:
         self.tokenizer = choose_tokenizer(args, info)
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images)
+        if self.chat.template_source and info.model.embedding is None:
+            log.info("Chat format: %s", self.chat.format_summary)
         self._vocab_size = info.model.vocab_size
         self._limits = info.limits
         self._max_tokens = info.limits.max_request_tokens

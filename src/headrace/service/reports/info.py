@@ -54,6 +54,7 @@ class Reports:
         self._weights = weights
         self._adapters = adapters
         self._parsers = {"reasoning_parser": chat.reasoning_parser, "tool_call_parser": chat.tool_call_parser}
+        self._chat_format = chat.format_summary if chat.template_source else None
         self._replicas = replicas
         self._info = replicas.info
 
@@ -68,6 +69,7 @@ class Reports:
             "weight_version": self._replicas.weight_version,
             "load_format": self._weights.load_format,
             **self._parsers,
+            "chat_format": self._chat_format,
             "disaggregation_mode": self._args.disaggregation_mode,
             "has_image_understanding": model.images is not None,
             "has_audio_understanding": False,

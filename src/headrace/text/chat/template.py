@@ -34,11 +34,14 @@ class ChatTemplate:
 
     `sources` maps a name to Jinja source. The template named "tool_use" serves requests with tools, if there is one,
     and "default" serves the others. `special_tokens` holds template variables such as `bos_token`.
+    `response_template` is the checkpoint's unchecked description of the model's output, if it has one.
     """
 
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, sources: dict[str, str], special_tokens: dict[str, str], response_template: object = None
+    ) -> None:
         self._templates = _compile(sources)
-        # Other modules search this text to detect the model's tool-call and reasoning formats.
+        self.response_template = response_template
         self.source = "".join(sources[name] for name in self._templates)
         self._special_tokens = special_tokens
         self._conventions = {
@@ -130,7 +133,7 @@ def load_chat_template(folder: str, override: str | None, images: bool = False, 
             raise LaunchError(f"--chat-template: {error}") from None
     try:
         sources = _checkpoint_sources(Path(folder), config, images) or ({"default": BARE_TEMPLATE} if bare else {})
-        return ChatTemplate(sources, named_tokens(config))
+        return ChatTemplate(sources, named_tokens(config), config.get("response_template"))
     except LaunchError as error:
         log.warning("Chat is off, because the model's template is broken. %s", error)
         return ChatTemplate({}, named_tokens(config))

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from headrace.core.constraint import Thinking
 from headrace.text.chat.formats import builtin
+from headrace.text.chat.formats.names import REASONING_PARSERS
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.layout import markers_in
 from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks, call_pieces, joined
-from headrace.text.chat.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
-from headrace.text.chat.parsers.tool_formats import detect_tool_parser
 from tests.support.parsing import FUNCTIONS, parse, stream, write
 
 ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
@@ -200,9 +199,9 @@ def test_reasoning(thinking, text, pieces):
     assert parse(text, None, thinking) == parse(text, "hermes", thinking) == pieces
 
 
-@pytest.mark.parametrize("name", REASONING_FORMATS)
+@pytest.mark.parametrize("name", REASONING_PARSERS)
 def test_the_prompt_decides_whether_the_output_starts_in_reasoning(name):
-    form = REASONING_FORMATS[name]
+    form = REASONING_PARSERS[name]
     assert parse("Answer.", thinking=form.after("assistant\n", wanted=False)) == [Text("Answer.")]
     assert parse("Answer.", thinking=form.after(f"{form.start}\n\n{form.end}\n\n", wanted=True)) == [Text("Answer.")]
     pieces = [Reasoning("a"), Text("b")]
@@ -216,7 +215,7 @@ FRAGMENTS = [
     *(write(name, TIME) for name in FORMATS),
     *(TIME_JSON, "add(", "add", "a=", '"""', "<tool", "</thi", "\n\n", *" \n{}[]()\"'\\,;:<1é"),
 ]
-THINKINGS = [None, *{form.after("", True) for form in REASONING_FORMATS.values()}]
+THINKINGS = [None, *{form.after("", True) for form in REASONING_PARSERS.values()}]
 
 
 @pytest.mark.parametrize("name", [None, *FORMATS])
@@ -230,32 +229,6 @@ def test_any_text_parses_the_same_however_it_is_split(name, data):
     calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
     assert all(call.name in FUNCTIONS and isinstance(json.loads(call.arguments), dict) for call in calls)
     assert calls or thinking or "".join(piece.text for piece in pieces) == text
-
-
-@pytest.mark.parametrize(
-    ("template", "tools", "reasoning"),
-    [
-        ("{{ '<tool_call>\\n{\"name\": ' }} </think>", "qwen", "qwen3"),
-        ("{{ '<tool_call>\\n<function=' }}", None, None),
-        ("{{ '<tool_call>\\n<function=' + name }}\n{{ '<parameter=' }}", "qwen3_coder", None),
-        (deepseek("{{ type + '<sep>' + name + '\n```json' }} </think>"), "deepseekv3", "qwen3"),
-        (deepseek("{{ name + '<sep>' + arguments }}"), "deepseekv31", None),
-        (deepseek("{% if role == 'assistant' and message['content'] is none %}<sep>```json"), None, None),
-        ("{{ '[TOOL_CALLS]' }} [/THINK]", "mistral", "mistral"),
-        ("""{{ '"parameters": ' }}<|eot_id|>""", "llama3", None),
-        ("""{{ '<|python_start|>' }} "parameters": """, "pythonic", None),
-        ("<seed:think>{{ thought }}</seed:think>", None, "seed_oss"),
-        ("<|channel>thought{{ thought }}<channel|>", None, "gemma4"),
-        ("{{ '<|tool_call>call:' + name }}", "gemma4", None),
-        ("<tool_call>{{ name }}<arg_key>{{ k }}</arg_key><arg_value>", "glm", None),
-        ('{{ "List of tools: [" }}', "lfm2", None),
-        ("respond only with <|tool_call|> followed by a JSON list", "granite", None),
-        ("<TOOLCALL>[", "nemotron", None),
-        ("{{ message.content }}", None, None),
-    ],
-)
-def test_parsers_are_picked_from_the_template(template, tools, reasoning):
-    assert (detect_tool_parser(template), detect_reasoning_parser(template)) == (tools, reasoning)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -281,5 +254,5 @@ def test_reasoning_ends_even_inside_what_looks_like_a_call():
 
 
 def test_gemmas_empty_reasoning_after_a_tools_result_is_not_part_of_the_answer():
-    thinking = REASONING_FORMATS["gemma4"].after("<tool_response|>", wanted=False)
+    thinking = REASONING_PARSERS["gemma4"].after("<tool_response|>", wanted=False)
     assert parse("<|channel>thought\n<channel|>Rain.", "gemma4", thinking) == [Text("Rain.")]

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from headrace.core.constraint import Thinking
 from headrace.text.chat.formats.builtin import HARMONY
 from headrace.text.chat.parsers.answer import create_parser
-from headrace.text.chat.parsers.harmony import MARKERS
 from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
 from tests.support import parsing
+from tests.support.markers import HARMONY_MARKERS
 
 NEXT = "<|end|><|start|>assistant"
 THINK, SAY, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final"))
@@ -67,7 +67,7 @@ def test_text_is_not_held_back():
     assert create_parser(HARMONY, None, {}).feed(f"{FINAL}So") == [Text("So")]
 
 
-PARTS = st.sampled_from([*MARKERS, NEXT, THINK, FINAL, TO_ADD, " to=", "add", "{}", '{"', " ", "<", "<|", "a"])
+PARTS = st.sampled_from([*HARMONY_MARKERS, NEXT, THINK, FINAL, TO_ADD, " to=", "add", "{}", '{"', " ", "<", "<|", "a"])
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -55,6 +55,9 @@ def with_inferred_text_markers(chat_format: ChatFormat, probes: Probes) -> ChatF
     before, _, after = without_empty_reasoning(turn, chat_format.reasoning).partition(TEXT)
     if not (start := before.strip()):
         return chat_format
+    # Without a generation prompt, what comes before the text is the turn's header if other turns begin the same way.
+    if not probes.has_header and atoms(start)[0] in probes.instructions:
+        return chat_format
     if not (end := after.strip()):
         # A user's text may end with the same marker, which then looked like a part of the end of the turn.
         closers = closing_markers(start) if MARKER.fullmatch(start) else []

@@ -87,6 +87,7 @@ class Probes:
         self.lists_tools = _DESCRIPTION in (prompt or "")
         self.instructions = before + self.generation_prompt  # the whole prompt, apart from the user's text
         self._after_question = self._tail(None, add_generation_prompt=False) or ""
+        self.has_header = self.generation_prompt != self._after_question  # whether the prompt opens the answer's turn
 
     @cached_property
     def text(self) -> Turn | None:

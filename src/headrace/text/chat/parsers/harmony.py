@@ -12,11 +12,8 @@ from headrace.text.chat.parsers.cursor import SPACE, Markers, Read
 from headrace.text.chat.parsers.messages import Kind, MessageParser
 from headrace.text.chat.parsers.pieces import Reasoning, Text
 
-PARSER: Final = "gpt-oss"  # the format's name in `--tool-call-parser` and `--reasoning-parser`
-
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
-MARKERS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 
 ASSISTANT: Final = f"{START}assistant"
 ANALYSIS: Final = f"{CHANNEL}analysis"
@@ -25,10 +22,6 @@ _HEADER_STARTS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, " to=", "to=self")
 _CHANNEL: Final = re.compile(r"<\|channel\|>\s*\w*")
 _RECIPIENT: Final = re.compile(r"(?:^| )to=([^\s<]*)")
 _HEADER_FIELD: Final = re.compile(r"<\|(start|channel|constrain)\|>\w*| to=[^\s<]*")
-
-
-def is_harmony(template: str) -> bool:
-    return CHANNEL in template and MESSAGE in template
 
 
 def has_harmony_headers(chat_format: ChatFormat) -> bool:
