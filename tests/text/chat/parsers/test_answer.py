@@ -11,7 +11,16 @@ from headrace.text.chat.formats import builtin
 from headrace.text.chat.formats.names import REASONING_PARSERS
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.layout import markers_in
-from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks, call_pieces, joined
+from headrace.text.chat.parsers.pieces import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Reasoning,
+    Text,
+    ToolCall,
+    blocks,
+    joined,
+)
 from tests.support.parsing import FUNCTIONS, parse, stream, write
 
 ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
@@ -179,7 +188,11 @@ def test_only_what_could_be_a_marker_is_held_back():
     parser = create_parser(builtin.HERMES, THINK, FUNCTIONS)
     assert parser.feed("<think>One </th") == [Reasoning("One ")]
     assert parser.feed("ink>Two<tool") == [Text("Two")]
-    assert joined(parser.feed(f"_call>{TIME_JSON}</tool_call>")) == call_pieces(TIME)
+    assert joined(parser.feed(f"_call>{TIME_JSON}</tool_call>")) == [
+        CallStart("get.time"),
+        CallArguments("{}"),
+        CallEnd(),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,6 @@ Piece = Reasoning | Text | CallStart | CallArguments | CallEnd | BrokenCall
 Block = Reasoning | Text | ToolCall
 
 
-def call_pieces(call: ToolCall) -> list[Piece]:
-    return [CallStart(call.name), CallArguments(call.arguments), CallEnd()]
-
-
 def joined(pieces: Iterable[Piece]) -> list[Piece]:
     """Merges each run of reasoning, of text or of argument fragments into one piece."""
     result: list[Piece] = []
