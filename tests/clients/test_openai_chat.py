@@ -78,7 +78,7 @@ def test_an_unfinished_or_invalid_call_is_text(thinker):
         assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", text, None)
     cut = ask(thinker, extra=NO_REASONING, tools=[TOOL], tool_choice="required", max_tokens=12).choices[0]
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
-    assert cut.message.content.startswith("<tool_call>\n{")
+    assert "".join(cut.message.content.split()).startswith("<tool_call>{")
 
 
 @pytest.mark.parametrize("parser", ["llama3", "mistral", "pythonic"])

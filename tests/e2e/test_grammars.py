@@ -117,6 +117,17 @@ def test_one_tools_malformed_keyword_leaves_anothers_enum_enforced(server):
     wait_until(lambda: any(r"keywords=['mark#/properties/a\nb/uniqueItems']" in line for line in server.log))
 
 
+def test_a_custom_tools_input_matches_its_grammar(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": r'start: ("+" /["\\\t]{1,2}/ "\n")~2'}
+    body = {"input": "Hi", "tools": [{"type": "custom", "name": "edit", "format": grammar}], "max_output_tokens": 200}
+    reply = server.post("/v1/responses", body | {"tool_choice": "required", "parallel_tool_calls": False}).json()
+    (call,) = reply["output"]
+    assert call["type"] == "custom_tool_call" and re.fullmatch(r'(\+["\\\t]{1,2}\n){2}', call["input"])
+    grammar["definition"] = "start: missing"
+    refusal = server.post("/v1/responses", body)
+    assert refusal.status_code == 400 and "the grammar of `edit` is invalid" in refusal.text
+
+
 def test_a_regex_overtakes_another_calls_schemas(server, pool):
     sampling = [{"json_schema": json.dumps({"const": number}), "max_new_tokens": 1} for number in range(1000)]
     many = pool.submit(server.post, "/generate", {"text": ["a"] * 1000, "sampling_params": sampling, "rid": "many"})

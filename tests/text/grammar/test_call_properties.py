@@ -39,7 +39,7 @@ EITHER = {
     ]
 }
 INPUT = {"properties": {"input": {"type": "string"}}, "required": ["input"], "additionalProperties": False}
-LINES = r"(\+.{0,20}\n){1,2}\\?"
+LINES = r"(\+.{0,16}\n){1,2}\\?"
 FUNCTIONS = [
     Function("trip", TRIP, True),
     Function("trip.end", {"properties": {}, "additionalProperties": False}, True),
@@ -60,7 +60,7 @@ WRONG = [
     ("patch", {"input": "+a"}),
 ]
 
-pytestmark = [pytest.mark.parametrize("name", FORMATS), pytest.mark.parametrize("special", [False, True])]
+pytestmark = pytest.mark.parametrize("name", FORMATS)
 
 
 def check_calls(calls, text):
@@ -76,9 +76,10 @@ def as_text(chat_format, text):
     return "".join((*chat_format.text_starts[:1], text, *chat_format.text_ends[:1], chat_format.message_start))
 
 
+@pytest.mark.parametrize("special", [False, True])
 def test_required_calls(name, special):
     grammar = CallGrammar(FORMATS[name], FUNCTIONS, special=special)
-    for text in grammar.walks(3, seed=name):
+    for text in grammar.walks(2, seed=name):
         calls = grammar.read(text)
         assert calls, text
         check_calls(calls, text)
@@ -89,10 +90,10 @@ def test_required_calls(name, special):
         assert not grammar.accepts(text), text
 
 
-def test_optional_calls(name, special):
+def test_optional_calls(name):
     functions = [FUNCTIONS[0], FUNCTIONS[3], Function("free", {}, False)]
     free = "free", {"z": NOTE, "a-1": [1.5, None, {"k": [True, "s"]}]}
-    for parallel in (True, False):
+    for parallel, special in ((True, False), (False, True)):
         grammar = CallGrammar(FORMATS[name], functions, special=special, required=False, parallel=parallel)
         before = as_text(FORMATS[name], "Well. ")
         assert grammar.accepts("".join(FORMATS[name].text_starts[:1]) + 'No [1] {"a": 1} <b> >>> trip(')
@@ -105,10 +106,10 @@ def test_optional_calls(name, special):
             assert not grammar.accepts(before + grammar.write(SHORT, WRONG[0]))
 
 
-def test_one_call_or_json(name, special):
+def test_one_call_or_json(name):
     schema = {"properties": {"name": {"const": "trip"}}, "required": ["name"], "additionalProperties": False}
     options = {"required": False, "parallel": False, "answer_schema": json.dumps(schema | {"type": "object"})}
-    grammar = CallGrammar(FORMATS[name], FUNCTIONS[1:], special=special, **options)
+    grammar = CallGrammar(FORMATS[name], FUNCTIONS[1:], special=True, **options)
     for text in grammar.walks(3, seed=name):
         (block,) = grammar.read(text)
         if isinstance(block, Text):

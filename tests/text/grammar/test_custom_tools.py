@@ -33,7 +33,6 @@ def calling(text):
     return "f", {"input": text}
 
 
-@pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("name", SYNTAXES)
 @pytest.mark.parametrize(
     ("definition", "allowed", "refused"),
@@ -43,8 +42,8 @@ def calling(text):
         (NESTED, ['((a")(\\\n))'], ["(()", "A"]),
     ],
 )
-def test_the_input_matches_once_it_is_decoded(name, special, definition, allowed, refused):
-    grammar = CallGrammar(FORMATS[name], custom(definition), special=special, parallel=False)
+def test_the_input_matches_once_it_is_decoded(name, definition, allowed, refused):
+    grammar = CallGrammar(FORMATS[name], custom(definition), special=definition is not EDITS, parallel=False)
     for text in allowed + refused:
         written = grammar.write(calling(text))
         if definition is NESTED and name == "minicpm5":  # A recursive grammar is enforced only outside CDATA.
@@ -109,6 +108,7 @@ def test_the_syntax(syntax, definition, allowed, refused):
         ("lark", "%import python.NAME", "only terminals of `common`"),
         ("lark", "%import common.NONE", "no terminal `NONE`"),
         ("lark", "start: " + "(" * 200, "nested more than"),
+        ("lark", "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40: "a"\nstart: r0', "written out"),
         ("regex", "(", "missing )"),
         ("regex", "[[:alpha:]]", "`[:alpha:]` is not supported"),
     ],

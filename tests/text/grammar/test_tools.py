@@ -1,6 +1,7 @@
 """Tool-call grammars through the compiler. `test_call_properties.py` covers every format."""
 
 import json
+import re
 
 import pytest
 
@@ -79,6 +80,11 @@ def test_a_call_and_a_json_answer_may_both_start_with_a_bracket(name):
     assert grammar.accepts(grammar.write(("f", {}))) and grammar.accepts('[1, "a"]') and grammar.accepts("[\n  true\n]")
 
 
+def test_the_most_optional_tools_compile_where_a_name_opens_the_call(grammars):
+    source = rules("pythonic", False, functions=[Function(f"f{number}", {}, False) for number in range(1024)])
+    assert grammars.accepts("tools", source, "So [f1023(a=1)]") and not grammars.accepts("tools", source, "[f1(]")
+
+
 def test_bare_json_calls_cannot_be_told_from_a_json_answer(grammars):
     source = ToolRules(ChatFormat(calls=(CallForm((JsonCall(),)),)), FUNCTIONS, False, True, "{}").grammar().text
     assert "cannot be told from a JSON answer" in grammars.refusal("tools", source)
@@ -100,6 +106,7 @@ STRING = {"type": "string"}
         (STRING | {"description": "Code."}, ["", 'a < "b"\\\n\n  é}\n', "12"], []),
         ({"type": ["string", "null"], "maxLength": 2}, ["ab", "\n", None], ["abc"]),
         (STRING | {"minLength": 2, "pattern": "b"}, ["ab", "b\n"], ["b", "aa"]),
+        (STRING | {"pattern": "^[a-z]+$", "maxLength": 40}, ["a" * 40], ["a" * 41]),
         (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
         (STRING | {"format": "colour"}, ["red"], []),
         ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}], "default": None}, ["up", None], ["left", "upper"]),
@@ -118,6 +125,13 @@ def test_a_value_is_enforced_in_the_models_own_syntax(name, schema, allowed, ref
         assert value in refused or grammar.read(text) == [("f", {"a": value})]
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "deepseekv32"])
+def test_a_json_value_may_quote_the_tags_around_it(name):
+    grammar = one_argument(name, {"type": "array"})
+    call = "f", {"a": [grammar.write(("f", {"a": 1})).replace('"', "").replace("\n", ""), "<parameter=b>"]}
+    assert grammar.accepts(grammar.write(call)) and grammar.read(grammar.write(call)) == [call]
+
+
 def test_a_raw_string_cannot_hold_the_tags_around_it():
     grammar = one_argument("qwen3_coder", STRING)
     for value in ("</parameter>x", "a\n<parameter=b>\nc", "a\n</function>"):
@@ -129,6 +143,7 @@ def test_a_raw_string_cannot_hold_the_tags_around_it():
     [
         ("glm47", {"enum": ["</arg_value>"]}, '<tool_call>f{"a": %s}</tool_call>', "</arg_value>", "a"),
         ("glm47", {"type": ["string", "integer"], "maximum": 9}, '<tool_call>f{"a": %s}</tool_call>', "10", 10),
+        ("glm47", STRING | {"maxLength": 33}, '<tool_call>f{"a": %s}</tool_call>', "a" * 33, "a" * 34),
         ("lfm2", {"anyOf": [{"$ref": "#"}, {"const": 1}]}, '<|tool_call_start|>[f({"a": %s})]<|tool_call_end|>', 1, 2),
         ("gemma4", {"type": "array", "prefixItems": [STRING]}, "<|tool_call>call:f{a:%s}<tool_call|>", ["a"], [1]),
     ],
@@ -144,5 +159,7 @@ def test_json_enforces_what_the_models_syntax_cannot(name, schema, call, allowed
 def test_recursive_and_open_values_read_back(name, schema):
     grammar = one_argument(name, schema, special=True)
     for text in grammar.walks(3):
+        if re.search(r"\d[eE]\+?\d{3}", text):  # The parser refuses a number that overflows a double.
+            continue
         ((_, arguments),) = grammar.read(text)
         assert isinstance(arguments["a"], list if "$ref" in schema else dict if schema else object), text

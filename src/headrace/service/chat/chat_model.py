@@ -157,12 +157,12 @@ class ChatModel:
         parameters_by_name = {function.name: function.parameters for function in functions}
         chat_format, tail = self._format, self._tail(ids)
         possible_reasoning = expected_reasoning or self._possible_reasoning(source, ids)
-        in_text = source.continue_final_message and not possible_reasoning.begun
+        has_text_header = bool(chat_format.message_start) and tail.endswith(chat_format.text_starts)
+        in_text = (source.continue_final_message or has_text_header) and not possible_reasoning.begun
         if chat_format.message_start:
-            in_text = in_text or tail.endswith(chat_format.text_starts)
             expected_reasoning = None if in_text else expected_reasoning
             # Some templates leave it to the model to start its first message.
-            if not possible_reasoning.begun and not tail.endswith(chat_format.message_start):
+            if not possible_reasoning.begun and not tail.rstrip().endswith(chat_format.message_start):
                 possible_reasoning = replace(
                     possible_reasoning, start=chat_format.message_start + possible_reasoning.start
                 )

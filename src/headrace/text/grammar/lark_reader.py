@@ -46,6 +46,7 @@ _SYNTAX_ERRORS: Final = {
     "": "the grammar ends too soon",
 }
 _IGNORED: Final = "%ignore"
+_MAX_WRITTEN_SIZE: Final = 5_000_000
 
 _EXPONENT: Final = r"[eE][+-]?\d+"
 _DECIMAL: Final = r"(\d+\.\d*|\.\d+)"
@@ -81,7 +82,18 @@ _COMMON: Final = {
 
 def read_lark(text: str) -> Node:
     parser = _LarkParser(text)
-    return link_rules(parser.rules, parser.read(), "start")
+    root = link_rules(parser.rules, parser.read(), "start")
+    # A few rules that each use the next twice would keep llguidance busy for all of its time limit.
+    sizes: dict[Node, int] = {}
+    if any(_written_size(rule.body, sizes) > _MAX_WRITTEN_SIZE for rule in parser.rules.values()):
+        raise GrammarError(f"a rule has over {_MAX_WRITTEN_SIZE:,} items once the rules in it are written out")
+    return root
+
+
+def _written_size(node: Node, sizes: dict[Node, int]) -> int:
+    if isinstance(node, Concat | Alternatives) and node not in sizes:
+        sizes[node] = sum(_written_size(item, sizes) for item in node.items)
+    return _written_size(node.item, sizes) if isinstance(node, Repeat) else sizes.get(node, 1)
 
 
 def read_rust_regex(pattern: str) -> Node:

@@ -80,11 +80,11 @@ def _char_class(members: RegexItems, flags: int) -> Chars:
             categories += _category(value, negated, bool(flags & re.ASCII))
         else:
             ranges.append(value if op == "RANGE" else (value, value))
-    return chars([*_with_other_cases(tuple(ranges), flags), *categories], negated)
+    return chars([*with_other_cases(tuple(ranges), flags), *categories], negated)
 
 
 def _chars(ranges: Ranges, negated: bool, flags: int) -> Chars:
-    return chars(_with_other_cases(ranges, flags), negated)
+    return chars(with_other_cases(ranges, flags), negated)
 
 
 def _category(name: str, negated: bool, ascii_only: bool) -> Ranges:
@@ -107,7 +107,7 @@ def _matching(escape: str, ascii_only: bool) -> Ranges:
     return tuple((run.start(), run.end() - 1) for run in runs)
 
 
-def _with_other_cases(ranges: Ranges, flags: int) -> Ranges:
+def with_other_cases(ranges: Ranges, flags: int) -> Ranges:
     if not ranges or not flags & re.IGNORECASE:
         return ranges
     members = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)

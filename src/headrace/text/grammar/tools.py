@@ -3,7 +3,8 @@
 In this file a *call* is always a tool call.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 import msgspec
@@ -109,10 +110,9 @@ class _AnswerGrammar:
             separator = self._separator(form) if form.start else None
             goes_on = self._separator(form) is not None and bool(form.end or not form.start)
             (continuing if goes_on else final).extend(grammar.openings(separator))
-        calls = self._after_text([*continuing, *final])
         separators = [form.separator or "" for form, _ in self._forms]
         markers = self._text_markers(*self._format.text_starts, *self._format.text_ends, *separators)
-        return self._text([*markers, *calls[: len(continuing)]], calls[len(continuing) :])
+        return self._text([*markers, *self._after_text(continuing, final)], self._after_text(final, continuing))
 
     def _messages(self) -> Node:
         """Returns a node for any number of text messages, and then perhaps the messages of calls."""
@@ -147,18 +147,24 @@ class _AnswerGrammar:
         special = dict.fromkeys(marker.strip() for marker in markers if self._literals.has_special_token(marker))
         return [self._literals.text_until((), marker, len(marker)) for marker in special]
 
-    def _after_text(self, openings: list[Opening]) -> list[Node]:
-        """Returns a node for text followed by each opening."""
-        markers, skipped = {each.marker for each in openings if not each.prefix.strip()}, read_regex(_BEFORE_NAME)
+    def _after_text(self, openings: list[Opening], rivals: Sequence[Opening] = ()) -> list[Node]:
+        """Returns nodes for text followed by one of the openings. `rivals` are the others that may end the text."""
+        markers = {each.marker for each in (*openings, *rivals) if not each.prefix.strip()}
         nodes: list[Node] = []
+        # The lexer slows down with each lexeme that scans the text, so openings that differ only in a name share one.
+        names: defaultdict[tuple[str, Node], list[Node]] = defaultdict(list)
         for each in openings:
-            if prefix := each.prefix.strip():
-                matches = (Concat([ANY_TEXT, literal(prefix), skipped]),)
-                text = self._literals.text_until((), each.marker, len(each.marker), matches)
-            else:  # If one marker begins with another, the text ends at the shorter one.
-                shortest = min(len(other) for other in markers if each.marker.startswith(other))
-                text = self._literals.text_until((), each.marker, shortest)
-            nodes.append(Concat([text, each.rest]))
+            if each.prefix.strip() and not self._literals.has_special_token(each.prefix + each.marker):
+                names[each.prefix.strip(), each.rest].append(literal(each.marker))
+                continue
+            marker = each.prefix.lstrip() + each.marker
+            # If one marker begins with another, the text ends at the shorter one.
+            shortest = min(len(other) for other in (marker, *markers) if marker.startswith(other))
+            nodes.append(Concat([self._literals.text_until((), marker, shortest), each.rest]))
+        skipped = read_regex(_BEFORE_NAME)
+        for (prefix, rest), named in names.items():
+            text = Concat([ANY_TEXT, literal(prefix), skipped, choice(named)])
+            nodes.append(Concat([FreeText((), lazy=True, matches=(text,)), rest]))
         return nodes
 
     def _calls_first(self, runs: list[Opening]) -> Node:
@@ -189,10 +195,11 @@ class _AnswerGrammar:
     def _separator(self, form: CallForm) -> Node | None:
         if form.separator is None or not self._rules.parallel:
             return None
-        return self._literals.lenient(form.separator) if form.separator else self._gap()
+        return self._literals.lenient(form.separator) if form.separator.strip() else self._gap(form.separator)
 
-    def _gap(self) -> Node:
-        return Concat([]) if self._message_start else self._literals.gap()
+    def _gap(self, written: str = "") -> Node:
+        """Returns a node for the whitespace before, between or after calls."""
+        return literal(written) if self._message_start else self._literals.gap(written)
 
 
 def _signature(function: Function, required: bool) -> Signature:

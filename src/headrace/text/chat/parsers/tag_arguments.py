@@ -12,7 +12,7 @@ from headrace.text.chat.formats.writer import CDATA_END, CDATA_START
 from headrace.text.chat.parsers.argument_types import MAX_SCALAR_LENGTH, ValueSchema
 from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
 from headrace.text.chat.parsers.layout import Layout, markers_in
-from headrace.text.chat.parsers.values import MAX_DEPTH, Emit, NotACallError, escaped, member_start
+from headrace.text.chat.parsers.values import MAX_DEPTH, Emit, NotACallError, ValueReader, escaped, member_start
 
 _MAX_KEY_LENGTH: Final = 1024
 _TAIL_LENGTH: Final = 80
@@ -177,11 +177,34 @@ class TagReader:
         yield from cursor.accept(self._value_padding)
         if self._last_opening_tag and (yield from cursor.starts_with(self._last_opening_tag)):
             raise NotACallError  # The model may have written the tag twice.
+        may_be_string = "string" in schema.types if tag.is_string is None else tag.is_string
+        if not may_be_string and (yield from self._read_container(closer, parent)):
+            return ""
         value = _RawValue(schema, tag.is_string, self._emit, max(len(self._closer_padding), len(self._gap)))
         if self._tags.cdata and (yield from cursor.accept(CDATA_START)):
             yield from self._read_cdata(value, closer)
             return value.finish(padding="")
         return value.finish((yield from self._read_text(value, closer, parent)))
+
+    def _read_container(self, closer: str, parent: _Object) -> Read[bool]:
+        """Reads a JSON array or object and its closing tag. Tags inside its strings mean nothing.
+
+        Returns False, and consumes nothing, if anything else comes next.
+        """
+        cursor, mark, fragments = self._cursor, self._cursor.mark(), list[str]()
+        if not (yield from cursor.sees("[", "{")):
+            return False
+        with suppress(NotACallError):
+            yield from ValueReader(cursor, fragments.append, python=True).value()
+            end = cursor.mark()
+            if (yield from cursor.accept_spaced(closer)) and (yield from self._sees_next(parent)):
+                self._emit("".join(fragments))
+                return True
+            cursor.rewind(end)
+        if closer in cursor.since(mark):  # A string was left open. Reading on from `mark` could take quadratic time.
+            raise NotACallError
+        cursor.rewind(mark)
+        return False
 
     def _read_nested(self, schema: ValueSchema, closer: str, depth: int) -> Read[bool]:
         """Reads an array or an object that is written as nested tags. Returns False if the value is neither."""

@@ -26,6 +26,10 @@ class Signature(Struct, frozen=True):
     input: Node | None = None  # the grammar of a custom tool's one argument
 
     @property
+    def is_constrained(self) -> bool:
+        return self.schema is not None or self.input is not None
+
+    @property
     def subject(self) -> str:
         return f"the arguments of `{self.name}`"
 
@@ -50,8 +54,7 @@ class ArgumentGrammars:
 
     def node(self, kind: Arguments, signature: Signature, call_ends: tuple[str, ...] = ()) -> Node:
         """`call_ends` are the markers that close a call. Python's parentheses are not part of the node."""
-        is_constrained = signature.schema is not None or signature.input is not None
-        key = kind, signature.name if is_constrained else None
+        key = kind, signature.name if signature.is_constrained else None
         if key not in self._nodes:
             is_json = isinstance(kind, JsonArguments)
             self._nodes[key] = Rule(

@@ -82,9 +82,14 @@ class FormGrammar:
             if element is Slot.NAME:
                 after_name = following if isinstance(following, str) else ""
                 marker, gap = self._cut_gap(after_name) if after_name.strip() else (after_name, Concat([]))
+                remaining = elements[at + 1 + bool(after_name) :]
+                # Functions whose arguments are not constrained share one node, unless the call repeats the name.
+                rests: dict[str | None, Node] = {}
                 for each in self._signatures:
-                    rest = self._sequence(elements[at + 1 + bool(after_name) :], [each])
-                    yield Opening(prefix, each.name + marker, Concat([gap, rest, ending]), is_slip)
+                    key = each.name if each.is_constrained or Slot.NAME in remaining else None
+                    if key not in rests:
+                        rests[key] = Concat([gap, self._sequence(remaining, [each]), ending])
+                    yield Opening(prefix, each.name + marker, rests[key], is_slip)
                 return
             if not isinstance(element, str):
                 yield Opening("", prefix, Concat([self._sequence(elements[at:], self._signatures), ending]), is_slip)
@@ -98,7 +103,8 @@ class FormGrammar:
 
     def _cut_gap(self, text: str) -> tuple[str, Node]:
         marker = text.rstrip()
-        return marker, self._literals.lenient(text[len(marker) :])
+        space = text[len(marker) :]
+        return marker, literal(space) if marker[-1].isalnum() else self._literals.lenient(space)
 
     def _sequence(self, elements: Sequence[_Element], signatures: Sequence[Signature]) -> Node:
         """Returns a node for the elements. Those from the name to the arguments are built once for each function."""

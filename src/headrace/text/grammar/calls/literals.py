@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.tags import MarkerBuilder
-from headrace.text.grammar.tree import Alternatives, Concat, Node, concat, literal, optional
+from headrace.text.grammar.tree import Alternatives, Node, concat, literal, optional
 
 
 class Literals(MarkerBuilder):
@@ -16,27 +16,22 @@ class Literals(MarkerBuilder):
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         super().__init__(special_tokens)
-        self._usual_space = read_regex(r" |\n\n?|\n {1,12}")
         self._lenient: dict[str, Node] = {}
 
-    def gap(self, written: str = "") -> Node:
-        return optional(Alternatives([self._usual_space, literal(written)]) if written else self._usual_space)
+    def gap(self, written: str) -> Node:
+        # Where the format writes a space, as in JSON, the model may indent a new line.
+        usual = read_regex(r" |\n {0,12}" if " " in written else r" |\n\n?")
+        return optional(Alternatives([usual, literal(written)]))
 
     def lenient(self, text: str) -> Node:
-        """Returns a node for `text`, with a gap at each edge that has whitespace."""
+        """Returns a node for `text`, with a gap at each edge that has whitespace, unless that may part two words."""
         if text not in self._lenient:
             before, core, after = text.partition(text.strip()) if text.strip() else (text, "", "")
-            gaps = [[self.gap(space)] if space else [] for space in (before, after)]
-            self._lenient[text] = concat([*gaps[0], *([self.marker(core)] if core else []), *gaps[1]])
+            marker = [self.marker(core)] if core else []
+            self._lenient[text] = concat([*self._space(before, core[:1]), *marker, *self._space(after, core[-1:])])
         return self._lenient[text]
 
-    def text_before(self, closer: str, excludes: tuple[str, ...], matches: tuple[Node, ...]) -> Node:
-        """Returns a node for text that ends at the first `closer`, which the node includes.
-
-        Whitespace at the start of `closer` belongs to the text if there are no `matches`, and is otherwise required.
-        """
-        marker = closer.rstrip() if matches else closer.strip()
-        # The text must not contain the closer, or a parser would end the text there.
-        excludes = (closer.strip(), *excludes) if matches else excludes
-        text = self.text_until(excludes, marker, len(marker), matches)
-        return Concat([text, self.lenient(closer[len(closer.rstrip()) :])])
+    def _space(self, written: str, neighbour: str) -> list[Node]:
+        if not written:
+            return []
+        return [literal(written) if neighbour.isalnum() else self.gap(written)]

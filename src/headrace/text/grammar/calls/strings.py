@@ -36,6 +36,7 @@ ANY_CHAR: Final = chars([], negated=True)
 ANY_TEXT: Final = Repeat(ANY_CHAR, 0, None)
 _SHORT_ESCAPES: Final = dict(zip("\b\f\n\r\t\\", "bfnrt\\", strict=True))
 _LAST_CONTROL: Final = 0x1F
+_MAX_COUNT: Final = 32
 
 
 def string_text(branch: Schema, forbidden: tuple[str, ...]) -> Text:
@@ -55,14 +56,22 @@ def string_text(branch: Schema, forbidden: tuple[str, ...]) -> Text:
 
 def unquoted_string(text: Text, closer: str, forbidden: tuple[str, ...], literals: Literals) -> Node:
     """Returns a node for the text as it is, followed by `closer`. The text contains neither that nor `forbidden`."""
-    if all(map(is_regular, text)):
-        return literals.text_before(closer, forbidden, text)
-    # llguidance cannot exclude a string from a recursive grammar, so the grammar itself must be unable to write it.
-    alphabet = _alphabet(text[0])
-    if any(all(_has(alphabet, char) for char in each) for each in (closer.strip(), *forbidden)):
+    marker = closer.rstrip()
+    gap = literals.lenient(closer[len(marker) :])
+    forbidden = tuple(each for each in forbidden if each != marker.lstrip())
+    if not text:  # Any whitespace before the closer can be part of the text.
+        return Concat([literals.text_until(forbidden, marker.lstrip(), len(marker.lstrip())), gap])
+    alphabets = list(map(_alphabet, text))
+    excludes = tuple(
+        each for each in (marker.lstrip(), *forbidden) if all(_has(some, char) for some in alphabets for char in each)
+    )
+    # llguidance cannot exclude a string from a recursive grammar. Excluding one from a long counted repetition can take
+    # more work than a token mask is allowed.
+    if excludes and any(not is_regular(each) or _count(each, {}) > _MAX_COUNT for each in text):
         raise UntranslatableError
-    closed = _with_lexemes(Concat([text[0], literals.marker(closer.rstrip())]))
-    return Concat([closed, literals.lenient(closer[len(closer.rstrip()) :])])
+    if is_regular(text[0]):
+        return Concat([literals.text_until(excludes, marker, len(marker), text), gap])
+    return Concat([_with_lexemes(Concat([text[0], literals.marker(marker)])), gap])
 
 
 def quoted_string(text: Text, quote: str = '"') -> Node:
@@ -112,6 +121,15 @@ def _rewrite(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
         return copies.get(node, node)
 
     return copy(root)
+
+
+def _count(node: Node, known: dict[Node, int]) -> int:
+    """Returns how far a regular node has to count, which is the largest product of the bounds of nested repetitions."""
+    if isinstance(node, Repeat):
+        return (node.max_count or node.min_count or 1) * _count(node.item, known)
+    if isinstance(node, Concat | Alternatives) and node not in known:
+        known[node] = max((_count(item, known) for item in node.items), default=1)
+    return known.get(node, 1)
 
 
 def _has(node: Chars, char: str) -> bool:

@@ -31,6 +31,7 @@ from headrace.text.grammar.tree import (
 )
 from headrace.text.schemas import JSON_TYPES, Schema, possible_types
 
+_WHOLE_TAG: Final = re.compile(r"<[^<>\]]+>")
 # Chat templates write constants as Python does, so models do too. A longer number would be read as a string.
 _SCALARS: Final = {
     "null": "null|None",
@@ -47,9 +48,12 @@ class TagGrammar:
         opener, closer = str(tags.parts[at - 1]), str(tags.parts[at + 1])
         self._head, self._tail = (*tags.parts[: at - 1], opener.rstrip()), tags.parts[at + 2 :]
         self._padding, self._closer = literal(opener[len(opener.rstrip()) :]), closer
-        # Inside a value, the parser may take any of these for the sign that the value's closing tag is missing.
-        self._forbidden = (markers_in(str(tags.parts[0]))[0], *call_ends)
-        self._forbidden_in_enum = (*self._forbidden, closer.strip(), *([CDATA_START] if tags.cdata else []))
+        # Inside a value, the parser may take any of these for a sign that the model has made a mistake.
+        markers = (found for part in tags.parts if isinstance(part, str) for found in _WHOLE_TAG.findall(part))
+        cdata_markers = (CDATA_START, CDATA_END) if tags.cdata else ()
+        self._forbidden = tuple(
+            dict.fromkeys((markers_in(str(tags.parts[0]))[0], *markers, *call_ends, *cdata_markers))
+        )
         self._separator = literals.lenient(tags.separator)
         inner = r"""\x00-\x1f<>"'""" + re.escape(str(tags.parts[tags.parts.index(Slot.KEY) + 1]).strip()[:1])
         self._key_pattern = rf"[^{inner}\s/{{](?:[^{inner}]*[^{inner}\s])?"
@@ -88,7 +92,7 @@ class TagGrammar:
         others = [each for each in branches if each not in strings]
         if any(each.get("type") != "string" for each in strings):
             raise UntranslatableError
-        texts = [string_text(each, self._forbidden_in_enum) for each in strings]
+        texts = [string_text(each, (*self._forbidden, self._closer.strip())) for each in strings]
         if Slot.TYPE not in self._head:
             return self._tag(key, [], self._untyped_value(schema, strings, texts, others, parameters))
         tags = [self._tag(key, [self._tags.string_type], self._string(text, self._forbidden)) for text in texts]

@@ -12,7 +12,7 @@ from typing import Final
 
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.regex import _with_other_cases as with_other_cases
+from headrace.text.grammar.regex import with_other_cases as with_other_cases
 from headrace.text.grammar.tree import Chars, Ranges, complement
 
 
