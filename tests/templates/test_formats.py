@@ -8,9 +8,11 @@ import re
 from functools import cache
 
 import pytest
+from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
 from headrace.core.errors import InvalidRequestError
 from headrace.text.chat.formats.choice import choose_format
+from headrace.text.chat.formats.writer import write_calls
 from headrace.text.chat.parsers.answer import create_parser
 from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall, blocks
 from tests.templates.corpus import NAMES, load, source
@@ -120,8 +122,8 @@ def generation(name, text="", thought=None, calls=()):
     return prompt, STOP.split(output)[0]
 
 
-def parse(name, prompt, chunks):
-    chat_format = choice(name).format
+def parse(name, prompt, chunks, chat_format=None):
+    chat_format = chat_format or choice(name).format
     thinking = chat_format.reasoning and chat_format.reasoning.after(prompt, wanted=True)
     parser = create_parser(chat_format, thinking, FUNCTIONS)
     return blocks([*(piece for chunk in chunks for piece in parser.feed(chunk)), *parser.finish("", cut_short=False)])
@@ -199,3 +201,50 @@ def test_reasoning_markers_get_their_parser(name):
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CHATTING)))
 def test_a_template_that_takes_no_chat_has_no_format(name):
     assert (choice(name).tool_call_parser, choice(name).tools_refusal) == (None, None)
+
+
+@pytest.mark.parametrize(("effort", "end"), [("medium", "</ifm|think_fast>"), ("low", "</ifm|think_faster>")])
+def test_reasoning_markers_that_depend_on_the_effort(effort, end):
+    prompt = load("IFM-K2-Horizon").render([QUESTION], template_kwargs={"reasoning_effort": effort})
+    assert parse("IFM-K2-Horizon", prompt, [THOUGHT, end, ANSWER]) == [Reasoning(THOUGHT), Text(ANSWER)]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_form_that_is_written_agrees_with_the_template(name):
+    form = choice(name).format.calls[0]
+    assert not STOP.search(write_calls(form, [ToolCall("clock", "{}")]))
+    assert form.separator is not None or "clock" not in generation(name, calls=CALLS[::2])[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("Qwen-Qwen3-0.6B", "qwen3"), ("Qwen3.5-4B", "qwen3_5"), ("google-gemma-4-31B-it", "gemma4")],
+)
+def test_the_response_templates_that_transformers_has(name, model_type):
+    (declared,) = [each for types, each in _RESPONSE_TEMPLATE_FALLBACKS.items() if model_type in types]
+    chosen = choose_format(load(name), declared)
+    assert chosen.tool_call_parser == chosen.reasoning_parser == "response_template"
+    for prompt, output, expected in cases(name):
+        assert plain(parse(name, prompt, output, chosen.format)) == expected, output
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_flag", "reasoning_flag"),
+    [
+        ("GLM-4.6", "glm", "glm45"),
+        ("GigaChat3-10B-A1.8B", "gigachat3", "auto"),
+        ("IFM-K2-Horizon", "k2_horizon", "k2_horizon"),
+        ("Kimi-K2-Thinking", "kimi_k2", "kimi_k2"),
+        ("MiniMax-M2", "minimax-m2", "minimax-append-think"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "qwen3_coder", "nemotron_3"),
+        ("Spark2.5", "spark25", "qwen3"),
+        ("StepFun3.5-Flash", "step3p5", "step3p5"),
+        ("deepseek-ai-DeepSeek-V4", "deepseekv4", "deepseek-v4"),
+        ("inclusionai-ling-3.0-flash", "ling3", "ling3"),
+        ("poolside-Laguna-S-2.1", "poolside_v1", "poolside_v1"),
+        ("thinkingmachines-Inkling-2-Small", "inkling2", "inkling"),
+    ],
+)
+def test_sglangs_names_fit_their_templates(name, tool_flag, reasoning_flag, caplog):
+    assert choose_format(load(name), None, tool_flag, reasoning_flag).tool_call_parser == tool_flag
+    assert not caplog.text

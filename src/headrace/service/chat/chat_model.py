@@ -101,7 +101,7 @@ class ChatModel:
         self.tool_call_parser, self.reasoning_parser = choice.tool_call_parser, choice.reasoning_parser
         self.format_summary = choice.summary
         self._format, self._tools_refusal = choice.format, choice.tools_refusal
-        self._harmony = HARMONY.calls[0] in self._format.calls
+        self._harmony = any(form in HARMONY.calls for form in self._format.calls)
         # `--reasoning-parser none` stops reasoning from being separated from the answer. The model's markers are still
         # kept in `_reasoning_format`, because they are needed to ignore tool calls inside reasoning.
         self._reasoning_format = self._format.reasoning or ReasoningFormat()
@@ -111,14 +111,14 @@ class ChatModel:
         self._parsed_reasoning_format = self._format.reasoning if is_parsed else None
         tool_markers = self._format.answer_markers()
         self._tool_tokens = self._special_tokens(*tool_markers)
-        self._reasoning_tokens = self._special_tokens(*self._reasoning_format.markers)
+        self._reasoning_tokens = self._special_tokens(*self._reasoning_format.every_marker)
         self._control_tokens = None
         # If a client's text spells a control token, such as `<|im_start|>`, it is masked so that it is tokenized as
         # plain text and cannot forge a chat turn. A model without a chat template is exempt, because it has no turns,
         # and its clients select its task by writing a special token in the text.
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
             image_tokens = map(tokenizer.token_text, (images.marker, images.placeholder) if images else ())
-            markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, *image_tokens)
+            markers = (*tool_markers, *self._reasoning_format.every_marker, RESULT_OPEN, *image_tokens)
             self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
         self._renderer = Renderer(self._template, self._format, self._control_tokens)
 

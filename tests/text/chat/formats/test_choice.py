@@ -371,3 +371,13 @@ def test_either_flag_selects_harmony():
     for flags in (("gpt-oss", "qwen3"), ("hermes", "gpt-oss")):
         with pytest.raises(LaunchError, match="must both be gpt-oss"):
             choose_format(template(), None, *flags)
+
+
+def test_a_series_of_messages_is_inferred():
+    call = "<|to|>{{ f.name }}<|with|>{{ f.arguments | tojson }}"
+    text = reasoned("<|muse|>", "<|done|><|assistant|>", "{% if m.content %}<|say|>{{ m.content }}{% endif %}")
+    chat_template = template(call, separator="<|done|><|assistant|>", text=text)
+    choice = choose_format(chat_template)
+    output = f"<|muse|>Hm.<|done|><|assistant|><|say|>Yes.<|done|><|assistant|>{written(chat_template)}"
+    assert parse(choice, output, "<|assistant|>") == [Reasoning("Hm."), Text("Yes."), *CALLS]
+    assert (choice.tool_call_parser, choice.reasoning_parser) == ("inferred", "inferred")

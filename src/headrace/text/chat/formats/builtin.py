@@ -206,7 +206,12 @@ FORMATS: Final[dict[str, ChatFormat]] = {
     ),
     "iquest_q1": _calls(_key_value_tags("iquest_tool_call", gap="")),
     "k2_horizon": ChatFormat(
-        reasoning=ReasoningFormat("<ifm|think>", "</ifm|think>"),
+        # The template opens other markers for a medium or a low reasoning effort.
+        reasoning=ReasoningFormat(
+            "<ifm|think>",
+            "</ifm|think>",
+            variants=tuple((f"<ifm|think_{pace}>", f"</ifm|think_{pace}>") for pace in ("fast", "faster")),
+        ),
         calls=(_in_section("ifm|tool_calls", _key_value_tags("ifm|tool_call", "\n", prefix="ifm|arg")),),
     ),
     "kimi_k2": _calls(

@@ -68,7 +68,12 @@ def with_inferred_calls(chat_format: ChatFormat, probes: Probes) -> ChatFormat |
     except _NoFormError:
         return None
     first = form.parts[0]
-    if form.start.strip() or isinstance(first, JsonCall) or (isinstance(first, str) and first.strip()):
+    if (
+        chat_format.message_start
+        or form.start.strip()
+        or isinstance(first, JsonCall)
+        or (isinstance(first, str) and first.strip())
+    ):
         return replace(chat_format, calls=(form,))
     # A call that begins with its bare name can be recognized only at the start of a message.
     header = (form.separator or "").strip()

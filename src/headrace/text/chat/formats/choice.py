@@ -12,7 +12,12 @@ from headrace.text.chat.formats import instructions
 from headrace.text.chat.formats.builtin import FORMATS, HERMES
 from headrace.text.chat.formats.call_inference import with_inferred_calls
 from headrace.text.chat.formats.description import CallForm, ChatFormat, JsonCall, OneOf, ReasoningFormat
-from headrace.text.chat.formats.inference import infer_reasoning, mentioned_reasoning, with_inferred_text_markers
+from headrace.text.chat.formats.inference import (
+    as_series_of_messages,
+    infer_reasoning,
+    mentioned_reasoning,
+    with_inferred_text_markers,
+)
 from headrace.text.chat.formats.names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from headrace.text.chat.formats.probes import Probes, Turn
 from headrace.text.chat.formats.response_template import UnsupportedResponseTemplateError, convert_response_template
@@ -110,8 +115,8 @@ def _choose_reasoning(probes: Probes, declared: ChatFormat, flag: str) -> _Reaso
     if declared.reasoning:
         candidates.append(_Reasoning(DECLARED, "from the checkpoint", declared.reasoning))
     built_in = [_Reasoning(name, "built in", each) for name, each in REASONING_PARSERS.items() if not each.always]
+    inferred = infer_reasoning(probes)
     if turn := probes.reasoning:
-        inferred = infer_reasoning(probes)
         candidates += [*built_in, *([_Reasoning(INFERRED, "from the template", inferred)] if inferred else [])]
         proven = next((each for each in candidates if reads_reasoning(each.format, turn)), None)
         if flagged and proven and proven is not flagged:
@@ -120,7 +125,9 @@ def _choose_reasoning(probes: Probes, declared: ChatFormat, flag: str) -> _Reaso
             return proven or flagged
         candidates = []
     candidates += [each for each in built_in if _mentions(probes.source, each)]
-    if mentioned := mentioned_reasoning(probes):
+    # A rendered turn may lack a start marker that the generation prompt has.
+    is_opened = inferred is not None and probes.generation_prompt.rstrip().endswith(inferred.start)
+    if mentioned := inferred if is_opened else mentioned_reasoning(probes):
         candidates.append(_Reasoning(INFERRED, "from the template", mentioned))
     return next(iter(candidates), None)
 
@@ -139,7 +146,7 @@ def _choose_calls(probes: Probes, plain: ChatFormat, declared: ChatFormat, flag:
     def first_proven(candidates: Iterator[_Calls]) -> _Calls | None:
         for candidate in candidates:
             if reads_calls(completed := _completed(candidate.format, plain, probes), probes):
-                return candidate._replace(format=completed)
+                return candidate._replace(format=_with_parallel_calls(completed, probes))
         return None
 
     if flag == "auto":
@@ -222,7 +229,21 @@ def _completed(chat_format: ChatFormat, plain: ChatFormat, probes: Probes) -> Ch
     if reads_text(chat_format, probes):
         return chat_format
     wrapped = with_inferred_text_markers(chat_format, probes)
-    return wrapped if reads_text(wrapped, probes) else chat_format
+    candidates = wrapped, as_series_of_messages(wrapped, probes)
+    return next((each for each in candidates if reads_text(each, probes)), chat_format)
+
+
+def _with_parallel_calls(chat_format: ChatFormat, probes: Probes) -> ChatFormat:
+    """Adds a separator to a form that has one call an answer, if this template writes several."""
+    form, *others = chat_format.calls
+    if form.separator is not None or (turn := probes.two_calls) is None:
+        return chat_format
+    first, second = (write_calls(form, [call]) for call in as_tool_calls(turn.calls))
+    separator, found, _ = turn.output.partition(first)[2].partition(second)
+    if not found and chat_format.message_start:
+        separator = "".join(chat_format.text_ends[:1]) + chat_format.message_start
+    parallel = replace(chat_format, calls=(replace(form, separator=separator), *others))
+    return parallel if (found or chat_format.message_start) and reads_calls(parallel, probes) else chat_format
 
 
 def _refusal(probes: Probes) -> str | None:

@@ -108,6 +108,11 @@ class ReasoningFormat(Struct, frozen=True):
     end: str = "</think>"
     always: bool = False  # whether the model reasons even if nothing writes the start marker
     unasked: bool = False  # whether the model may write the markers even with reasoning turned off
+    variants: tuple[tuple[str, str], ...] = ()  # other pairs of markers, which count only if the prompt opens them
+
+    @property
+    def every_marker(self) -> tuple[str, ...]:
+        return *self.markers, *(marker for pair in self.variants for marker in pair)
 
     @property
     def markers(self) -> tuple[str, str]:
@@ -120,8 +125,9 @@ class ReasoningFormat(Struct, frozen=True):
         marker: after the start marker the model is already reasoning, and after the end marker it will not reason.
         """
         tail = prompt.rstrip()
-        if tail.endswith(self.start):
-            return Thinking(self.start, self.end, begun=True)
+        for start, end in (self.markers, *self.variants):
+            if tail.endswith(start):
+                return Thinking(start, end, begun=True)
         if tail.endswith(self.end) or not (wanted or self.always or self.unasked):
             return None
         return Thinking(self.start, self.end, begun=wanted and self.always)

@@ -24,7 +24,10 @@ def infer_reasoning(probes: Probes) -> ReasoningFormat | None:
         # What also comes before the text of a turn without reasoning belongs to the text.
         opens_text = common_suffix(between, probes.text.output.partition(TEXT)[0])
         if end := between.removesuffix(opens_text).strip():
-            return ReasoningFormat(start, end)
+            # The header of the answer's next message may follow the end marker. The prompt ends with that header too.
+            header = end.removeprefix(atoms(end)[0])
+            is_header = MARKER.search(header) and turn.prompt.rstrip().endswith(header.strip())
+            return ReasoningFormat(start, atoms(end)[0] if is_header else end)
     # Nothing shows where the end marker stops, so it is taken to be as many markers as the start is, or else one line.
     stops = [marker.end() for marker in MARKER.finditer(between)][: len(MARKER.findall(start))]
     end = (between[: stops[-1]] if stops else between.lstrip().partition("\n")[0]).strip()
@@ -67,6 +70,17 @@ def with_inferred_text_markers(chat_format: ChatFormat, probes: Probes) -> ChatF
         text_starts=_with_first(start, chat_format.text_starts),
         text_ends=_with_first(end, chat_format.text_ends),
     )
+
+
+def as_series_of_messages(chat_format: ChatFormat, probes: Probes) -> ChatFormat:
+    """Adds the header with which the template starts a new message after the reasoning, if it does."""
+    turn, reasoning = probes.reasoning, chat_format.reasoning
+    if turn is None or reasoning is None or not chat_format.text_starts:
+        return chat_format
+    header = turn.output.partition(reasoning.end)[2].partition(chat_format.text_starts[0])[0].strip()
+    if not header or not turn.prompt.rstrip().endswith(header):
+        return chat_format
+    return replace(chat_format, message_start=header, text_ends=_with_first(reasoning.end, chat_format.text_ends))
 
 
 def _start_in_prompt(probes: Probes, turn: Turn) -> str:

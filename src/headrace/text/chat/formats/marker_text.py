@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Final
 
-# A marker has no private-use character, because `call_inference.py` puts those in the place of names and values.
-_INSIDE: Final = r"[^\s<>\ue000-\uf8ff]{1,64}"
+# A marker has none of the private-use characters that `call_inference.py` puts in the place of names and values.
+_INSIDE: Final = r"[^\s<>\ue000-\ue00f]{1,64}"
 MARKER: Final = re.compile(rf"<{_INSIDE}>|\[/?[A-Za-z][\w :-]{{0,63}}\]|[◁«⟦【⟨]{_INSIDE}?[▷»⟧】⟩]")
 _ATOM: Final = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 

@@ -177,7 +177,8 @@ class Probes:
         # The template ends a call's turn with another marker than a text's, as with Llama's `<|eom_id|>`.
         last = atoms(last_call.rstrip())[-1]
         closes = whole.count(last) > 1 or any(sign in last.lower() for sign in ("/", "end", "close", "suffix"))
-        if ending and MARKER.fullmatch(last) and not closes and last.startswith("<|"):
+        is_stop = "eos" in last.lower() or (bool(ending) and last.startswith("<|") and not closes)
+        if is_stop and MARKER.fullmatch(last):
             return last_call.rindex(last)
         return len(last_call)
 
