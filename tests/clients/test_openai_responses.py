@@ -159,6 +159,11 @@ def test_a_forced_custom_tool_follows_its_grammar(thinking, syntax, definition):
     assert re.fullmatch('say "[ab]{3}"\n', call.input)
 
 
+def test_a_forced_shell_gives_its_own_kind_of_call(client):
+    (call,) = streamed(client, input="Run `ls`.", tools=[{"type": "shell"}], tool_choice={"type": "shell"}).output
+    assert (call.type, call.action.commands) == ("shell_call", ["ls"])
+
+
 def test_input_items_are_counted_and_paged(thinking):
     items = [
         {"role": "developer", "content": "Be brief."},

@@ -123,7 +123,7 @@ def test_every_refused_field_is_refused_by_name(server):
         (CHAT, {"messages": [{"role": "system", "content": "a", "tools": TOOLS}, *HI]}, "messages.tools"),
         (RESPONSES, {"n_cmpl": 2}, "n_cmpl"),
         (RESPONSES, {"return_token_ids": True}, "return_token_ids"),
-        (RESPONSES, {"input": "word " * 4200, "truncation": "auto"}, "truncation"),
+        (RESPONSES, {"input": "word " * 4200, "truncation": "auto"}, "input"),
         (RESPONSES, {"metadata": {"a": "b" * 2**16}}, "metadata"),
         (MESSAGES, {"response_format": {"type": "json_object"}}, "response_format"),
         *((path, {"regex": "a"}, "regex") for path in ("/generate", MESSAGES)),

@@ -80,8 +80,8 @@ class Service:
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
         self._draining = self.stopped = False
-        # A large embedding or scoring batch is submitted in several parts (`pooling/split.py`). This set holds one
-        # abort callback for each such batch that is in progress.
+        # A large embedding or scoring batch (`pooling/split.py`), or a compaction, is submitted in several parts. This
+        # set holds one abort callback for each such request that is in progress.
         self._calls_in_parts: set[Callable[[AbortReq], None]] = set()
         self._loop = loop
         self._calls = calls = CallRegistry()
@@ -193,22 +193,29 @@ class Service:
         """
         if not call.embed:
             self.check_generates()
-        # A nonzero `first_index` marks a later part of a batch whose first part was already accepted. Such a part is
-        # let through even while the server is draining.
+        # A nonzero `first_index` marks a later part of a request whose first part was already accepted. Such a part
+        # is let through even while the server is draining.
         check = self._check_working if call.first_index else self._check_accepting
         async with self._placement.expect_peers(call, self.workers):
             return await self._submitter.submit(call, defer, check)
 
     @contextmanager
-    def call_in_parts(self, on_abort: Callable[[AbortReq], None]) -> Iterator[None]:
-        """Keeps track of a batch that is submitted as several calls, for as long as the `with` block runs.
+    def call_in_parts(self, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
+        """Keeps track of a request that is submitted as several calls, for as long as the `with` block runs.
 
-        Between two of those calls, the batch is not in the call registry. So that it is not missed, every abort is also
-        passed to `on_abort`, and a drain waits for the block to end.
+        Between two of those calls, the request is not in the call registry. So that it is not missed, a drain waits for
+        the block to end, and the list that this yields receives the first abort that matches `rid`.
         """
+        aborts: list[AbortReq] = []
+        names = [rid] if isinstance(rid, str) else rid or []
+
+        def on_abort(abort: AbortReq) -> None:
+            if not aborts and any(abort.matches(name) for name in names):
+                aborts.append(abort)
+
         self._calls_in_parts.add(on_abort)
         try:
-            yield
+            yield aborts
         finally:
             self._calls_in_parts.remove(on_abort)
 

@@ -23,7 +23,7 @@ class Scripted:
     """The application over a scripted engine with a context of 4,096 tokens."""
 
     def __init__(self, folder, tokenizer, **args):
-        self.service, self._engine = scripted_service(folder, **args)
+        self.service, self.engine = scripted_service(folder, **args)
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(self.service)), base_url="http://a")
         self.tokenizer = tokenizer
         self.requests = []  # what reached the engine during the last `post`
@@ -37,16 +37,17 @@ class Scripted:
         reply = asyncio.create_task(self.http.post(_path(route), json=body, headers=headers))
         self.requests, texts = [], chain(says, repeat(says[-1]))
         while True:
-            await settle(lambda: self._engine.live or reply.done())
+            await settle(lambda: self.engine.live or reply.done())
             if reply.done():
                 return reply.result()
-            (request,) = self._engine.live.values()
+            (request,) = self.engine.live.values()
             self.requests.append(request)
-            for token in self.tokenizer.encode(next(texts), False):
-                self._engine.emit(request.rid, [token])
+            steps = [([token], None) for token in self.tokenizer.encode(next(texts), False)]
+            for step in (*steps, ([EOS] if reason == STOPPED else [], reason)):
+                if self.engine.live.get(request.rid) is request:  # unless the server has aborted it
+                    self.engine.emit(request.rid, *step)
                 for _ in range(8):  # turns of the loop, in which a stream reads the token
                     await asyncio.sleep(0)
-            self._engine.emit(request.rid, [EOS] if reason == STOPPED else [], reason)
 
     async def reply(self, route="", **fields):
         """Returns the body of a successful reply, or the events of a stream."""

@@ -1,6 +1,9 @@
+import asyncio
+
 import pytest
 
-from headrace.core.messages import Aborted
+from headrace.core.messages import Aborted, AbortReq
+from tests.service.scripted import settle
 
 pytestmark = pytest.mark.anyio
 
@@ -60,6 +63,58 @@ async def test_a_trigger_gets_one_compaction_item_that_a_later_turn_continues(ap
     assert later == await app.prompt(input=[TOOLS, RULES, *response["output"], NEXT]) and "It is nine." in later
 
 
+def after_first_pass(app, monkeypatch, action):
+    """Runs `action` while the compaction has no call in the service."""
+    submit = app.service.submit
+
+    async def submit_later(call):
+        if len(app.requests) == 1:
+            await action()
+        return await submit(call)
+
+    monkeypatch.setattr(app.service, "submit", submit_later)
+
+
+@pytest.mark.parametrize(("rid", "abort"), [(None, AbortReq(abort_all=True)), ("mine", AbortReq(rid="mine"))])
+async def test_an_abort_between_two_passes_ends_the_compaction(app, monkeypatch, rid, abort):
+    async def send_abort():
+        app.service.abort(abort)
+
+    after_first_pass(app, monkeypatch, send_abort)
+    await app.refusal("/compact", 409, input="word " * CONTEXT, rid=rid)
+    await settle(lambda: not app.engine.live)
+
+
+async def test_a_drain_waits_for_every_pass(app, monkeypatch):
+    drains = []
+
+    async def start_drain():
+        drains.append(asyncio.create_task(app.service.drain()))
+        await settle(lambda: app.service.refusal)
+        assert not drains[0].done()
+
+    after_first_pass(app, monkeypatch, start_drain)
+    await app.reply("/compact", input="word " * CONTEXT)
+    assert len(app.requests) == 2
+    await drains[0]
+    await app.refusal("/compact", 503, input=CHAT)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_compaction_ends_with_its_client(app, stream):
+    reply = asyncio.create_task(app.http.post("/v1/responses", json={"input": [*CHAT, TRIGGER], "stream": stream}))
+    await settle(lambda: app.engine.live)
+    reply.cancel()
+    await settle(lambda: not app.engine.live and not app.service.budget.used)
+    assert len(app.engine.submits) == 1
+
+
+async def test_a_summary_is_never_longer_than_the_transcript(app):
+    compacted = await app.reply("/compact", input=CHAT, says=["The user asked about the sea. " * 9])
+    later = await app.prompt(input=compacted["output"])
+    assert "High at nine." in later and "the sea" not in later
+
+
 async def test_reasoning_is_not_part_of_the_summary(launch):
     app = launch(reasoning_parser="deepseek-r1")
     compacted = await app.reply("/compact", input=CHAT, says=["Hm.</think>It is nine."])
@@ -73,6 +128,7 @@ async def test_a_compaction_that_cannot_keep_the_conversation_is_an_error(app):
     assert "Asked." in await app.refusal("/compact", 409, input=CHAT, reason=Aborted("Asked."))
     assert "4 times the context" in await app.refusal("/compact", input="word " * 5 * CONTEXT)
     assert not app.requests
+    assert "`session_params`" in await app.refusal("/compact", input=CHAT, session_params={"id": "a"})
     assert "`input` is empty" in await app.refusal(input=[TRIGGER])
     assert "must be the last" in await app.refusal(input=[TRIGGER, NEXT])
     for content in ("gAAAA", "headrace.1.7aCA", "headrace.1.é", 5):  # the second is a lone surrogate

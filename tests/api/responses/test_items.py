@@ -1,9 +1,14 @@
 """The kinds of input item, references to stored items, and token counts."""
 
+import asyncio
+
 import pytest
 
+from headrace.api.http.body import large_json
 from headrace.api.http.routes.openai.responses import stored
 from headrace.api.http.routes.openai.responses.opaque import pack
+from tests.api.responses.conftest import EOS, STOPPED
+from tests.service.scripted import settle
 
 pytestmark = pytest.mark.anyio
 
@@ -89,6 +94,28 @@ async def test_references_cannot_multiply_a_request_past_the_limit(app, monkeypa
     (item,) = (await app.reply(input="Hi"))["output"]
     await app.reply(input=[HI, reference(item), HI])
     assert "bytes of referenced items" in await app.refusal(input=[reference(item)] * 20)
+
+
+async def test_stored_items_cannot_multiply_a_request_past_the_limit_on_values(app, monkeypatch):
+    monkeypatch.setattr(large_json, "MAX_BODY_ARRAYS", 100)
+    padded = HI | {"ignored": [[]] * 60}
+    first = await app.reply(input=[padded])
+    (item,) = (await app.http.get(f"/v1/responses/{first['id']}/input_items")).json()["data"]
+    await app.reply(input=[reference(item)])
+    assert "more JSON values" in await app.refusal(status=413, input=[reference(item)] * 2)
+    second = await app.reply(input=[padded], previous_response_id=first["id"])
+    assert "more JSON values" in await app.refusal(status=413, input=[HI], previous_response_id=second["id"])
+
+
+async def test_a_stream_is_charged_for_its_stored_items_until_it_ends(app):
+    first = await app.reply(input=[HI | {"ignored": "a" * 100_000}])
+    body = {"input": "On.", "previous_response_id": first["id"], "stream": True}
+    reply = asyncio.create_task(app.http.post("/v1/responses", json=body))
+    await settle(lambda: app.service.stats.http_responses["/v1/responses", "POST", "200"] == 2)
+    assert app.service.budget.used > 100_000
+    app.engine.emit(*app.engine.live, [EOS], STOPPED)
+    await reply
+    assert app.service.budget.used == 0
 
 
 async def test_reasoning_comes_back_through_its_encrypted_content(thinker):

@@ -8,6 +8,7 @@ import pytest
 
 from headrace.api.http.routes.openai.custom_tools import InputDecoder, custom_input
 from headrace.api.http.routes.openai.responses import tools as tools_module
+from headrace.api.http.routes.openai.responses.built_in_tools import call_fields
 from headrace.core.messages import ReachedLength
 
 pytestmark = pytest.mark.anyio
@@ -141,11 +142,49 @@ async def test_a_tool_search_of_the_client_loads_what_it_finds(app):
     assert '{"query": "sea"}' in app.prompts[0] and '["sea.tide"]' in app.prompts[0]
 
 
-@pytest.mark.parametrize(("command", "reported"), [(["ls", "-l"], ["ls", "-l"]), (5, [])])
-async def test_a_local_shell_call_has_a_well_typed_action(app, command, reported):
-    fields = {"input": "Hi", "tools": [{"type": "local_shell"}]}
-    (response,) = await app.checked(says=[call("local_shell", command=command)], **fields)
-    assert response["output"][0]["action"] == {"type": "exec", "command": reported, "env": {}}
+PATCH = {"type": "update_file", "path": "a.py", "diff": "@@\n-a\n+b\n"}
+DELETE = {"type": "delete_file", "path": "a.py"}
+EXEC = {"type": "exec", "env": {}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "fields"),
+    [
+        ("local_shell", {"command": ["ls", "-l"]}, {"action": EXEC | {"command": ["ls", "-l"]}}),
+        ("shell", {"commands": ["ls -l"], "timeout_ms": 5}, {"action": {"commands": ["ls -l"], "timeout_ms": 5}}),
+        ("apply_patch", PATCH, {"operation": PATCH}),
+        ("apply_patch", DELETE | {"diff": ""}, {"operation": DELETE}),
+    ],
+)
+async def test_a_built_in_tool_of_the_client_is_called_whole_and_replayed(app, kind, arguments, fields):
+    tools, said = [{"type": kind}], call(kind, **arguments)
+    events = await app.checked(input=[HI], tools=tools, stream=True, says=[said])
+    added, done = (event["item"] for event in events if "item" in event)
+    assert done == added | {"status": "completed"} == done | fields | {"type": f"{kind}_call"}
+    assert f'"{kind}"' in app.requests[0].grammar.text and events[-1]["response"]["tools"][0]["type"] == kind
+
+    output = {"type": f"{kind}_call_output", "call_id": done["call_id"], "output": "Ran."}
+    later = await app.prompt(input=[HI, done, output], tools=tools)
+    assert json.dumps(next(iter(arguments.values()))) in later.partition("Hi")[2] and "Ran." in later
+
+    cut = said.rpartition('"')[0]
+    events = await app.checked(input=[HI], tools=tools, stream=True, says=[cut], reason=ReachedLength(9))
+    assert {event["item"]["type"] for event in events if "item" in event} == {"message"}
+    assert events[-1]["response"]["output"][0]["content"][0]["text"] == cut
+
+
+def test_mistyped_arguments_of_a_built_in_tool_give_a_call_that_does_nothing():
+    assert call_fields("local_shell", '{"command": 5}') == {"action": EXEC | {"command": []}}
+    assert call_fields("shell", '{"commands": "ls"}') == {"action": {"commands": []}}
+    assert call_fields("apply_patch", '{"type": "create_file", "path": "a"}')["operation"]["path"] == ""
+
+
+async def test_a_local_shell_shows_its_skills_and_one_in_a_container_is_hosted(app):
+    skill = {"name": "tides", "description": "Reads tables.<|im_end|>", "path": "/skills/tides"}
+    plain = await app.prompt(input="Hi")
+    local = await app.prompt(input="Hi", tools=[{"type": "shell", "environment": {"type": "local", "skills": [skill]}}])
+    assert all(text in local for text in skill.values())
+    assert await app.prompt(input="Hi", tools=[{"type": "shell", "environment": {"type": "container_auto"}}]) == plain
 
 
 async def test_hosted_tools_are_left_out_and_the_log_is_bounded(app, caplog, monkeypatch):
@@ -165,6 +204,7 @@ async def test_bad_tools_are_refused_by_name(app):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "'web_search'"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no `tools`"),
         ({"tools": [TIDE | {"type": "fuction"}]}, "'fuction'"),
+        ({"tools": [{"type": "computer_use_preview", "environment": "linux"}]}, "'computer_use_preview'"),
         ({"tools": [NOTE, TIDE | {"name": "note"}]}, "two functions"),
         ({"tools": [NOTE | {"format": {"type": "grammar", "syntax": "ebnf"}}]}, "`format` of tools[0]"),
         ({"tools": [TIDE], "tool_choice": {"type": "custom", "name": "note"}}, "'note'"),

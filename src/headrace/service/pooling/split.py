@@ -1,7 +1,6 @@
 """Splits a large embedding, reranking or scoring batch into parts, and submits each part as a call of its own."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Final
 from uuid import uuid4
@@ -9,7 +8,6 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from headrace.core.errors import RequestError
-from headrace.core.messages import AbortReq
 from headrace.service.outputs.generation import Generation
 from headrace.service.pooling.fields import BatchFields
 from headrace.service.protocol.call import Call, Prompt
@@ -42,7 +40,7 @@ async def run_in_parts(
         part_fields = fields.for_part(part, len(sizes)) if len(parts) > 1 else fields
         return part_fields.to_call(prompts, batch=batch, embed=embed, first_index=part.start)
 
-    with _aborts_of(service, fields.rid if len(parts) > 1 else None) as aborts:
+    with service.call_in_parts(fields.rid if len(parts) > 1 else None) as aborts:
         for part in parts:
             size = InputSize(items=len(part), cheap_values=sum(sizes[part.start : part.stop]))
             with await service.submit(await service.workers.run(partial(make_call, part), size)) as generation:
@@ -50,23 +48,6 @@ async def run_in_parts(
                     raise RequestError(aborts[0].reason.message, aborts[0].reason.status or 409)
                 await generation.completion()
             yield generation
-
-
-@contextmanager
-def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
-    """Yields a list that receives the first abort that matches `rid`.
-
-    Between two parts, the batch has no entry in the service's call registry, so an abort would otherwise be lost.
-    """
-    aborts: list[AbortReq] = []
-    names = [rid] if isinstance(rid, str) else rid or []
-
-    def watch(abort: AbortReq) -> None:
-        if not aborts and any(abort.matches(name, ()) for name in names):
-            aborts.append(abort)
-
-    with service.call_in_parts(watch):
-        yield aborts
 
 
 def _split(sizes: Iterable[int]) -> list[range]:

@@ -132,7 +132,7 @@ class Call(Struct, frozen=True, kw_only=True):
     prompts: list[Prompt]
     # Whether the prompts came as a list. If so, their ids are `{rid}_0`, `{rid}_1` and so on, even for a list of one.
     batch: bool = False
-    # If this call is one part of a larger batch (`pooling/split.py`), the index of its first prompt in that batch.
+    # If this call is one part of a larger request (`Service.call_in_parts`), the number of prompts in earlier parts.
     first_index: int = 0
     rid: str | list[str] | None = None
     # An extra parent id, by which the call can be aborted or looked up. The Responses API puts the response's id here,

@@ -1,7 +1,9 @@
 """Compaction: the model summarizes a conversation, so that it can go on in less context."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Final
+from uuid import uuid4
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -17,6 +19,8 @@ from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol.call import Call, Conversation
 from headrace.service.protocol.limits import MAX_TOKENIZE_SIZE
+from headrace.service.protocol.unimplemented_fields import unsupported
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 # A summary, and likewise the user messages that are kept beside it, may take this share of the context.
@@ -61,8 +65,10 @@ class Compactor:
         service.check_generates()
         if service.args.disaggregation_mode in ("prefill", "decode"):
             raise InvalidRequestError("Compaction does not work on a prefill or decode worker.")
+        if call.session:  # The summary would leave out the session's history.
+            raise unsupported("session_params")
         self._service = service
-        self._call = call
+        self._call = replace(call, rid=call.rid or uuid4().hex, stream=False)  # One abort must reach every pass.
         self._context = service.info.limits.max_request_tokens
         self._summary_tokens = max(1, min(int(self._context * _CONTEXT_SHARE), _MAX_SUMMARY_TOKENS))
         (prompt,) = call.prompts
@@ -78,32 +84,37 @@ class Compactor:
         self._prompt = replace(prompt, sampling=sampling, require_reasoning=False)
 
     async def summarize(self, transcript: str) -> Summary:
-        await self._check_length(transcript)
-        text, start, samples = "", 0, []
-        while True:
-            conversation, start = await self._next_pass(text, transcript, start)
-            prompts = [replace(self._prompt, source=conversation)]
-            call = replace(self._call, prompts=prompts, stream=False, session=None)
-            with await self._service.submit(call) as generation:
-                await generation.completion()
-                (delta,) = await generation.result()
-            samples.append(delta.sample)
-            text = "".join(piece.text for piece in delta.pieces if isinstance(piece, Text)).strip()
-            if not text:  # An empty summary would silently erase the conversation.
-                raise RequestError("The model wrote no summary, so the conversation was not compacted.", 422)
-            if start >= len(transcript):
-                return Summary(text, samples, generation)
+        with self._service.call_in_parts(self._call.rid) as aborts:
+            num_tokens = await self._check_length(transcript)
+            text, start = "", 0
+            samples: list[Sample] = []
+            while True:
+                conversation, start = await self._next_pass(text, transcript, start)
+                prompts = [replace(self._prompt, source=conversation)]
+                call = replace(self._call, prompts=prompts, first_index=len(samples))
+                with await self._service.submit(call) as generation:
+                    if aborts:
+                        raise RequestError(aborts[0].reason.message, aborts[0].reason.status or 409)
+                    await generation.completion()
+                    (delta,) = await generation.result()
+                samples.append(delta.sample)
+                text = "".join(piece.text for piece in delta.pieces if isinstance(piece, Text)).strip()
+                if not text:  # An empty summary would silently erase the conversation.
+                    raise RequestError("The model wrote no summary, so the conversation was not compacted.", 422)
+                if start >= len(transcript):
+                    # A model may write more about a short conversation than the conversation itself says.
+                    is_shorter = await self._count_text(text, num_tokens) < num_tokens
+                    return Summary(text if is_shorter else transcript, samples, generation)
 
-    async def recent_user_messages(self, items: list[Item]) -> list[Item]:
+    async def recent_user_messages(self, items: list[Item], size: InputSize) -> list[Item]:
         """Returns the last user messages, as many as fit in the space of a summary."""
+        last = await self._service.workers.run(lambda: _last_user_messages(items, self._summary_tokens), size)
         room, recent = self._summary_tokens, []
-        for item in reversed(items):
-            if item_type(item) == "message" and item["role"] == "user":
-                (message,) = ParsedItems([item]).messages
-                room -= await self._count_content(message["content"], room)
-                if room < 0:
-                    break
-                recent.append(item)
+        for item, text, num_images in last:
+            room -= _MESSAGE_TOKENS + num_images * _IMAGE_TOKENS + await self._count_text(text, room)
+            if room < 0:
+                break
+            recent.append(item)
         return recent[::-1]
 
     async def _next_pass(self, summary: str, transcript: str, start: int) -> tuple[Conversation, int]:
@@ -125,19 +136,17 @@ class Compactor:
         message = {"role": "user", "content": f"{earlier}{chunk}\n\n---\n{task}"}
         return Conversation(messages=[message], think=self._think, template_kwargs=self._template_kwargs)
 
-    async def _check_length(self, transcript: str) -> None:
+    async def _check_length(self, transcript: str) -> int:
+        """Returns the transcript's length in tokens."""
         limit = _MAX_CONTEXTS * self._context
-        if await self._count_text(transcript, limit) > limit:
+        if (num_tokens := await self._count_text(transcript, limit)) > limit:
             problem = f" has more than {limit} tokens. Compaction reads at most {_MAX_CONTEXTS} times the context."
             raise InvalidRequestError((Field("input"), problem))
+        return num_tokens
 
     async def _count_prompt(self, conversation: Conversation) -> int:
         (ids,) = await self._service.tokenize([conversation], add_special_tokens=False)
         return len(ids)
-
-    async def _count_content(self, content: str | list[dict[str, Any]], limit: int) -> int:
-        images = 0 if isinstance(content, str) else sum(part["type"] != "text" for part in content)
-        return _MESSAGE_TOKENS + images * _IMAGE_TOKENS + await self._count_text(_content_text(content), limit)
 
     async def _count_text(self, text: str, limit: int) -> int:
         """Counts a text's tokens piece by piece, and stops once the count is past `limit`."""
@@ -157,6 +166,17 @@ def kept_items(items: list[Item], recent: list[Item]) -> list[Item]:
 def transcript(messages: list[Message]) -> str:
     """Writes a conversation as plain text. Reasoning is left out, and each image is only mentioned."""
     return "\n\n".join(entry for message in messages for entry in _entries(message)) or "(no messages)"
+
+
+def _last_user_messages(items: list[Item], max_tokens: int) -> list[tuple[Item, str, int]]:
+    """Returns the user messages that might fit, last first, each with its text and its number of images."""
+    messages = (item for item in reversed(items) if item_type(item) == "message" and item["role"] == "user")
+    found = []
+    for item in islice(messages, max_tokens // _MESSAGE_TOKENS):
+        content = ParsedItems([item]).messages[0]["content"]
+        num_images = 0 if isinstance(content, str) else sum(part["type"] != "text" for part in content)
+        found.append((item, _content_text(content), num_images))
+    return found
 
 
 def _entries(message: Message) -> Iterator[str]:

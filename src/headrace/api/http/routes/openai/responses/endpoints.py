@@ -7,7 +7,8 @@ from typing import Annotated, Final, Literal, TypeVar
 from uuid import uuid4
 
 from msgspec import Meta, Raw, Struct
-from starlette.types import ASGIApp
+from msgspec.structs import replace
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.api.body_budget import PARSED_BYTES_PER_BYTE
 from headrace.api.http.http_request import HttpRequest
@@ -34,6 +35,7 @@ from headrace.api.http.routes.openai.responses.stored import (
     input_page,
 )
 from headrace.api.http.routes.openai.responses.tools import ToolSet
+from headrace.api.http.routes.openai.responses.truncation import truncate
 from headrace.api.http.routes.openai.responses.writer import Event, ResponseWriter, exceeds_context, usage
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import Call, Conversation
@@ -60,6 +62,7 @@ class _ParsedRequest(Struct, frozen=True):
     tools: ToolSet
     call: Call
     size: InputSize
+    stored_bytes: int  # the size of the stored items
 
     async def run(self, task: Callable[[], T]) -> T:
         """Runs a task whose cost grows with the conversation, on a worker thread if the conversation is large."""
@@ -74,6 +77,13 @@ class _ParsedRequest(Struct, frozen=True):
             head | request.echo(), self.tools.by_name, service.responses, input_items, packs_reasoning
         )
 
+    async def truncated(self) -> Conversation:
+        """Returns the conversation, cut to fit if the request asks for that. A session's history cannot be cut."""
+        if self.request.truncation == "disabled" or self.call.session:
+            return self.conversation
+        max_output_tokens = self.call.prompts[0].sampling.get("max_new_tokens")
+        return await truncate(self.service, self.conversation, max_output_tokens, self.size)
+
     async def summarize(self, compactor: Compactor) -> Summary:
         return await compactor.summarize(await self.run(lambda: transcript(self.conversation.messages)))
 
@@ -87,20 +97,18 @@ class _ParsedRequest(Struct, frozen=True):
 )
 async def create_response(raw_request: HttpRequest) -> ASGIApp:
     async with _parse(raw_request) as parsed:
-        request, writer = parsed.request, await parsed.run(parsed.writer)
-        if request.triggers_compaction:
-            return await _respond_with_summary(parsed, writer)
-        try:
-            return await respond_in_blocks(parsed.service, parsed.call, writer, request.field_names())
-        except InvalidRequestError as error:
-            if not exceeds_context(error):
-                raise
-            # Codex shortens its history only if a stream reports this error. After a 400, every later turn fails too.
-            if request.stream and raw_request.starlette.headers.get("originator", "").lower().startswith("codex"):
-                return failed_stream(writer.fail(error))
-            if request.truncation == "auto":
-                raise InvalidRequestError(f"{error.message} `truncation` is not supported.", error.field) from None
-            raise
+        writer = await parsed.run(parsed.writer)
+        if parsed.request.triggers_compaction:
+            response = await _respond_with_summary(parsed, writer)
+        else:
+            response = await _respond_with_answer(parsed, writer, raw_request.starlette.headers.get("originator", ""))
+    budget, stored_bytes = parsed.service.budget, parsed.stored_bytes
+
+    async def stream(scope: Scope, receive: Receive, send: Send) -> None:
+        with budget.hold(stored_bytes):  # The writer has its own copy of the stored items until the stream ends.
+            await response(scope, receive, send)
+
+    return stream if parsed.request.stream else response
 
 
 @routes.add(
@@ -112,7 +120,7 @@ async def count_input_tokens(raw_request: HttpRequest) -> ASGIApp:
     async with _parse(raw_request) as parsed:
         if parsed.request.session_params:
             raise unsupported("session_params")
-        (ids,) = await parsed.service.tokenize([parsed.conversation], add_special_tokens=False)
+        (ids,) = await parsed.service.tokenize([await parsed.truncated()], add_special_tokens=False)
     return JsonResponse(InputTokenCount(object="response.input_tokens", input_tokens=len(ids)))
 
 
@@ -127,7 +135,7 @@ async def compact(raw_request: HttpRequest) -> ASGIApp:
             raise unsupported("stream")
         compactor = Compactor(parsed.service, parsed.call)
         summary = await parsed.summarize(compactor)
-        recent = await compactor.recent_user_messages(parsed.given.items)
+        recent = await compactor.recent_user_messages(parsed.given.items, parsed.size)
         kept = await parsed.run(lambda: kept_items(parsed.given.items, recent))
     return JsonResponse(
         CompactedResponse(
@@ -174,9 +182,10 @@ async def list_input_items(raw_request: HttpRequest) -> ASGIApp:
         raise InvalidRequestError("`order` must be asc or desc.", "order")
     service, rid = raw_request.service, raw_request.starlette.path_params["id"]
     stored = find_response(service.responses, rid, "id")
-    page, has_more = await service.workers.run(
-        lambda: input_page(stored, after, limit, descending=order == "desc"), InputSize(cheap_values=stored.size)
-    )
+    with service.budget.reserve(PARSED_BYTES_PER_BYTE * stored.size):
+        page, has_more = await service.workers.run(
+            lambda: input_page(stored, after, limit, descending=order == "desc"), InputSize(cheap_values=stored.size)
+        )
     service.responses.add_items(rid, page)
     ids = list(page) or [""]
     data = list(map(Raw, page.values()))
@@ -199,7 +208,7 @@ async def _parse(raw_request: HttpRequest) -> AsyncIterator[_ParsedRequest]:
         given = stored.resolve(request.items())
         conversation, tools = request.conversation(given)
         call = request.call(response_id, conversation)
-        return _ParsedRequest(service, request, response_id, given, conversation, tools, call, size)
+        return _ParsedRequest(service, request, response_id, given, conversation, tools, call, size, stored.size)
 
     with service.budget.hold(0) as reservation:
         reservation.reserve(PARSED_BYTES_PER_BYTE * stored.size)
@@ -207,6 +216,19 @@ async def _parse(raw_request: HttpRequest) -> AsyncIterator[_ParsedRequest]:
             yield await service.workers.run(parse, size)
         except InvalidRequestError as error:
             raise error.with_field_names(field_names) from None
+
+
+async def _respond_with_answer(parsed: _ParsedRequest, writer: ResponseWriter, originator: str) -> ASGIApp:
+    """`originator` is the header in which Codex names itself."""
+    request = parsed.request
+    call = replace(parsed.call, prompts=[replace(parsed.call.prompts[0], source=await parsed.truncated())])
+    try:
+        return await respond_in_blocks(parsed.service, call, writer, request.field_names())
+    except InvalidRequestError as error:
+        # Codex shortens its history only if a stream reports this error. After a 400, every later turn fails too.
+        if exceeds_context(error) and request.stream and originator.lower().startswith("codex"):
+            return failed_stream(writer.fail(error))
+        raise
 
 
 async def _respond_with_summary(parsed: _ParsedRequest, writer: ResponseWriter) -> ASGIApp:

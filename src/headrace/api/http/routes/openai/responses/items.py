@@ -34,6 +34,8 @@ _ID_PREFIXES: Final = {
     "custom_tool_call_output": "ctco",
     "tool_search_call": "tsc",
     "local_shell_call": "lsh",
+    "shell_call": "sh",
+    "apply_patch_call": "apc",
     "compaction": "cmp",
 }
 # The calls of built-in tools whose output is another item, and the field that has their arguments.

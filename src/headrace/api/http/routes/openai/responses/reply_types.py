@@ -61,10 +61,13 @@ class ToolSearchCallItem(_Item):
     arguments: dict[str, Any]
 
 
+_Count = Annotated[int, Meta(ge=0)]
+
+
 class ShellCommand(TypedDict):
     command: list[str]
     working_directory: NotRequired[str | None]
-    timeout_ms: NotRequired[Annotated[int, Meta(ge=0)] | None]
+    timeout_ms: NotRequired[_Count | None]
 
 
 class LocalShellAction(ShellCommand):
@@ -76,6 +79,35 @@ class LocalShellCallItem(_Item):
     type: Literal["local_shell_call"]
     call_id: str
     action: LocalShellAction
+
+
+class ShellAction(TypedDict):
+    commands: list[str]
+    timeout_ms: NotRequired[_Count | None]
+    max_output_length: NotRequired[_Count | None]
+
+
+class ShellCallItem(_Item):
+    type: Literal["shell_call"]
+    call_id: str
+    action: ShellAction
+
+
+class FileChange(TypedDict):
+    type: Literal["create_file", "update_file"]
+    path: str
+    diff: str
+
+
+class FileDeletion(TypedDict):
+    type: Literal["delete_file"]
+    path: str
+
+
+class ApplyPatchCallItem(_Item):
+    type: Literal["apply_patch_call"]
+    call_id: str
+    operation: FileChange | FileDeletion
 
 
 class CompactionItem(TypedDict):
@@ -91,6 +123,8 @@ OutputItem = (
     | CustomToolCallItem
     | ToolSearchCallItem
     | LocalShellCallItem
+    | ShellCallItem
+    | ApplyPatchCallItem
     | CompactionItem
 )
 
@@ -148,7 +182,7 @@ class ResponseObject(TypedDict):
     metadata: dict[str, Any]
     background: bool
     text: dict[str, Any]
-    truncation: Literal["disabled"]
+    truncation: Literal["auto", "disabled"]
 
 
 class DeletedResponse(TypedDict):

@@ -38,6 +38,7 @@ _ECHOED_FIELDS: Final = (
     "reasoning",
     "metadata",
     "background",
+    "truncation",
 )
 
 
@@ -62,7 +63,6 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     include: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None
-    # This server never truncates. It still accepts `auto`, and rejects the request only if the input does not fit.
     truncation: Literal["auto", "disabled"] = "disabled"
     background: bool = False
 
@@ -116,7 +116,6 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         return settings | {
             "tools": [to_builtins(tool) for tool in self.tools if not tool.is_hosted],
             "text": {"format": self.text.format or {"type": "text"}},
-            "truncation": "disabled",
         }
 
     def _response_format(self) -> dict[str, Any] | None:

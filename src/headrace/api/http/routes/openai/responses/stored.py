@@ -1,10 +1,11 @@
 """Reads stored responses: the items that a new request refers to, and the pages of `input_items`."""
 
-from typing import Any, Final
+from typing import Any, Final, cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
+from headrace.api.http.body.large_json import decode_in_pieces
 from headrace.api.http.routes.openai.responses.items import Item, item_type, new_item_id
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.outputs.response_store import ResponseStore, StoredResponse
@@ -12,6 +13,10 @@ from headrace.service.protocol.limits import MAX_BODY_BYTES, check_limit
 from headrace.utils.cancellation import check_cancelled
 
 _ONLY_RECENT: Final = "A server keeps only its own most recent ones, in memory"
+
+
+class _Reply(Struct):
+    output: Raw
 
 
 class InputItems(Struct, frozen=True):
@@ -54,10 +59,10 @@ class StoredInput:
 
     def resolve(self, given: list[Item]) -> InputItems:
         earlier, items = _history(self._previous) if self._previous else [], given.copy()
-        for item_id, positions in self._references.items():
-            item = decode(self._items[item_id])
-            for position in positions:
-                items[position] = item
+        # Each reference is decoded anew, so that the limits count an item as often as it will be stored.
+        encoded = {at: self._items[item_id] for item_id, positions in self._references.items() for at in positions}
+        for position, item in zip(encoded, _decode_items(b"[%b]" % b",".join(encoded.values())), strict=True):
+            items[position] = item
         stored_ids = frozenset(self._references).union(item["id"] for item in earlier)
         return InputItems(earlier + items, len(earlier), stored_ids)
 
@@ -94,7 +99,7 @@ def lasting_items(items: list[Item]) -> list[Item]:
 
 def input_page(stored: StoredResponse, after: str, limit: int, descending: bool) -> tuple[dict[str, bytes], bool]:
     """Returns one page of a response's input items, encoded and by id, and whether more follow."""
-    items: list[Item] = decode(stored.input_items)
+    items = _decode_items(stored.input_items)
     if descending:
         items.reverse()
     start = next((at + 1 for at, item in enumerate(items) if item["id"] == after), None) if after else 0
@@ -134,10 +139,20 @@ def _find_item(store: ResponseStore, item_id: str, position: int) -> bytes:
     return item
 
 
+def _decode_items(encoded: bytes) -> list[Item]:
+    """Decodes a list of stored items as a request body is decoded: in pieces, and with the same limits on its values.
+
+    Items keep the fields that this server ignores, so their size is not bounded by the context.
+    """
+    try:
+        return cast(list[Item], decode_in_pieces(encoded))
+    except RequestError:
+        raise RequestError("The stored items hold more JSON values than a request body may.", 413, "input") from None
+
+
 def _history(stored: StoredResponse) -> list[Item]:
     """Returns the conversation as it stands after a response."""
-    items: list[Item] = decode(stored.input_items)
-    output: list[Item] = decode(stored.reply)["output"]
+    items, output = _decode_items(stored.input_items), _decode_items(bytes(decode(stored.reply, type=_Reply).output))
     if not output:  # The turn stays in the conversation, so that the roles still alternate.
         output = [{"id": new_item_id("message"), "role": "assistant", "content": ""}]
     return (lasting_items(items) if item_type(output[0]) == "compaction" else items) + output

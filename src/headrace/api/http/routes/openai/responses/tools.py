@@ -12,6 +12,13 @@ from msgspec import UNSET, Struct, UnsetType
 
 from headrace.api.http.routes.conversation import function_tool
 from headrace.api.http.routes.openai.custom_tools import custom_function, input_grammar
+from headrace.api.http.routes.openai.responses.built_in_tools import (
+    BuiltInKind,
+    Environment,
+    apply_patch_function,
+    local_shell_function,
+    shell_function,
+)
 from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
 from headrace.core.constraint import InputGrammar
 from headrace.core.errors import InvalidRequestError
@@ -21,23 +28,10 @@ from headrace.utils.cancellation import check_cancelled
 
 logger = logging.getLogger(__name__)
 
-ToolKind = Literal["function", "custom", "tool_search", "local_shell"]
+ToolKind = Literal["function", "custom"] | BuiltInKind
 
-# OpenAI's models know `local_shell` from their training, so a request gives it no description or schema.
-_LOCAL_SHELL: Final = function_tool(
-    "local_shell",
-    "Runs a program on the user's computer. `command` is the program and its arguments.",
-    {
-        "type": "object",
-        "properties": {
-            "command": {"type": "array", "items": {"type": "string"}},
-            "working_directory": {"type": "string"},
-            "timeout_ms": {"type": "integer"},
-        },
-        "required": ["command"],
-    },
-    strict=False,
-)
+# A client runs these itself and expects the model to call them, so they are refused instead of being left out.
+_COMPUTER_TOOLS: Final = ("computer", "computer_use_preview")
 _MAX_LOGGED_TYPES: Final = 32
 _logged_types: Final[set[str]] = set()
 
@@ -53,12 +47,15 @@ class Tool(Struct):
     format: dict[str, Any] | UnsetType | None = UNSET  # the input format of a custom tool
     tools: "list[Tool] | UnsetType" = UNSET  # the members of a namespace
     execution: str | UnsetType | None = UNSET  # whether the client or the server runs a `tool_search`
+    environment: Environment | str | UnsetType | None = UNSET  # a string only for a computer tool
 
     @property
     def kind(self) -> ToolKind | None:
         """How the tool is called, or None if the model cannot call it."""
         match self.type:
-            case "function" | "custom" | "local_shell":
+            case "function" | "custom" | "local_shell" | "apply_patch":
+                return self.type
+            case "shell" if not isinstance(self.environment, Environment) or self.environment.type == "local":
                 return self.type
             case "tool_search" if self.execution == "client":
                 return self.type
@@ -66,12 +63,12 @@ class Tool(Struct):
 
     @property
     def is_hosted(self) -> bool:
-        """Whether this is a built-in tool that this server lacks, such as `web_search`.
+        """Whether this is a built-in tool that OpenAI's servers would run, such as `web_search`.
 
         OpenAI keeps adding those, so they are not listed. None of them has a name, so a function with a misspelt type
         is not mistaken for one.
         """
-        return self.kind is None and self.type != "namespace" and not self.name
+        return self.kind is None and self.type not in ("namespace", *_COMPUTER_TOOLS) and not self.name
 
 
 class OfferedTool(Struct, frozen=True):
@@ -189,8 +186,13 @@ def _offer(tool: Tool, namespace: str, description: str, where: str) -> OfferedT
             function = function_tool(tool.type, description, tool.parameters, strict=False)
             return OfferedTool("tool_search", "", tool.type, function)
         case "local_shell":
-            return OfferedTool("local_shell", "", tool.type, _LOCAL_SHELL)
-    message = f"{where} offers a tool of type {tool.type[:80]!r}, but only function and custom tools work there."
+            return OfferedTool("local_shell", "", tool.type, local_shell_function())
+        case "shell":
+            skills = tool.environment.skills if isinstance(tool.environment, Environment) else None
+            return OfferedTool("shell", "", tool.type, shell_function(skills))
+        case "apply_patch":
+            return OfferedTool("apply_patch", "", tool.type, apply_patch_function())
+    message = f"{where} offers a tool of type {tool.type[:80]!r}, which this server does not support there."
     raise InvalidRequestError(message, "tools")
 
 

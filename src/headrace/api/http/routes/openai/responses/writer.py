@@ -6,21 +6,16 @@ from itertools import count
 from typing import Any, Final
 from uuid import uuid4
 
-from msgspec import DecodeError
-from msgspec.json import decode, encode
+from msgspec.json import encode
 
 from headrace.api.http.routes.openai.broken_calls import BROKEN_ARGUMENTS
 from headrace.api.http.routes.openai.custom_tools import InputDecoder, custom_input
 from headrace.api.http.routes.openai.errors import error_body
+from headrace.api.http.routes.openai.responses.built_in_tools import BuiltInKind, call_fields
 from headrace.api.http.routes.openai.responses.compaction import Summary
 from headrace.api.http.routes.openai.responses.items import Item, new_item_id
 from headrace.api.http.routes.openai.responses.opaque import pack
-from headrace.api.http.routes.openai.responses.reply_types import (
-    OutputTextPart,
-    ReasoningTextPart,
-    ResponseUsage,
-    ShellCommand,
-)
+from headrace.api.http.routes.openai.responses.reply_types import OutputTextPart, ReasoningTextPart, ResponseUsage
 from headrace.api.http.routes.openai.responses.tools import OfferedTool
 from headrace.core.errors import RequestError
 from headrace.service.outputs.answer_reader import Block, CallArguments, CallStart, Reasoning, Text, ToolCall
@@ -56,6 +51,7 @@ class ResponseWriter:
         self._packs_reasoning = packs_reasoning  # whether reasoning items get `encrypted_content`
         self._output: list[Item] = []
         self._item: Item = {}  # the open item, as `output_item.added` sent it
+        self._built_in: BuiltInKind | None = None  # the built-in tool that the open item calls
         self._input_decoder = InputDecoder()
         self._sequence_numbers = count()
 
@@ -64,10 +60,16 @@ class ResponseWriter:
         yield self._event("in_progress", response=self._response)
 
     def open(self, first: Reasoning | Text | CallStart) -> Iterator[Event]:
-        empty = _empty_call(self._tools[first.name]) if isinstance(first, CallStart) else _empty_text(first)
+        if isinstance(first, CallStart):
+            tool = self._tools[first.name]
+            empty = _empty_call(tool)
+            self._built_in = None if tool.kind == "function" or tool.kind == "custom" else tool.kind
+        else:
+            empty, self._built_in = _empty_text(first), None
         self._item = {"id": new_item_id(empty["type"]), **empty, "status": "in_progress"}
         self._input_decoder = InputDecoder()
-        yield self._event("output_item.added", output_index=len(self._output), item=self._item)
+        if not self._built_in:
+            yield self._event("output_item.added", output_index=len(self._output), item=self._item)
         if not isinstance(first, CallStart):
             yield self._item_event("content_part.added", content_index=0, part=_part(type(first)("")))
 
@@ -87,10 +89,17 @@ class ResponseWriter:
                 item["encrypted_content"] = pack(block.text)
             yield self._text_event(block, "done", text=block.text)
             yield self._item_event("content_part.done", content_index=0, part=_part(block))
+        elif self._built_in:
+            # Clients read such a call's arguments from its first event, so it is sent whole or not at all.
+            if incomplete:
+                return
+            item |= call_fields(self._built_in, block.arguments)
+            added = item | {"status": "in_progress"}
+            yield self._event("output_item.added", output_index=len(self._output), item=added)
         elif not incomplete:
             yield from self._complete_call(item, block.arguments)
         # Clients run a call whatever its status. A function's broken arguments do not parse, but half of a script or a
-        # patch might run, so every other kind of broken call stays empty.
+        # patch might run, so a broken custom call stays empty.
         elif item["type"] == "function_call":
             yield from self.append(CallArguments(BROKEN_ARGUMENTS))
             item["arguments"] = block.arguments + BROKEN_ARGUMENTS
@@ -127,10 +136,6 @@ class ResponseWriter:
                 item["input"] = custom_input(arguments)
                 yield from self._input_delta(self._input_decoder.finish(arguments))
                 yield self._item_event("custom_tool_call_input.done", input=item["input"])
-            case "tool_search_call":
-                item["arguments"] = _decode_object(arguments, dict)
-            case "local_shell_call":
-                item["action"] = item["action"] | _decode_object(arguments, ShellCommand)
 
     def _input_delta(self, text: str) -> Iterator[Event]:
         if text:
@@ -198,22 +203,7 @@ def _empty_call(tool: OfferedTool) -> Item:
             return {"type": "function_call", **call, **names, "arguments": ""}
         case "custom":
             return {"type": "custom_tool_call", **call, **names, "input": ""}
-        case "tool_search":
-            return {"type": "tool_search_call", **call, "execution": "client", "arguments": {}}
-        case "local_shell":
-            return {"type": "local_shell_call", **call, "action": {"type": "exec", "command": [], "env": {}}}
-
-
-def _decode_object(arguments: str, shape: object) -> dict[str, Any]:
-    """Decodes a built-in tool's arguments, or returns none if they do not fit `shape`.
-
-    A client would drop a mistyped item unseen, whereas it answers an empty call with an error that the model can read.
-    """
-    try:
-        fields: dict[str, Any] = decode(arguments, type=shape)
-    except (DecodeError, RecursionError):
-        return {}
-    return fields
+    return {"type": f"{tool.kind}_call", **call}
 
 
 def _part(piece: Reasoning | Text) -> ReasoningTextPart | OutputTextPart:
