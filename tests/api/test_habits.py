@@ -45,16 +45,21 @@ async def test_zero_turns_top_k_off_and_makes_top_p_greedy(connect, path):
 
 
 @pytest.mark.parametrize("path", [*CHATS, "/v1/completions"])
-async def test_a_tag_in_the_model_name_is_no_adapter_until_adapters_are_in_use(connect, path):
+async def test_a_model_tag_is_served_whatever_adapters_are_loaded(connect, path):
     http, _ = served = connect(served_model_name="base")
+    models = ["qwen3:8b", "base:latest", "qwen3:0.6b-q8_0", "gemma3n:e4b", "mixtral:8x7b", "org/m-GGUF:UD-Q4_K_XL"]
+    for adapter in ("sql", "14b"):
+        assert [(await sent(served, path, model=model))[1].adapter for model in models] == [0] * len(models)
+        await http.post("/load_lora_adapter", json={"lora_name": adapter, "lora_path": "/a"})
+    assert (await sent(served, path, model="qwen3:14b"))[1].adapter == 2
 
-    async def refusal(model):
-        return (await http.post(path, json=BODIES[path] | {"model": model})).text
 
-    assert (await sent(served, path, model="qwen3:8b"))[1].adapter == 0
-    assert "LoRA adapter 'sql'" in await refusal("base:sql")
-    await http.post("/load_lora_adapter", json={"lora_name": "sql", "lora_path": "/sql"})
-    assert path == "/v1/messages" or "LoRA adapter 'slq'" in await refusal("default:slq")
+@pytest.mark.parametrize("model", ["base:sql", "org/base:sql", "org/base:v2", "org/base:2025-01", "qwen3:8b:sql"])
+async def test_a_server_that_has_loaded_no_adapter_yet_does_not_answer_for_one(connect, model):
+    path = "/v1/chat/completions"
+    body = BODIES[path] | {"model": model}
+    reply, _ = await exchange(*connect(served_model_name="base"), path, body, [9], ReachedLength(1))
+    assert reply.status_code == 400 and "LoRA adapter" in reply.text
 
 
 async def test_the_model_list_has_every_field_that_either_sdk_requires(connect):

@@ -1,7 +1,9 @@
 """The registry of LoRA adapters, by name. The engine knows an adapter only by its slot."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine
+from typing import Final
 
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.messages import ControlReply
@@ -11,6 +13,10 @@ from headrace.service.dispatch.replicas import Replicas
 from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource, LoadedAdapter
 from headrace.service.protocol.call import AdapterSelector
 from headrace.service.protocol.parsing import per_prompt
+
+# What Ollama's and llama-server's model names have after a colon: `latest`, a size such as `8b`, `e4b` or
+# `8x7b-instruct`, or a quantization such as `Q4_K_M`.
+_MODEL_TAG: Final = re.compile(r"(latest|e?[\d.]+(x\d+)?[bm]|(ud-)?i?q\d_\w+|b?f16)(-[^:]*)?", re.IGNORECASE)
 
 
 class AdapterRegistry:
@@ -67,13 +73,17 @@ class AdapterRegistry:
         return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._known_names
 
     def _name_in(self, model: str) -> str:
-        """Returns the adapter name in `model`, which is `base:adapter` or the name alone. Anything else gives ""."""
+        """Returns the adapter name in `model`, which is `base:adapter` or the name alone. Anything else gives "".
+
+        A model tag, as in `qwen3:8b`, is not an adapter name, unless an adapter has been loaded under that very name.
+        """
         if model in self._known_names:
             return model
         if f"{model}:".startswith(f"{self._model_name}:"):
-            return model[len(self._model_name) + 1 :]
-        # Until adapters are in use, a colon after another model's name is a tag, as in Ollama's `qwen3:8b`.
-        return model.partition(":")[2] if self._known_names or self._pending else ""
+            name = model[len(self._model_name) + 1 :]
+        else:
+            name = model.partition(":")[2]
+        return "" if name not in self._known_names and _MODEL_TAG.fullmatch(name) else name
 
     def _by_name(self, name: str, field: str) -> LoadedAdapter:
         if name not in self.loaded:
