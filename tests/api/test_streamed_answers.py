@@ -188,6 +188,7 @@ async def test_a_long_argument_arrives_as_the_model_writes_it(model, tiny_model)
         (["<think>\nthink so\n</think>", "\n\n", "think 🦀 <", " so"], {}, [2, 3]),
         (["<think>so</think>", "think", "\n", CALL], {}, [1]),
         (["<think>", "never closed"], {}, []),
+        (["<think>a</think>", CALL[: CALL.index('"text"')], "<", "<", "b"], {}, [1, 2, 3, 4]),
         (["<", "thin ice"], {}, [0, 1]),
         (["<think>a</think>", "b"], {"stop_regex": "z+"}, [1]),
         (["<think>a</think>", "b"], {"separate_reasoning": False}, [0, 1]),

@@ -64,7 +64,7 @@ class ContentLogprobs:
                     _, token_end, item = self._tokens.popleft()
                     if token_end > start:
                         selected.append(item)
-            self._last_kind = type(piece)
+            self._last_kind = Text if isinstance(piece, BrokenCall) else type(piece)
         return selected
 
     def _find(self, text: str, continues: bool) -> tuple[int, int]:
