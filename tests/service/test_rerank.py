@@ -1,14 +1,20 @@
 """Reranking with a decoder that answers "yes" or "no", on random weights."""
 
+import asyncio
 import math
 from pathlib import Path
 
+import httpx
 import pytest
 from tokenizers import Tokenizer
 
 from headrace import Engine
+from headrace.api.http.app import create_app
 from headrace.backends.dtypes import widen
 from headrace.core.errors import RequestError
+from headrace.core.messages import ReachedLength
+from headrace.core.sampling import TokenLogprob
+from tests.service.scripted import scripted_service, settle
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint, write_tiny_llama
 from tests.support.embedders import MARCO
 from tests.support.server import Server
@@ -95,6 +101,23 @@ def test_the_http_route_ranks_documents_that_share_their_querys_kv(folder):
     assert 1 > ranked[0]["score"] > ranked[1]["score"] > ranked[2]["score"] > 0
     assert sum(each["meta_info"]["cached_tokens"] > 0 for each in ranked) == 2
     assert (refused.status_code, "documents" in refused.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_flag_gives_coheres_reply_to_a_request_that_fits_both_apis(folder):
+    async def reply(**flags):
+        service, engine = scripted_service(folder, chat_template=str(EXAMPLE), **flags)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service))) as http:
+            body = {"model": "m", "query": "a", "documents": ["b"], "top_n": 1}
+            response = asyncio.create_task(http.post("http://127.0.0.1/v1/rerank", json=body))
+            await settle(lambda: engine.live or response.done())
+            engine.emit(*engine.live, [9], ReachedLength(1), logprobs=[TokenLogprob.packed(9, -1, [], [-2, -2])])
+            return (await response).json()
+
+    assert [result["score"] for result in await reply()] == [0.5]
+    expected = {"index": 0, "relevance_score": 0.5, "document": {"text": "b"}}
+    assert (await reply(rerank_format="cohere"))["results"] == [expected]
 
 
 def test_a_classifier_with_a_rerankers_template_gives_the_scores_of_its_original(tmp_path):

@@ -16,6 +16,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tuple[str, ...], flag("Server", "origins of web pages that may call a server with no key (none)")
     ] = ()
     watchdog_timeout: Annotated[Seconds, flag("Server", "seconds that one step may take before /health fails")] = 300
+    rerank_format: Annotated[
+        Literal["sglang", "cohere"], flag("Server", "the reply of /v1/rerank to a request that fits both APIs")
+    ] = "sglang"
 
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"], flag("Logs and traces", "least severe level to log")

@@ -1,7 +1,8 @@
 """The rerank routes, which take one kind of request and answer in SGLang's form or in Cohere's.
 
-Jina, vLLM and llama-server use Cohere's form too. Both kinds of client post to `/v1/rerank`, often with the same body.
-That route therefore answers as SGLang does, unless the request could only have come from a client of Cohere's API.
+Jina, vLLM and llama-server use Cohere's form too. Both kinds of client post to `/v1/rerank`, often with the same body:
+SGLang's own examples send `model` and `top_n`. That route therefore answers as SGLang does, unless the request could
+only have come from a client of Cohere's API, or `--rerank-format` says otherwise.
 """
 
 from typing import Annotated, Any, Final, NotRequired, TypedDict
@@ -76,7 +77,7 @@ class CohereRerankReply(TypedDict):
 async def rerank(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(RerankRequest)
     is_cohere_sdk = raw_request.starlette.headers.get("x-fern-sdk-name", "").startswith("cohere")
-    if is_cohere_sdk or request.uses_cohere_fields():
+    if raw_request.service.args.server.rerank_format == "cohere" or is_cohere_sdk or request.uses_cohere_fields():
         return await _respond_as_cohere(raw_request, request)
     scores = await _score(raw_request, request)
 
