@@ -20,6 +20,7 @@ from headrace.utils.cancellation import check_cancelled
 _FIRST_PLACEHOLDER: Final = 0xD801  # 0xD800 is `IMAGE_MARK`.
 # A string operation holds the GIL, so long text is processed in blocks of this many characters.
 _BLOCK_CHARS: Final = 1 << 16
+_SHORT_CHARS: Final = 64
 _PUNCTUATION: Final = re.compile(r"[^\w\s]")
 _OUTER_PUNCTUATION: Final = re.compile(r"^\W+|\W+$")
 # A marker starts with punctuation and contains a letter. This excludes plain words, and runs of spaces or dashes.
@@ -91,6 +92,7 @@ class ControlTokens:
         self._bare_names = {_OUTER_PUNCTUATION.sub("", text) for text in self._ids} - {""}
         masked = sorted(self._edge_chars | {text[0] for text in (*self._word_tokens, *self._bare_names)})
         self._placeholders = {character: chr(_FIRST_PLACEHOLDER + index) for index, character in enumerate(masked)}
+        self._maskable = re.compile(_any_of(self._replacements))
         # For each marker that an assistant message may keep, this maps the masked form back to the marker.
         self._assistant_markers = {
             self._mask_text(text): text for text in self._ids if _INSIDE_A_TURN.search(text) and text in marker_text
@@ -102,6 +104,9 @@ class ControlTokens:
     def mask(self, value: Any) -> Any:
         """Returns a copy of a JSON value, with every string and key masked."""
         if isinstance(value, str):
+            # Most strings in tools and calls are short words, which one search rules out.
+            if len(value) <= _SHORT_CHARS and not self._maskable.search(value):
+                return value
             masked = self._mask_text(value)
             return value if masked == value else _Masked(masked)
         if isinstance(value, dict):
