@@ -235,9 +235,12 @@ def test_encoding_stops_when_its_caller_leaves():
         run_cancellable(lambda: TOKENIZER.encode("a " * 100_000), left)
 
 
-@pytest.mark.parametrize(("text", "in_reasoning"), [(None, True), ("<think>Hm", True), ("So", False)])
+@pytest.mark.parametrize(
+    ("text", "in_reasoning"),
+    [(None, True), ("<think>Hm<|end|>", True), (" <think>Hm<|end|></think><|end|>", False), ("So", False)],
+)
 def test_the_parser_starts_where_a_continued_message_ends(model, text, in_reasoning):
-    last = says("assistant", text, reasoning_content=None if text == "<think>Hm" else "Hm<|end|>")
+    last = says("assistant", text, reasoning_content=None if "<think>" in (text or "") else "Hm<|end|>")
     conversation = Conversation(messages=[says("user", "a"), last], continue_final_message=True, think=False)
     chat = model()
     ids = chat.encode(chat.render(conversation))

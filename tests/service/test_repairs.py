@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from headrace.core.errors import InvalidRequestError
 from headrace.service.chat.rendering import Renderer
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat import jinja
@@ -78,6 +79,13 @@ SOURCES = {
     "calls as text": source(calls=""),
     "simple schemas": source(tools=each_parameter("{{ name + schema.type + schema.description }}")),
     "typed parameters": source(tools=each_parameter("{% if schema.type %}{{ name }}{% endif %}")),
+    "skips keywords": source(tools=each_parameter("{% if name != 'type' %}{{ name }}={{ schema }}{% endif %}")),
+    "queues calls": source(
+        tools=PARTS["tools"] + "{% set queue = [] %}",
+        check="{% for call in turn.tool_calls %}{% set _ = queue.append(call.function.name) %}{% endfor %}",
+        header="[{{ queue.pop(0) if turn.role == 'tool' and queue else turn.role }}]",
+    ),
+    "trims": source(header="[{{ turn.role }}]{{ '\\n' }}", text="{{ turn.content | trim }}"),
     "opens reasoning": source(reasoning="", asking="[assistant]<think>{{ '\\n' }}"),
     "closes reasoning": source(reasoning="", asking="[assistant]<think></think>"),
     "continues in reasoning": source(reasoning="{% if loop.last and turn.role == 'assistant' %}<think>{% endif %}"),
@@ -130,6 +138,50 @@ def test_parallel_calls_go_one_by_one_each_with_its_result():
     prompt = render("one call", USER, calls("a", "b", "c", content="Wait."), result("b"), result("a"))
     turns = [f"[assistant]Wait.{written('c')}", f"[assistant]{written('b')}", "[tool]B", f"[assistant]{written('a')}"]
     assert prompt.split("[end]") == ["[user]Hi", *turns, "[tool]A", "[assistant]"]
+
+
+def test_calls_take_the_order_of_their_results():
+    prompt = render("lenient", USER, calls("a", "b", "c"), result("c"), result("b"))
+    assert prompt.endswith(f"{written('c')}{written('b')}{written('a')}[end][tool]C[end][tool]B[end][assistant]")
+
+
+def test_a_result_is_not_labelled_with_an_earlier_call_that_has_none():
+    prompt = render("queues calls", USER, calls("a", "b"), result("b"), USER, calls("c"), result("c"))
+    assert "[b]B[end][a]No result was given.[end][user]" in prompt and prompt.endswith("[c]C[end][assistant]")
+
+
+def test_text_stays_before_a_call_that_has_no_result():
+    results = "{% for each in messages if turn.tool_calls and each.role == 'tool' %}{{ each.content }}{% endfor %}"
+    text_last = source(shown="turn.role != 'tool'", text="", calls=PARTS["calls"] + results + PARTS["text"])
+    conversation = Conversation(messages=[USER, calls("f", content="Wait."), USER])
+    prompt = Renderer(ChatTemplate({"default": text_last}, {}), HERMES, None).render(conversation)
+    assert f"Wait.{written('f')}" in prompt
+
+
+def test_whitespace_beside_a_call_does_not_cost_the_call_its_form():
+    prompt = render("text or reasoning", USER, calls("f", content="\n\n", reasoning_content="Hm"), result("f"))
+    assert prompt.endswith(f"Hm</think>{written('f')}[end][tool]F[end][assistant]")
+
+
+def test_a_parameter_may_be_named_like_a_keyword():
+    inner = {"properties": {"type": {}, "properties": {"type": "object"}}, "required": ["type"]}
+    tools = [{"function": TOOLS[0]["function"] | {"parameters": {"properties": {"type": inner}}}}]
+    assert render("skips keywords", USER, tools=tools).startswith(f"fAdds.type={inner}[user]")
+
+
+def test_a_late_system_message_stays_out_of_a_result_that_became_text():
+    shown = "turn.role in ('user', 'assistant') or turn == messages[0]"
+    template = ChatTemplate({"default": source(calls="", shown=shown)}, {})
+    conversation = Conversation(messages=[USER, calls("f"), result("f"), says("system", "Be.")])
+    assert "F\n</tool_response>\n\nBe.[end]" in Renderer(template, HERMES, None).render(conversation)
+
+
+def test_a_deep_value_is_refused_even_if_nothing_is_masked():
+    deep = {}
+    for _ in range(2000):
+        deep = {"items": deep}
+    with pytest.raises(InvalidRequestError, match="nests too deeply"):
+        render("no tool support", USER, tools=[{"function": {"name": "f", "parameters": deep}}])
 
 
 def test_only_a_result_without_a_call_becomes_text():
@@ -192,6 +244,17 @@ def test_only_the_tool_that_the_template_fails_on_is_rewritten():
 def test_the_last_message_is_continued_in_its_reasoning_or_after_it(name, text, ending):
     last = says("assistant", text, reasoning_content="Hm, ")
     assert render(name, USER, last, continue_final_message=True) == f"[user]Hi[end][assistant]{ending}"
+
+
+@pytest.mark.parametrize("name", ["opens reasoning", "closes reasoning", "continues in reasoning"])
+@pytest.mark.parametrize("text", ["<think>", "<think>\nHm, ", "<think>Hm.</think>\nIt is "])
+def test_reasoning_that_a_continued_text_opens_is_the_only_reasoning(name, text):
+    assert render(name, USER, says("assistant", text), continue_final_message=True) == f"[user]Hi[end][assistant]{text}"
+
+
+@pytest.mark.parametrize(("text", "ending"), [("", "\n"), (" ", "\n"), ("It is ", "\nIt is")])
+def test_a_template_that_trims_a_continued_text_keeps_its_header_whole(text, ending):
+    assert render("trims", USER, says("assistant", text), continue_final_message=True).endswith(f"[assistant]{ending}")
 
 
 def test_a_continued_message_keeps_its_calls():

@@ -7,7 +7,7 @@ import copy
 import json
 import random
 import re
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 
 from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -16,6 +16,7 @@ from headrace.service.chat.rendering import Renderer
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.roles import replace_role
+from headrace.text.chat.tool_turns import NO_RESULT, calls_in_result_order
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 WORD = re.compile(r"w\d+[a-z]")  # The letter is the kind: text, argument, reasoning (h), or tool definition (d).
@@ -128,9 +129,27 @@ def problem_with(prompt, conversation):
     return "left a placeholder" if re.search("[0-9a-f]{16}|headrace", prompt) else None
 
 
+def _has_mismatched_results(prompt, messages):
+    """Whether the results of one message's calls come in another order than those calls."""
+    for at, message in enumerate(messages):
+        calls = message.get("tool_calls", ())
+        words = {call["id"]: WORD.findall(call["function"]["arguments"]) for call in calls}
+        results = takewhile(lambda later: later["role"] == "tool", messages[at + 1 :])
+        pairs = [words.get(each["tool_call_id"], []) + WORD.findall(each["content"]) for each in results]
+        positions = sorted((prompt.index(pair[0]), prompt.index(pair[1])) for pair in pairs if len(pair) == 2)
+        if len(words) == len(calls) and any(one[1] > other[1] for one, other in pairwise(positions)):
+            return True
+    return False
+
+
+def _has_text_after_calls(prompt, messages):
+    words = (WORD.findall(json.dumps([each["content"], each.get("tool_calls")])) for each in messages)
+    return any(prompt.index(each[0]) > prompt.index(each[1]) for each in words if each[1:] and each[0][-1] == "t")
+
+
 def reference_prompt(source, conversation):
     """Returns transformers' prompt, or None if it fails or has no way to take the conversation."""
-    messages = copy.deepcopy(conversation.messages)
+    messages = copy.deepcopy(calls_in_result_order(conversation.messages))
     try:
         for message in messages:
             message["content"] = message["content"] or ""
@@ -158,6 +177,7 @@ def check_whole(renderer, source, seed):
     untouched = copy.deepcopy(conversation)
     prompt = renderer.render(conversation)
     assert problem_with(prompt, conversation) is None, (seed, conversation, prompt)
+    assert not _has_mismatched_results(prompt, conversation.messages), (seed, conversation, prompt)
     assert conversation == untouched
     roles = {message["role"] for message in conversation.messages}
     # A template may print any role, but the model knows only those that the template names.
@@ -168,6 +188,8 @@ def check_whole(renderer, source, seed):
         return False
     expected = reference_prompt(source, conversation)
     if expected is None or problem_with(expected, conversation) or {*WORD.findall(prompt)} - {*WORD.findall(expected)}:
+        return False
+    if NO_RESULT in prompt or _has_text_after_calls(expected, conversation.messages):
         return False
     assert prompt == expected, (seed, conversation)
     return True

@@ -55,6 +55,25 @@ class ReasoningWriter:
             prompt = prompt.rstrip().removesuffix(self._end)
         return prompt if prompt.rstrip().endswith(self._start) else prompt + self._opening
 
+    def is_inline(self, message: Message) -> bool:
+        """Returns whether the client wrote the reasoning, with its markers, at the start of the message's text."""
+        has_marker: bool = message["content"].lstrip().startswith(self._start)
+        return has_marker and not self._message_start and not message.get("reasoning_content")
+
+    def is_closed(self, text: str) -> bool:
+        return self._end in text
+
+    def write_inline(self, generation_prompt: str, text: str, masked: str) -> str:
+        """Returns the generation prompt followed by an inline text. `masked` is that text with its markup masked.
+
+        A template would drop such reasoning, or put an empty reasoning block of its own before it.
+        """
+        # Masking keeps each character's position.
+        start = text.index(self._start) + len(self._start)
+        end = text.find(self._end, start)
+        rest = masked[start:] if end < 0 else masked[start:end] + self._end + masked[end + len(self._end) :]
+        return self.open(generation_prompt).rstrip() + rest
+
     def is_misrendered(self, prompt: str, message: Message) -> bool:
         """Returns whether a prompt that ends with a message's text lacks its reasoning, or has the text inside that."""
         text, reasoning = message["content"], message.get("reasoning_content", "").strip()

@@ -17,6 +17,7 @@ from headrace.text.chat.formats.description import ChatFormat
 from headrace.text.chat.jinja import TemplateTooSlowError
 from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.template import ChatTemplate
+from headrace.text.chat.tool_turns import calls_in_result_order
 
 
 class Renderer:
@@ -42,10 +43,13 @@ class Renderer:
     def render(self, conversation: Conversation) -> str:
         if not conversation.messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
-        conversation = replace(conversation, messages=normalize_messages(conversation.messages))
-        if conversation.continue_final_message and conversation.messages[-1]["role"] == "assistant":
-            return self._render_continued(conversation)
-        return self._render_whole(conversation)
+        with suppress(RecursionError):
+            messages = calls_in_result_order(normalize_messages(conversation.messages))
+            if conversation.continue_final_message and messages[-1]["role"] == "assistant":
+                return self._render_continued(replace(conversation, messages=messages))
+            return self._render_whole(replace(conversation, messages=messages))
+        fields = Field("messages"), ", ", Field("tools"), " or ", Field("chat_template_kwargs")
+        raise InvalidRequestError(("A value in ", *fields, " nests too deeply."))
 
     def _render_continued(self, conversation: Conversation) -> str:
         *earlier, last = conversation.messages
@@ -56,10 +60,14 @@ class Renderer:
             continue_final_message=False,
         )
         masked = _masked(replace(conversation, messages=[last], tools=None), self._control_tokens).messages[0]
+        calls_as_text = self._repairer(conversation).calls_as_text
+        reasoning_on = replace(asking, template_kwargs=(conversation.template_kwargs or {}) | REASONING_ON)
         if is_only_reasoning(last):
-            asking = replace(asking, template_kwargs=(conversation.template_kwargs or {}) | REASONING_ON)
-            return self._reasoning.open(self._render_whole(asking)) + str(masked["reasoning_content"])
-        prompt, calls_as_text = self._render_whole(conversation), self._repairer(conversation).calls_as_text
+            return self._reasoning.open(self._render_whole(reasoning_on)) + str(masked["reasoning_content"])
+        if self._reasons and self._reasoning.is_inline(last):
+            prompt = self._render_whole(asking if self._reasoning.is_closed(last["content"]) else reasoning_on)
+            return self._reasoning.write_inline(prompt, last["content"], calls_as_text(masked)["content"])
+        prompt = self._render_whole(conversation)
         unmasked = self._control_tokens.unmask(prompt) if self._control_tokens else prompt
         if self._reasons and self._reasoning.is_misrendered(unmasked, calls_as_text(last)):
             return self._reasoning.write(self._render_whole(asking), calls_as_text(masked), prompt)
@@ -117,12 +125,9 @@ class Renderer:
 def _masked(conversation: Conversation, control_tokens: ControlTokens | None) -> Conversation:
     if control_tokens is None:
         return conversation
-    with suppress(RecursionError):
-        return replace(
-            conversation,
-            messages=list(map(control_tokens.mask_message, conversation.messages)),
-            tools=control_tokens.mask(conversation.tools),
-            template_kwargs=control_tokens.mask(conversation.template_kwargs),
-        )
-    fields = Field("messages"), ", ", Field("tools"), " or ", Field("chat_template_kwargs")
-    raise InvalidRequestError(("A value in ", *fields, " nests too deeply."))
+    return replace(
+        conversation,
+        messages=list(map(control_tokens.mask_message, conversation.messages)),
+        tools=control_tokens.mask(conversation.tools),
+        template_kwargs=control_tokens.mask(conversation.template_kwargs),
+    )

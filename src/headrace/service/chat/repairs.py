@@ -1,7 +1,7 @@
 """Finds out which conversations a chat template cannot render whole, and rewrites them into ones that it can."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Flag, auto
 from functools import cached_property, partial
 from typing import Final, NamedTuple
@@ -26,18 +26,26 @@ from headrace.text.chat.jinja import TemplateTooSlowError, render_budget
 from headrace.text.chat.message import Message
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.chat.text_at_calls import TextAtCalls
-from headrace.text.chat.tool_definitions import TOOL_REWRITES, Tool, ToolRewrite, describe_tools
+from headrace.text.chat.tool_definitions import (
+    KEYWORD_NAMES,
+    TOOL_REWRITES,
+    Tool,
+    ToolRewrite,
+    describe_tools,
+    with_disguised_names,
+)
 
 
 class Repair(Flag):
     """The ways to rewrite a conversation, in the order in which they are applied."""
 
     LAST_CALLS_AS_TEXT = auto()  # Write the calls of the last message into its text.
+    RESULTS_AS_TEXT = auto()  # Turn tool results into user text.
     DEVELOPER_AS_SYSTEM = auto()
     NO_LATE_SYSTEM = auto()  # Merge each system message but the first into its neighbour.
     SYSTEM_AS_USER = auto()
-    RESULTS_AS_TEXT = auto()  # Turn tool results into user text.
-    STRAYS_AS_TEXT = auto()  # Do so only with results that answer no call.
+    STRAYS_AS_TEXT = auto()  # Turn the results that answer no call into user text.
+    MISSING_RESULTS = auto()  # Give each call a result, so that no later result is taken for it.
     NAMED_RESULTS = auto()  # Give each result the name of its call.
     CALLS_AS_TEXT = auto()  # Write earlier calls into the text of their messages.
     TOOLS_AS_TEXT = auto()  # Describe the tools in the first message.
@@ -49,6 +57,7 @@ class Repair(Flag):
     ANSWER_BEFORE_USER = auto()  # Hide from the template that a user speaks right after a call or a result.
     PLAIN_IDS = auto()
     NO_EMPTY_TEXT = auto()  # Hide from the template that a message is empty.
+    DISGUISED_NAMES = auto()  # Hide from the template that a parameter is named like a keyword of JSON Schema.
     TEXT_AT_CALLS = auto()  # Insert the text beside a call into the rendered prompt.
 
 
@@ -60,8 +69,8 @@ class RepairPlan(NamedTuple):
 _ALL_AS_TEXT: Final = Repair.CALLS_AS_TEXT | Repair.RESULTS_AS_TEXT
 # For a conversation that fails in a way that no probe foresaw, these leave only the text of a user and an assistant who
 # take turns, which every chat template renders. The first still trusts the template with the system message and tools.
-_PLAIN_DIALOGUE: Final = ~(Repair.TEXT_AT_CALLS | Repair.SYSTEM_AS_USER | Repair.TOOLS_AS_TEXT)
-_LAST_RESORT: Final = ~Repair.TEXT_AT_CALLS
+_LAST_RESORT: Final = ~(Repair.TEXT_AT_CALLS | Repair.DISGUISED_NAMES)
+_PLAIN_DIALOGUE: Final = _LAST_RESORT & ~(Repair.SYSTEM_AS_USER | Repair.TOOLS_AS_TEXT)
 
 
 def _calling(*ids: str, **fields: str) -> Message:
@@ -123,9 +132,15 @@ class Repairer:
         # A call that heads a message of its own, as in harmony, cannot be written into another message's text.
         is_writable = chat_format.calls and not (chat_format.message_start and writes_calls)
         self._call_form = (chat_format if is_writable else HERMES).calls[0]
-        # These repairs apply even if the template would render a conversation, because it would write a role or a
-        # form of call that the model does not know.
+        # These repairs apply even if the template would render a conversation's outline whole, because it would write
+        # a role or a form of call that the model does not know, or make a mistake that an outline cannot show.
         self._always = Repair(0)
+        if self.lists_tools and self._skips_keyword_names():
+            self._always |= Repair.DISGUISED_NAMES
+        if "probe_answer" in self._probe([_USER, PROBE_CALLING | _ANSWER, PROBE_RESULT]).partition("probe_result")[2]:
+            self._always |= Repair.TEXT_AT_CALLS
+        if writes_calls and self._queues_calls():
+            self._always |= Repair.MISSING_RESULTS
         if not re.search(r"""["']developer["']""", template.source):
             self._always |= Repair.DEVELOPER_AS_SYSTEM
         if self._probe([_USER]) and not self._probe([_SYSTEM, _USER]):
@@ -164,6 +179,8 @@ class Repairer:
         repairs, tools = plan.repairs, conversation.tools
         if tools and plan.tool_rewrites:
             tools = [rewrite(tool) for rewrite, tool in zip(plan.tool_rewrites, tools, strict=True)]
+        if Repair.DISGUISED_NAMES in repairs:
+            tools = with_disguised_names(tools)
         messages = self._rewrite(conversation, repairs)
         render = partial(
             self._template.render,
@@ -175,7 +192,7 @@ class Repairer:
         prompt = self._text_at_calls.render(messages, render) if Repair.TEXT_AT_CALLS in repairs else render(messages)
         if Repair.ANSWER_BEFORE_USER in repairs:
             prompt = prompt.replace(self._filler_turn, "").replace(roles.FILLER, "")
-        return prompt.replace(roles.BLANK, "") if Repair.NO_EMPTY_TEXT in repairs else prompt
+        return prompt.replace(roles.BLANK, "") if repairs & (Repair.NO_EMPTY_TEXT | Repair.DISGUISED_NAMES) else prompt
 
     def calls_as_text(self, message: Message) -> Message:
         return tool_turns.calls_as_text(message, self._call_form)
@@ -185,16 +202,18 @@ class Repairer:
         # The prompt of a continued message ends after its text, so its calls must be in that text.
         if Repair.LAST_CALLS_AS_TEXT in repairs or conversation.continue_final_message:
             messages = [*messages[:-1], self.calls_as_text(messages[-1])]
+        if Repair.RESULTS_AS_TEXT in repairs:
+            messages = tool_turns.results_as_text(messages)
         if Repair.DEVELOPER_AS_SYSTEM in repairs:
             messages = roles.replace_role(messages, "developer", "system")
         if Repair.NO_LATE_SYSTEM in repairs:
             messages = roles.without_late_system(messages)
         if Repair.SYSTEM_AS_USER in repairs:
             messages = roles.replace_role(messages, "system", "user")
-        if Repair.RESULTS_AS_TEXT in repairs:
-            messages = tool_turns.results_as_text(messages)
         if Repair.STRAYS_AS_TEXT in repairs:
             messages = tool_turns.strays_as_text(messages)
+        if Repair.MISSING_RESULTS in repairs and Repair.RESULTS_AS_TEXT not in repairs:
+            messages = tool_turns.with_missing_results(messages)
         if Repair.NAMED_RESULTS in repairs:
             messages = tool_turns.with_named_results(messages)
         if Repair.CALLS_AS_TEXT in repairs:
@@ -238,6 +257,21 @@ class Repairer:
         before = self._probe([_USER], add_generation_prompt=False)
         after = self._probe([_USER, _ANSWER | {"content": roles.FILLER}], add_generation_prompt=False)
         return after.removeprefix(before) if roles.FILLER in after else roles.FILLER
+
+    def _skips_keyword_names(self) -> bool:
+        def shown(names: Iterable[str]) -> int:
+            properties = {name: {"type": "string", "description": "probe_parameter"} for name in names}
+            function = PROBE_TOOLS[0]["function"] | {"parameters": {"type": "object", "properties": properties}}
+            return self._template.probe([_USER], [PROBE_TOOLS[0] | {"function": function}]).count("probe_parameter")
+
+        return shown(KEYWORD_NAMES) < shown(name + roles.BLANK for name in KEYWORD_NAMES)
+
+    def _queues_calls(self) -> bool:
+        """Returns whether the template labels a result with an earlier turn's unanswered call, as Kimi K2's does."""
+        unanswered = [_USER, _calling("call_z"), _USER]
+        later = PROBE_CALLING | {"tool_calls": [PROBE_CALL | {"function": {"name": "other", "arguments": {}}}]}
+        before, after = self._probe(unanswered), self._probe([*unanswered, later, PROBE_RESULT])
+        return 0 < before.count("probe_name") < after.count("probe_name")
 
     def _tool_rewrites(self, conversation: Conversation) -> tuple[ToolRewrite, ...]:
         """Returns the rewrite that each tool needs, or nothing if the template takes all the tools as they are."""

@@ -19,6 +19,7 @@ INSTRUCTION_ROLES: Final = ("system", "developer")
 IMAGE_MARK: Final = "\ud800"
 REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _LEGACY_CALL_ID: Final = "call00000"
+_MAX_JSON_ENCODINGS: Final = 4
 _MISSING_NAME: Final = "unnamed"
 # Templates need the arguments of a call to be an object. Any other arguments become the text of this one argument.
 _DAMAGED_ARGUMENTS_KEY: Final = "invalid_arguments"
@@ -121,7 +122,9 @@ def _normalize_arguments(arguments: Any) -> dict[str, Any]:
     # Some clients encode the arguments as JSON twice. They must be fully decoded before `ControlTokens` masks the
     # control tokens in the request, because decoding escapes later could produce control tokens that are not masked.
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        while isinstance(arguments, str):
+        for _ in range(_MAX_JSON_ENCODINGS):
+            if not isinstance(arguments, str):
+                break
             decoded = msgspec.json.decode(arguments.strip() or "{}")
             if not isinstance(decoded, str | dict | None):
                 break

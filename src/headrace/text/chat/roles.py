@@ -10,7 +10,7 @@ from headrace.text.chat.message import INSTRUCTION_ROLES, REASONING_KEYS, Messag
 
 # Text that satisfies a template's checks, and that is removed from the prompt after rendering. `BLANK` stands for
 # empty text, and `FILLER` is the text of an assistant message that exists only to make roles alternate.
-BLANK: Final = secrets.token_hex(8)
+BLANK: Final = f"0{secrets.token_hex(8)}"  # With the 0, a name that ends in it sorts alike on every server.
 FILLER: Final = secrets.token_hex(8)
 
 

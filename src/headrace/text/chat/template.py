@@ -62,6 +62,7 @@ class ChatTemplate:
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
         normalized = normalize_messages(messages)
+        last_text = normalized[-1]["content"]
         if continue_final_message:
             normalized[-1]["content"] += _CONTINUE_MARK
         kwargs = template_kwargs or {}
@@ -70,7 +71,7 @@ class ChatTemplate:
         variables = template_variables(normalized, tools, self._conventions[name]) | kwargs
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         prompt = self._run(self._templates[name], variables)
-        return _cut_at_marker(prompt) if continue_final_message else prompt
+        return _cut_at_marker(prompt, last_text) if continue_final_message else prompt
 
     def probe(self, messages: list[Message], tools: Tools | None = PROBE_TOOLS, **options: Any) -> str:
         """Like `render`, by default with one dummy tool. Returns "" if the template rejects the messages."""
@@ -175,9 +176,10 @@ def _compile(sources: dict[str, str]) -> dict[str, Template]:
         raise LaunchError(f"Line {error.lineno} of the template is not valid Jinja: {error.message}") from None
 
 
-def _cut_at_marker(prompt: str) -> str:
+def _cut_at_marker(prompt: str, last_text: str) -> str:
     before, marker, after = prompt.rpartition(_CONTINUE_MARK.rstrip())
     if not marker:
         problem = "The chat template drops the last of these messages, so continue_final_message cannot apply."
         raise InvalidRequestError(problem, "messages")
-    return before if after.startswith(" ") else before.rstrip()
+    # Before an empty text, the whitespace is the template's own, such as the line break after a header.
+    return before if after.startswith(" ") or not last_text.strip() else before.rstrip()

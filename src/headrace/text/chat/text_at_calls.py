@@ -47,10 +47,10 @@ class TextAtCalls:
             text = messages[int(found[2])]["content"]
             return f"{self._before_text}{text}{self._after_text}{found[1]}" if found[1] else ""
 
-        tagged = [
-            _tagged(message, index) if "tool_calls" in message and message["content"].strip() else message
-            for index, message in enumerate(messages)
-        ]
+        tagged = list(messages)
+        for index, message in enumerate(messages):
+            if "tool_calls" in message:  # Even whitespace must go, because a template takes it for text.
+                tagged[index] = _tagged(message, index) if message["content"].strip() else message | {"content": ""}
         return self._tagged_call.sub(restore, render(tagged))
 
 

@@ -8,6 +8,7 @@ from headrace.text.chat.formats.description import CallForm
 from headrace.text.chat.formats.writer import write_calls
 from headrace.text.chat.message import INSTRUCTION_ROLES, Message
 from headrace.text.chat.parsers.pieces import ToolCall
+from headrace.text.chat.roles import BLANK
 from headrace.text.chat.tool_turns import RESULT_OPEN
 
 Tool = dict[str, Any]
@@ -23,6 +24,8 @@ To call one, write exactly this form:
 {example}
 
 Its result then comes back to you{wrapping}. If no function is needed, just answer."""
+# Gemma 4's template skips a parameter that has one of these names, because it takes the name for a schema's keyword.
+KEYWORD_NAMES: Final = ("description", "type", "properties", "required", "nullable")
 _EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
 
 
@@ -43,6 +46,23 @@ def describe_tools(messages: list[Message], tools: list[Tool], form: CallForm, w
     if first["role"] == "user":
         return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
     return [{"role": "user", "content": text}, *messages]
+
+
+def with_disguised_names(value: Any) -> Any:
+    """Appends `BLANK` to the name of each property, at any depth of the tools, that is one of `KEYWORD_NAMES`."""
+    if not isinstance(value, dict):
+        return list(map(with_disguised_names, value)) if isinstance(value, list) else value
+    copy = {key: with_disguised_names(each) for key, each in value.items() if key != "properties"}
+    if not isinstance(properties := value.get("properties"), dict):
+        return value | copy
+    copy["properties"] = {_disguised(name): with_disguised_names(each) for name, each in properties.items()}
+    if isinstance(required := value.get("required"), list):
+        copy["required"] = list(map(_disguised, required))
+    return value | copy
+
+
+def _disguised(name: Any) -> Any:
+    return name + BLANK if name in KEYWORD_NAMES else name
 
 
 def _unchanged(tool: Tool) -> Tool:

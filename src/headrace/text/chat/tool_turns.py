@@ -1,4 +1,4 @@
-"""Rewrites earlier tool calls and their results, for a chat template that would reject or drop them.
+"""Rewrites earlier tool calls and their results, for a chat template that would reject, drop or mismatch them.
 
 Each function takes normalized messages, and changes none of them in place.
 """
@@ -9,7 +9,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from headrace.text.chat.formats.description import CallForm
 from headrace.text.chat.formats.writer import write_calls
@@ -17,6 +17,7 @@ from headrace.text.chat.message import Message
 from headrace.text.chat.parsers.pieces import ToolCall
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
+NO_RESULT: Final = "No result was given."
 _PLAIN_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
 
 
@@ -26,6 +27,36 @@ class _Exchange(NamedTuple):
     message: Message | None  # None if the conversation starts with results
     answers: list[tuple[int, Message]]  # the results of the message's calls, each with the index of its call
     strays: list[Message]  # the results that answer none of its calls
+
+
+def calls_in_result_order(messages: list[Message]) -> list[Message]:
+    """Sorts each message's calls into the order of their results. Calls without a result come last.
+
+    Most templates show no ids, so only its position says which call a result answers. The calls move and not the
+    results, because the images in results must reach the prompt in the order of the request.
+    """
+    rewritten: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and rewritten and len(calls := dict(enumerate(rewritten[-1].get("tool_calls", ())))) > 1:
+            answered = [calls.pop(index) for index, _ in _match_results(rewritten[-1], run).answers]
+            rewritten[-1] = rewritten[-1] | {"tool_calls": [*answered, *calls.values()]}
+        rewritten += run
+    return rewritten
+
+
+def with_missing_results(messages: list[Message]) -> list[Message]:
+    """Answers the calls that a later message leaves without a result. Apply `calls_in_result_order` first."""
+    filled: list[Message] = []
+    waiting: deque[dict[str, Any]] = deque()
+    for message in messages:
+        if message["role"] != "tool":
+            filled += ({"role": "tool", "tool_call_id": call.get("id", ""), "content": NO_RESULT} for call in waiting)
+            waiting = deque(message.get("tool_calls", ()))
+        elif waiting:
+            waiting.popleft()
+        filled.append(message)
+    return filled
 
 
 def calls_as_text(message: Message, form: CallForm) -> Message:
@@ -91,9 +122,8 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
     split: list[Message] = []
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
-            split += ({"role": message["role"], "content": message["content"]}, message | {"content": ""})
-        else:
-            split.append(message)
+            split.append({"role": message["role"], "content": message["content"]})
+        split.append(message | {"content": ""} if "tool_calls" in message else message)
     return split
 
 
