@@ -140,8 +140,8 @@ def test_json_keeps_its_digits_and_joins_surrogates():
 
 
 def test_python_values_become_json():
-    (call,) = parse(r"""[add(from=(1, -2.5e3), x={'k': [True, null, None]}, s='a)"\'\d,' "b")]""", "pythonic")
-    assert json.loads(call.arguments) == {"from": [1, -2500], "x": {"k": [True, None, None]}, "s": "a)\"'\\d,b"}
+    (call,) = parse(r"""[add(from=(1, -2.5e3), x={'k': [True, null, None]}, s='a)"\'\d\/,' "b")]""", "pythonic")
+    assert json.loads(call.arguments) == {"from": [1, -2500], "x": {"k": [True, None, None]}, "s": "a)\"'\\d\\/,b"}
 
 
 @pytest.mark.parametrize(

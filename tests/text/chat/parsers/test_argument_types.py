@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from headrace.text.chat.parsers.pieces import blocks
+from headrace.text.chat.parsers.pieces import Text, blocks
 from tests.support.parsing import stream
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -13,8 +13,8 @@ CODE = "  if a < b:\n    print('</parameter>', '</function></tool_call>')\n"
 def read(parameters, **texts):
     tags = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
     written = f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
-    (call,) = blocks(stream([written], "qwen3_coder", functions={"f": parameters}))
-    return json.loads(call.arguments)
+    (block,) = blocks(stream([written], "qwen3_coder", functions={"f": parameters}))
+    return None if block == Text(written) else json.loads(block.arguments)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,10 @@ def read(parameters, **texts):
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, '[1, "a", null]', [1, "a", None]),
+        ({"type": "array"}, "[(1, 2)]", [[1, 2]]),
+        ({"type": "array"}, '["</parameter><parameter=b>"]', ["</parameter><parameter=b>"]),
+        ({"type": "array"}, "main.py", "main.py"),
+        ({"type": ["array", "string"]}, "[INFO] Done", "[INFO] Done"),
         ({"type": "object"}, "{'a': False}", {"a": False}),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "12", "12"),
@@ -57,6 +61,11 @@ def read(parameters, **texts):
 )
 def test_the_schema_says_what_a_text_stands_for(schema, text, value):
     assert json.dumps(read({"properties": {"a": schema}, "$defs": DEFINITIONS}, a=text)) == json.dumps({"a": value})
+
+
+@pytest.mark.parametrize("text", ['["a", "b"', '"a", "b"]', '["a" "b"]', "[1]]", '{"a": 1', r'["C:\dir\new"]'])
+def test_a_damaged_array_breaks_the_call(text):
+    assert read({"properties": {"a": {"type": "array"}}}, a=text) is None
 
 
 def tagged(kind, schema):

@@ -87,16 +87,7 @@ def test_a_missing_or_doubled_token_never_changes_a_value(name):
             for count in (0, 2):
                 damaged = "".join((*tokens[:at], token * count, *tokens[at + 1 :]))
                 for block in blocks(stream([damaged], name, functions=functions)):
-                    assert not isinstance(block, ToolCall) or block in calls or is_raw_json(block, damaged), (
-                        text,
-                        damaged,
-                    )
-
-
-def is_raw_json(call, text):
-    """Returns whether a tag's damaged JSON was passed on as a string, as any value that fits no type is."""
-    strings = [value for value in json.loads(call.arguments).values() if isinstance(value, str)]
-    return any(re.search(r"[\[\]{}]", value) and "<" not in value and value in text for value in strings)
+                    assert not isinstance(block, ToolCall) or block in calls, (text, damaged)
 
 
 @every_format
@@ -124,6 +115,15 @@ def test_a_long_string_is_streamed_as_it_is_written(name, schema):
     assert start == CallStart("add")
     assert "".join(each.text for each in fragments) == json.dumps({"a": f"{line * 5}HERE"})[:-2]
     assert parser.feed(".") == [CallArguments(".")]
+
+
+@every_format
+def test_an_array_is_streamed_as_it_is_written(name):
+    arguments = {"a": [{"new": "HERE.", "old": "x"}]}
+    text = write(name, ToolCall("add", json.dumps(arguments)))
+    parser = create_parser(FORMATS[name], None, {"add": schema_of(arguments)})
+    _, *fragments = parser.feed(text[: text.index("HERE") + 4])
+    assert "".join(each.text for each in fragments) == '{"a": [{"new": "HERE'
 
 
 @every_format

@@ -1,6 +1,7 @@
 """The mistakes that models make in calls, and markup that an answer only quotes."""
 
 import json
+import re
 
 import pytest
 
@@ -71,6 +72,10 @@ def test_a_slip_with_one_meaning_is_repaired(name, text):
         changed("qwen3_coder", "\n</parameter>\n", " "),
         ("qwen3_coder", "<tool_call>\n<function=tide>\n<parameter=days>\n2\n</parameter>\n"),
         ("qwen3_coder", "Write <function=tide></function> to call it."),
+        changed("qwen3_coder", "<parameter=days>", "</function>\n<parameter=days>"),
+        ("glm47", "<tool_call>tide<arg_key>port</arg_key><arg_value>Brest" + "</arg_value></tool_call>" * 2),
+        changed("qwen3_coder", "Brest", "split('</parameter><parameter=x>')"),
+        changed("qwen3_coder", "Brest", "split('</parameter><parameter=port>')"),
         changed("glm47", "<arg_key>days", "days"),
         changed("glm47", "<arg_value>", "<arg_valu>"),
         changed("glm47", "<arg_value>", "arg_value>"),
@@ -112,6 +117,42 @@ def test_a_value_may_quote_whole_calls(name):
         "tide", json.dumps({"port": f"Like this:\n{write(name, TIDE, TIDE)}\nDone.", "days": 2}, ensure_ascii=False)
     )
     assert parse(write(name, quoting), name, functions=FUNCTIONS) == [quoting]
+
+
+def call_end(name):
+    return write(name, ToolCall("tide", '{"port": "HERE"}')).partition("HERE")[2]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "seed_oss", "minimax-m2", "glm45", "glm47", "deepseekv32", "muse"])
+@pytest.mark.parametrize("rest", [{}, {"days": 2}], ids=["last", "first"])
+def test_a_value_may_quote_the_end_of_a_call(name, rest):
+    for text in (f"End with:{call_end(name)}\nThat is all.", f"END = '{call_end(name)}'\nCALL = '{write(name, TIDE)}'"):
+        call = ToolCall("tide", json.dumps({"port": text} | rest, ensure_ascii=False))
+        assert parse(write(name, call), name, functions=FUNCTIONS) == [call]
+
+
+def test_a_value_may_hold_xml_that_ends_like_a_call():
+    call = ToolCall("tide", json.dumps({"port": "<function>\n  <parameter>x</parameter>\n</function>\n<para/>\n"}))
+    text = write("qwen3_coder", call)
+    assert parse(text, "qwen3_coder", functions=FUNCTIONS) == [call]
+    text = text[: text.index("<para/>") + 6]
+    assert parse(text, "qwen3_coder", functions=FUNCTIONS, cut_short=True) == [Text(text)]
+
+
+def test_under_a_grammar_a_value_ends_where_the_grammar_ended_it():
+    call, rest = ToolCall("tide", '{"port": "Brest"}'), f"And{call_end('glm47')}"
+    assert parse(write("glm47", call) + rest, "glm47", functions=FUNCTIONS, constrained=True) == [call, Text(rest)]
+
+
+def test_an_argument_that_the_schema_lacks_is_kept():
+    call = ToolCall("tide", '{"port": "Brest", "unit": "m"}')
+    assert parse(write("qwen3_coder", call), "qwen3_coder", functions=FUNCTIONS) == [call]
+
+
+def test_a_call_without_arguments_may_be_an_empty_tag():
+    calls = [ToolCall("tide", "{}"), TIDE, ToolCall("tide", "{}")]
+    text, count = re.subn(r'">\n</.DSML.invoke>', '"/>', write("deepseekv4", *calls))
+    assert count == 2 and parse(text, "deepseekv4", functions=FUNCTIONS) == calls
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "seed_oss", "minimax-m2"])

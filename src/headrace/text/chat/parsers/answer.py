@@ -31,11 +31,13 @@ def create_parser(
     `thinking` is the reasoning section that may open the output. Without `separate_reasoning`, reasoning is returned as
     text. With `in_text`, the output continues the text of an answer. `constrained` says that a grammar governs the
     calls. That grammar takes effect at a marker, so a call that has lost all its opening markers must then stay text.
+    The grammar also decides where each value ends, whatever follows the call.
     """
     if not chat_format.message_start:
         return _AnswerParser(chat_format, thinking, functions, separate_reasoning, in_text, constrained)
     parser = HarmonyParser if has_harmony_headers(chat_format) else MessageParser
-    return parser(chat_format, functions, separate_reasoning, thinking is not None and thinking.begun, in_text)
+    in_reasoning = thinking is not None and thinking.begun
+    return parser(chat_format, functions, separate_reasoning, in_reasoning, in_text, constrained)
 
 
 class _AnswerParser(IncrementalParser):
@@ -57,12 +59,14 @@ class _AnswerParser(IncrementalParser):
         separate_reasoning: bool = True,
         in_text: bool = False,
         constrained: bool = False,
+        looks_ahead: bool = True,
     ) -> None:
         super().__init__(self._read(thinking, in_text))
         self._format, self._functions, self._separate_reasoning = chat_format, functions, separate_reasoning
         self._text_starts = tuple(filter(None, map(str.strip, chat_format.text_starts)))
         self._text_ends = tuple(filter(None, map(str.strip, chat_format.text_ends)))
-        self._calls = CallReader(self._cursor, chat_format.calls, functions, self._text_starts + self._text_ends)
+        followers = self._text_starts + self._text_ends
+        self._calls = CallReader(self._cursor, chat_format.calls, functions, followers, looks_ahead and not constrained)
         self._bare_openers = () if constrained else self._calls.bare_openers
         self._whitespace: list[str] = []  # the trailing whitespace that has not been emitted yet
         self._has_text = False
@@ -97,7 +101,10 @@ class _AnswerParser(IncrementalParser):
         such reasoning count as real calls, unless the output was cut short by a length limit or an abort.
         """
         cursor, markers = self._cursor, Markers(end, *self._calls.openers)
-        trailing = _TrailingCalls(lambda: _AnswerParser(self._format, None, self._functions), self._add_reasoning)
+        # A call that text follows does not count here, so looking ahead would only hold back the reasoning.
+        trailing = _TrailingCalls(
+            lambda: _AnswerParser(self._format, None, self._functions, looks_ahead=False), self._add_reasoning
+        )
         while (yield from cursor.emit_until(markers, trailing.add)):
             if (yield from cursor.starts_with(end)):
                 trailing.flush_as_text()

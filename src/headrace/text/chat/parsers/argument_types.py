@@ -17,6 +17,7 @@ from headrace.text.schemas import JSON_TYPES, Schema, resolve, type_of
 
 # Where a string is allowed, a text that is longer than this is never a number or a constant, so it can be streamed.
 MAX_SCALAR_LENGTH: Final = 40
+CONTAINER_TYPES: Final = {"{": "object", "[": "array"}
 
 _ANY_TYPE: Final = frozenset(JSON_TYPES)
 _MAX_STEPS: Final = 1000
@@ -61,23 +62,27 @@ class ValueSchema:
         """Returns whether every text that begins with `start` is a string."""
         if len(self.types) == 1 or "string" not in self.types:
             return "string" in self.types
-        container = {"{": "object", "[": "array"}.get(start.lstrip()[:1])
-        return len(start) > MAX_SCALAR_LENGTH and container not in self.types
+        return len(start) > MAX_SCALAR_LENGTH and CONTAINER_TYPES.get(start.lstrip()[:1]) not in self.types
 
     def to_json(self, text: str, may_be_string: bool = True) -> str:
-        """Returns the JSON for the value that `text` stands for. A text that fits no other type is a string.
+        """Returns the JSON for the value that `text` stands for.
+
+        A text that fits no other type is a string, unless the schema allows none and the text is a damaged array or
+        object, which raises `NotACallError`.
 
         Chat templates write Python's literals as well as JSON. Where a string is allowed, the only ones that are
         accepted are `True`, `False` and `None`.
         """
         with suppress(NotACallError, ValueError, RecursionError):
             if not may_be_string or "string" not in self.types:
-                return to_json(text, python=True)
+                return to_json(text)
             if not self.is_string(text[: MAX_SCALAR_LENGTH + 1]) and not any(text in each for each in self._enums):
                 converted = to_json(text)
                 value = json.loads(converted if text in ("True", "False", "None") else text, strict=False)
                 if type_of(value) in self.types - {"string"}:
                     return converted
+        if "string" not in self.types and (text.lstrip().startswith(("[", "{")) or text.rstrip().endswith(("]", "}"))):
+            raise NotACallError
         return json.dumps(text, ensure_ascii=False)
 
 

@@ -71,13 +71,20 @@ class CallReader:
     be missing too. Such a call could be prose that mentions the syntax, so it is held back, and counts only if it is
     properly closed.
 
-    `followers` are the format's other markers that may come right after a call.
+    `followers` are the format's other markers that may come right after a call. With `looks_ahead`, a call in tags
+    that is followed by text ends only once that text shows that the last value was not just quoting the call's end.
     """
 
     def __init__(
-        self, cursor: Cursor, forms: Iterable[CallForm], functions: Functions, followers: tuple[str, ...] = ()
+        self,
+        cursor: Cursor,
+        forms: Iterable[CallForm],
+        functions: Functions,
+        followers: tuple[str, ...],
+        looks_ahead: bool,
     ) -> None:
         self._cursor, self._functions, self._followers = cursor, functions, followers
+        self._looks_ahead = looks_ahead
         self._layouts = [layout_of(form) for form in forms] if functions else []
         self._name_limit = max(map(len, functions), default=0) + 2 * len(_NAMESPACE)
         self.openers = tuple(dict.fromkeys(x for each in self._layouts for x in each.openers + each.inner_openers))
@@ -148,6 +155,8 @@ class CallReader:
         """Reads a call's body, and checks that the call ends there."""
         cursor = self._cursor
         for at, part in enumerate(layout.body):
+            if isinstance(part, str) and part.strip() == '">' and (yield from cursor.accept('"/>')):
+                break  # DeepSeek-V4 writes a call without arguments as an empty tag.
             yield from self._read_part(part, layout.body[at + 1 :], layout, call)
         if not call.name:
             raise NotACallError
@@ -190,9 +199,8 @@ class CallReader:
             case TagArguments():
                 schema = self._functions[call.name]
                 closing = markers_in(str(following[0])) if following else layout.closing or self._followers
-                yield from TagReader(cursor, call.add, part, layout).unclosed_object(
-                    ValueSchema(schema, schema), closing
-                )
+                tags = TagReader(cursor, call.add, part, layout, self._followers, self._looks_ahead and not following)
+                yield from tags.unclosed_object(ValueSchema(schema, schema), closing)
 
     def _read_name(self, following: tuple[Part, ...], call: _Call) -> Read[None]:
         cursor = self._cursor

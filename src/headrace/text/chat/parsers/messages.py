@@ -19,15 +19,20 @@ class MessageParser(IncrementalParser):
     """
 
     def __init__(
-        self, chat_format: ChatFormat, functions: Functions, separate_reasoning: bool, in_reasoning: bool, in_text: bool
+        self,
+        chat_format: ChatFormat,
+        functions: Functions,
+        separate_reasoning: bool,
+        in_reasoning: bool,
+        in_text: bool,
+        constrained: bool,
     ) -> None:
         super().__init__(self._read(Reasoning if in_reasoning else Text, in_text))
         self._format, self._separate_reasoning = chat_format, separate_reasoning
         self._reasoning_ends = (chat_format.reasoning.end,) if chat_format.reasoning else ()
         self._ends = Markers(*chat_format.text_ends, *self._reasoning_ends)
-        self._calls = CallReader(
-            self._cursor, self._call_forms(), functions, (*self._ends.all, chat_format.message_start)
-        )
+        followers = (*self._ends.all, chat_format.message_start)
+        self._calls = CallReader(self._cursor, self._call_forms(), functions, followers, looks_ahead=not constrained)
         # The text to put before the next piece of each kind. A kind gets an entry when its first piece is emitted. The
         # entry is a blank line if the next piece starts a new message, and is otherwise empty.
         self._separators: dict[Kind, str] = {}

@@ -9,18 +9,22 @@ from msgspec import Struct
 
 from headrace.text.chat.formats.description import Slot, TagArguments
 from headrace.text.chat.formats.writer import CDATA_END, CDATA_START
-from headrace.text.chat.parsers.argument_types import MAX_SCALAR_LENGTH, ValueSchema
+from headrace.text.chat.parsers.argument_types import CONTAINER_TYPES, MAX_SCALAR_LENGTH, ValueSchema
 from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
 from headrace.text.chat.parsers.layout import Layout, markers_in
 from headrace.text.chat.parsers.values import MAX_DEPTH, Emit, NotACallError, ValueReader, escaped, member_start
 
 _MAX_KEY_LENGTH: Final = 1024
 _TAIL_LENGTH: Final = 80
+_QUOTING: Final = ("'", '"', "`", "\\")  # what follows a marker that source code or Markdown quotes
 
 
 class _OpeningTag(Struct, frozen=True):
     key: str
     is_string: bool | None  # what the tag says of the value's type, if it says anything
+
+    def allows_string(self, schema: ValueSchema) -> bool:
+        return "string" in schema.types if self.is_string is None else self.is_string
 
 
 class _Object(Struct, frozen=True):
@@ -99,10 +103,21 @@ class TagReader:
 
     A value has no escapes, so a tag inside it may be markup that the value quotes, or the sign of a missing closing
     tag. The reader tells them apart where it can, and otherwise gives up on the call rather than guess at a value.
+
+    `followers` and `looks_ahead` are as in `CallReader`.
     """
 
-    def __init__(self, cursor: Cursor, emit: Emit, tags: TagArguments, layout: Layout) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        emit: Emit,
+        tags: TagArguments,
+        layout: Layout,
+        followers: tuple[str, ...],
+        looks_ahead: bool,
+    ) -> None:
         self._cursor, self._emit, self._tags, self._layout = cursor, emit, tags, layout
+        self._followers, self._looks_ahead = followers, looks_ahead
         value_at = tags.parts.index(Slot.VALUE)
         self._opening, self._closing = tags.parts[:value_at], tags.parts[value_at + 1 :]
         self._opener = markers_in(str(self._opening[0]))[0]
@@ -174,37 +189,20 @@ class TagReader:
         cursor, closer = self._cursor, self._closer(tag.key).strip()
         if self._tags.item_key is not None and (yield from self._read_nested(schema, closer, depth)):
             return ""
+        brackets = [bracket for bracket, json_type in CONTAINER_TYPES.items() if json_type in schema.types]
+        if not tag.allows_string(schema) and (yield from cursor.sees(*brackets)):
+            # JSON shows by itself where it ends, so tags inside its strings mean nothing.
+            yield from ValueReader(cursor, self._emit).value(depth)
+            yield from cursor.accept_spaced(closer)
+            return ""
         yield from cursor.accept(self._value_padding)
         if self._last_opening_tag and (yield from cursor.starts_with(self._last_opening_tag)):
             raise NotACallError  # The model may have written the tag twice.
-        may_be_string = "string" in schema.types if tag.is_string is None else tag.is_string
-        if not may_be_string and (yield from self._read_container(closer, parent)):
-            return ""
         value = _RawValue(schema, tag.is_string, self._emit, max(len(self._closer_padding), len(self._gap)))
         if self._tags.cdata and (yield from cursor.accept(CDATA_START)):
             yield from self._read_cdata(value, closer)
             return value.finish(padding="")
-        return value.finish((yield from self._read_text(value, closer, parent)))
-
-    def _read_container(self, closer: str, parent: _Object) -> Read[bool]:
-        """Reads a JSON array or object and its closing tag. Tags inside its strings mean nothing.
-
-        Returns False, and consumes nothing, if anything else comes next.
-        """
-        cursor, mark, fragments = self._cursor, self._cursor.mark(), list[str]()
-        if not (yield from cursor.sees("[", "{")):
-            return False
-        with suppress(NotACallError):
-            yield from ValueReader(cursor, fragments.append, python=True).value()
-            end = cursor.mark()
-            if (yield from cursor.accept_spaced(closer)) and (yield from self._sees_next(parent)):
-                self._emit("".join(fragments))
-                return True
-            cursor.rewind(end)
-        if closer in cursor.since(mark):  # A string was left open. Reading on from `mark` could take quadratic time.
-            raise NotACallError
-        cursor.rewind(mark)
-        return False
+        return value.finish((yield from self._read_text(value, closer, parent, tag.allows_string(schema))))
 
     def _read_nested(self, schema: ValueSchema, closer: str, depth: int) -> Read[bool]:
         """Reads an array or an object that is written as nested tags. Returns False if the value is neither."""
@@ -239,7 +237,7 @@ class TagReader:
             value.add(marker)
         raise NotACallError
 
-    def _read_text(self, value: _RawValue, closer: str, parent: _Object) -> Read[str]:
+    def _read_text(self, value: _RawValue, closer: str, parent: _Object, allows_string: bool) -> Read[str]:
         """Reads an unquoted value and its closing tag. Returns the padding to remove from the value's end.
 
         Where the closing tag is missing, the next argument or the end of the call ends the value, provided that the
@@ -251,6 +249,8 @@ class TagReader:
             if (yield from cursor.accept(closer)):
                 if (yield from self._closer_ends_value(value, closer, parent, quoted)):
                     return self._closer_padding
+                if not allows_string:
+                    break  # Only a string can quote a tag.
                 value.add(closer)
             else:
                 may_end = not quoted.has_any and self._may_lack_closer(value.tail, closer)
@@ -266,6 +266,7 @@ class TagReader:
 
         It is if it belongs to no quoted opening tag, and if the next argument or the end of the call follows.
         """
+        cursor = self._cursor
         first_token = "".join(closer.partition(">")[:2])  # Kimi K3's closing tag is several tokens.
         if quoted.mention_line == value.lines:
             quoted.mention_line = None
@@ -276,10 +277,42 @@ class TagReader:
         elif self._tags.cdata and value.tail.endswith(CDATA_END) and value.tail != CDATA_END:
             raise NotACallError  # The start of the CDATA block is missing or misspelled.
         elif (yield from self._sees_next(parent)):
-            return True
+            if not self._looks_ahead:
+                return True
+            tag = yield from cursor.look_ahead(self._read_opening_tag())
+            is_odd = quoted.has_any or not (yield from self._is_final_closer(value.tail, closer))
+            if tag and is_odd and parent.is_call and not parent.expects(tag.key):
+                raise NotACallError  # The value may quote both tags, or the model may have made up an argument.
+            return not (yield from cursor.look_ahead(self._is_quoted_end(closer, parent)))
         elif not quoted.has_similar_tag and (yield from self._is_final_closer(value.tail, closer)):
             raise NotACallError  # The value did end here, and what follows is malformed.
         return False
+
+    def _is_quoted_end(self, closer: str, parent: _Object) -> Read[bool]:
+        """Returns whether the end of the call comes next, but is only quoted by the value.
+
+        After a real end the output usually stops, or the next call begins. If text follows, a later closing tag that
+        could end the value shows that the text is still inside it. The search stops at the next call, which keeps the
+        time linear and lets that call stream. There, and if the output is cut short, the end counts only if it has its
+        last marker and shows no sign of quoting.
+        """
+        cursor, layout = self._cursor, self._layout
+        if not parent.is_call or not (found := (yield from cursor.accept_each(layout.closing))):
+            return False
+        is_doubtful = found[-1] != layout.closing[-1] or (yield from cursor.peek()) in _QUOTING
+        yield from cursor.accept_each(layout.separator)
+        yield from cursor.skip_cut_marker(layout.closing + layout.opening)
+        if (yield from cursor.sees(*layout.opening, *self._followers)) or (yield from cursor.sees_end()):
+            return False
+        if (yield from cursor.accept_spaced(closer)) and (yield from cursor.sees(*layout.closing)):
+            raise NotACallError  # The model may have written the end twice.
+        markers = Markers(closer, *layout.opening[-1:], *self._followers)
+        while (yield from cursor.scan_until(markers, lambda _: None)):
+            if not (yield from cursor.accept(closer)):
+                return is_doubtful
+            if (yield from cursor.sees(*layout.closing)) or (yield from self._read_opening_tag()):
+                return True
+        return is_doubtful and cursor.cut_short
 
     def _accept_what_follows_value(self, parent: _Object) -> Read[bool]:
         """Consumes the opening tag of an argument that is still to come, or else the whole end of the call."""

@@ -21,7 +21,7 @@ _CONSTANTS: Final = {"true": "true", "false": "false", "null": "null", "True": "
 _HEX: Final = re.compile(r"[0-9a-fA-F]*")
 _OCTAL: Final = re.compile(r"[0-7]*")
 _JSON_ESCAPES: Final = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
-_PYTHON_ESCAPES: Final = _JSON_ESCAPES | {"a": "\a", "v": "\v", "\n": ""}
+_PYTHON_ESCAPES: Final = _JSON_ESCAPES | {"a": "\a", "v": "\v", "\n": "", "/": "\\/"}
 _STRING_ENDS: Final = {quote: Markers(quote, "\\") for quote in ('"""', "'''", '"', "'")}
 
 
@@ -44,14 +44,14 @@ def member_start(key: str, is_first: bool) -> str:
     return f'{"" if is_first else ", "}"{escaped(key)}": '
 
 
-def to_json(text: str, python: bool = False) -> str:
+def to_json(text: str) -> str:
     """Returns the JSON for the one value that is all of `text`. Raises `NotACallError` if there is none."""
     cursor, fragments = Cursor(), list[str]()
     cursor.add(text)
     cursor.end(cut_short=False)
 
     def read() -> Read[None]:
-        yield from ValueReader(cursor, fragments.append, python).value()
+        yield from ValueReader(cursor, fragments.append).value()
         if not (yield from cursor.sees_end()):
             raise NotACallError
 
@@ -63,8 +63,8 @@ class ValueReader:
     """Reads values at the cursor, and passes their JSON to `emit` in fragments.
 
     One reader serves all three syntaxes, because models mix them. Each may have Python's `True`, `False` and `None`,
-    strings in single quotes, line breaks inside strings, bare keys and trailing commas. `python` adds the rest of
-    Python's literals, and `quote` is the token around Gemma's strings. Anything whose meaning is in doubt raises
+    tuples, strings in single quotes, line breaks inside strings, bare keys and trailing commas. `python` adds the rest
+    of Python's strings, and `quote` is the token around Gemma's strings. Anything whose meaning is in doubt raises
     `NotACallError`, and the character that caused it is not consumed, because it may begin the next call.
     """
 
@@ -81,7 +81,7 @@ class ValueReader:
             self.has_nested_object = True
             yield from self.unclosed_object(depth)
             emit("}")
-        elif bracket := (yield from cursor.accept_any("[(" if self._python else "[")):
+        elif bracket := (yield from cursor.accept_any("[(")):
             yield from self._array("]" if bracket == "[" else ")", depth)
         elif opener := (yield from self._accept_quote()):
             emit('"')
