@@ -55,6 +55,20 @@ async def test_the_dialects_give_the_same_prompt(play):
     assert prompts[0] == prompts[1] == prompts[2]
 
 
+async def test_messages_reads_earlier_calls_of_hosted_tools(play, tiny_model):
+    page = {"type": "web_search_result", "title": "Tides", "encrypted_content": "opaque"}
+    blocks = [
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "Brest"}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [page]},
+        {"type": "text", "text": "At noon."},
+    ]
+    messages = [*HI, {"role": "assistant", "content": blocks}, *HI]
+    _, request = await play("/v1/messages", [], ReachedLength(0), messages=messages)
+    prompt = load_tokenizer(tiny_model).decode(request.prompt)
+    assert prompt.index("Brest") < prompt.index("Tides") < prompt.index("At noon.")
+    assert "opaque" not in prompt
+
+
 async def test_chat_and_messages_read_search_results_and_documents_alike(play, tiny_model):
     found = {"type": "search_result", "title": "Tides", "source": "book", "content": [{"type": "text", "text": "High"}]}
     parts = [found, {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Low"}}]

@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple
 
 from headrace.text.chat.formats.description import CallForm
 from headrace.text.chat.formats.writer import write_calls
-from headrace.text.chat.message import Message
+from headrace.text.chat.message import IMAGE_MARK, Message
 from headrace.text.chat.parsers.pieces import ToolCall
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
@@ -152,19 +152,26 @@ def _exchanges(messages: list[Message]) -> Iterator[_Exchange]:
 
 
 def _match_results(message: Message | None, results: list[Message]) -> _Exchange:
-    """Matches results to calls by id. If ids repeat or a result has none, the first unanswered call is taken."""
+    """Matches results to calls by id. If ids repeat or a result has none, the first unanswered call is taken.
+
+    The rewrites move stray results behind the answers, but images must keep their order. So after a stray result with
+    an image, every result with an image counts as stray.
+    """
     calls = message.get("tool_calls", ()) if message else ()
     waiting: dict[str | None, deque[int]] = {None: deque(range(len(calls)))}
     for index, call in enumerate(calls):
         waiting.setdefault(str(call.get("id")), deque()).append(index)
     answers: dict[int, Message] = {}
     strays: list[Message] = []
+    has_stray_image = False
     for result in results:
+        has_image = IMAGE_MARK in result["content"]
         candidates = waiting.get(str(result["tool_call_id"]) if "tool_call_id" in result else None)
         while candidates and candidates[0] in answers:
             candidates.popleft()
-        if candidates:
+        if candidates and not (has_image and has_stray_image):
             answers[candidates.popleft()] = result
         else:
             strays.append(result)
+            has_stray_image |= has_image
     return _Exchange(message, list(answers.items()), strays)

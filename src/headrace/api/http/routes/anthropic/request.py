@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 
 from msgspec import Meta, Struct, field
 
-from headrace.api.http.routes.anthropic.tools import OfferedTools, Tool, describe_available
+from headrace.api.http.routes.anthropic.tools import OfferedTools, Tool, describe_available, describe_hosted_result
 from headrace.api.http.routes.conversation import (
     Message,
     MessageBuilder,
@@ -189,8 +189,16 @@ def _add_block(builder: MessageBuilder, role: str, block: dict[str, Any], where:
             builder.add_reasoning(text)
         case "assistant", {"type": "redacted_thinking"}:
             pass  # Only Anthropic can decrypt it.
-        case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+        case "assistant", {
+            "type": "tool_use" | "server_tool_use",
+            "id": str(call_id),
+            "name": str(name),
+            "input": dict(arguments),
+        }:
             builder.add_tool_call(call_id, name, arguments)
+        # A conversation that began on Anthropic's servers has its hosted tools' results in the assistant's turn.
+        case "assistant", {"type": str(kind), "tool_use_id": str(call_id)} if kind.endswith("_tool_result"):
+            builder.add_tool_result(call_id, describe_hosted_result(block.get("content")))
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
             parts = _parts(block.get("content") or "", f"{where}.content")
             builder.add_tool_result(

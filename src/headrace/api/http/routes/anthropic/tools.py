@@ -4,6 +4,7 @@ import logging
 from functools import cache
 from typing import Any, Final
 
+import msgspec
 from msgspec import Struct
 
 from headrace.api.http.routes.conversation import function_tool, unsupported_part
@@ -79,6 +80,18 @@ class OfferedTools:
 def describe_available(name: str) -> str:
     """Returns the text of a reference to a tool. The prompt lists the tool itself with the others."""
     return f"The tool {name} is available."
+
+
+def describe_hosted_result(content: object) -> str:
+    """Returns a hosted tool's result as JSON, without the pages' text, which only Anthropic can decrypt."""
+    if isinstance(content, list):
+        content = [
+            {key: value for key, value in each.items() if key != "encrypted_content"}
+            if isinstance(each, dict)
+            else each
+            for each in content
+        ]
+    return msgspec.json.encode(content).decode()
 
 
 @cache
