@@ -10,6 +10,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 from typing import Final, Literal, NamedTuple, TypeAlias
 
@@ -102,13 +103,15 @@ class Automaton:
     def is_empty(self, min_length: int = 0, max_length: int | None = None) -> bool:
         """Returns whether no string with a length in this range is accepted."""
         pending, seen = deque([(self._start, 0)]), {(self._start, 0)}
+        accepts, successors = cache(self._accepts), cache(self._successors)  # A state can recur at every length.
         while pending:
             state, length = pending.popleft()
-            if length >= min_length and self._accepts(state):
+            self._spend(1)
+            if length >= min_length and accepts(state):
                 return False
             if length == max_length:
                 continue
-            for target in self._successors(state):
+            for target in successors(state):
                 if (key := (target, min(length + 1, min_length))) not in seen:
                     seen.add(key)
                     pending.append((target, length + 1))

@@ -3,6 +3,8 @@
 Where a format's standard allows more than Pydantic parses, such as a leap second, the pattern follows Pydantic.
 """
 
+import re
+import string
 from typing import Final
 
 _HEX: Final = "[0-9a-fA-F]"
@@ -51,8 +53,63 @@ def _ipv6_networks(count: int) -> str:
     return f"(?:{_GROUP}:){{{count - 1}}}(?:{'|'.join(endings)})"
 
 
-def _base64(alphabet: str) -> str:
-    return f"(?:{alphabet}{{4}})*(?:{alphabet}[AQgw]==|{alphabet}{{2}}[AEIMQUYcgkosw048]=)?"
+# The byte ranges of a character in UTF-8 (RFC 3629). First bytes are split further than the RFC splits them, so that
+# within each range, the high bits and the low bits that base64 separates vary independently.
+_UTF8: Final = """
+    00-7f  c2-c3,80-bf  c4-cf,80-bf  d0-df,80-bf  e0-e0,a0-bf,80-bf  e1-e3,80-bf,80-bf  e4-eb,80-bf,80-bf
+    ec-ec,80-bf,80-bf  ed-ed,80-9f,80-bf  ee-ef,80-bf,80-bf  f0-f0,90-bf,80-bf,80-bf  f1-f3,80-bf,80-bf,80-bf
+    f4-f4,80-8f,80-bf,80-bf
+""".split()  # noqa: SIM905
+_PADDING: Final = ("", "[AQgw]==", "[AEIMQUYcgkosw048]=")  # by the number of bytes in the last group
+
+
+def _base64(symbols: str) -> str:
+    """Returns a pattern for any bytes in base64. `symbols` are the last two of its 64 digits."""
+    digit = f"[A-Za-z0-9{re.escape(symbols)}]"
+    return f"(?:{digit}{{4}})*(?:{digit}{_PADDING[1]}|{digit}{{2}}{_PADDING[2]})?"
+
+
+def _base64_character(ranges: str, offset: int, digits: str) -> str:
+    """Returns a pattern for one entry of `_UTF8` that starts at this offset in a group of three bytes.
+
+    A digit that two characters share belongs to the second, because the first one's low bits can have any value.
+    """
+    classes, carried = [], set(range(4**offset))
+    for position, each in enumerate(ranges.split(","), offset):
+        low, high = bytes.fromhex(each.replace("-", ""))
+        num_low_bits = 2 * (position % 3 + 1)
+        high_bits = {byte >> num_low_bits for byte in range(low, high + 1)}
+        classes.append({before << (8 - num_low_bits) | bits for before in carried for bits in high_bits})
+        carried = {byte % 2**num_low_bits for byte in range(low, high + 1)}
+        if num_low_bits == 6:
+            classes.append(carried)
+            carried = {0}
+    return "".join(f"[{_as_ranges(''.join(digits[value] for value in sorted(each)))}]" for each in classes)
+
+
+def _as_ranges(members: str) -> str:
+    """Shortens the members of a character class, for the runs of letters and digits that are complete."""
+    members = re.escape(members)
+    for run in (string.ascii_uppercase, string.ascii_lowercase, string.digits):
+        members = members.replace(run, f"{run[0]}-{run[-1]}")
+    return members
+
+
+def _base64_text(symbols: str) -> str:
+    """Like `_base64`, for bytes that are UTF-8."""
+    digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + symbols
+    # This is an automaton whose state is the offset in a group of three bytes. State 3 is the end of the string.
+    edges = {(offset, 3): padding for offset, padding in enumerate(_PADDING)}
+    for source in range(3):
+        for target in range(3):
+            fitting = (each for each in _UTF8 if (source + len(each.split(","))) % 3 == target)
+            edges[source, target] = f"(?:{'|'.join(_base64_character(each, source, digits) for each in fitting)})"
+    for state in (2, 1):  # Each state is replaced with the paths that lead through it.
+        for source in range(state):
+            for target in (*range(state), 3):
+                through = f"{edges[source, state]}{edges[state, state]}*{edges[state, target]}"
+                edges[source, target] = f"(?:{edges[source, target]}|{through})"
+    return f"{edges[0, 0]}*{edges[0, 3]}"
 
 
 _IPV6: Final = f"(?:{_groups(8, 8)}|{'|'.join(f'{_groups(n, n)}::{_groups(0, 7 - n)}' for n in range(8))})"
@@ -92,8 +149,12 @@ _STANDARD: Final = {
     },
 }
 _FROM_LIBRARIES: Final = {
-    "base64": _base64("[A-Za-z0-9+/]"),
-    "base64url": _base64("[A-Za-z0-9_-]"),
+    # Pydantic's `Base64Str` and `Base64Bytes` have the same schema, and only text is valid for both.
+    "base64": _base64_text("+/"),
+    "base64url": _base64_text("-_"),
+    # The normal form has these in place of a `contentEncoding`.
+    "base64-bytes": _base64("+/"),
+    "base64url-bytes": _base64("-_"),
     "fraction": r"-?\d+(?:/[1-9]\d*|\.\d+)?",
     "ipv4interface": _IPV4_INTERFACE,
     "ipv4network": _IPV4_NETWORK,
@@ -106,6 +167,7 @@ _FROM_LIBRARIES: Final = {
 }
 
 FORMAT_PATTERNS: Final = {name: f"^(?:{pattern})$" for name, pattern in (_STANDARD | _FROM_LIBRARIES).items()}
+FORMAT_PATTERNS["hostname"] = "^(?=.{1,253}$)" + FORMAT_PATTERNS["hostname"].removeprefix("^")
 # No standard defines these, and libraries differ: Pydantic pads base64url, and Zod does not. If a schema gives a
 # `pattern` beside one of them, that pattern is its definition.
 LIBRARY_FORMATS: Final = frozenset(_FROM_LIBRARIES)

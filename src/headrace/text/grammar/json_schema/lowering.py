@@ -292,6 +292,10 @@ class _Lowering:
         return [Term(whole(Choice(expressions)))]
 
     def _key_classes(self, patterns: list[str], terms: list[Term]) -> list[_KeyClass]:
+        if len(patterns) >= _MAX_KEY_CLASSES and not terms and not is_simplifying():
+            # So many patterns fit only if no two overlap. llguidance tests that, and refuses the schema otherwise.
+            alone = [_KeyClass([Term(parse_pattern(text))], frozenset([text])) for text in patterns]
+            return [*alone, _KeyClass([], frozenset())]
         classes = [_KeyClass(terms, frozenset())]
         for text in patterns:
             pattern, refined = parse_pattern(text), []

@@ -200,13 +200,19 @@ class _Reader:
     def _index(self) -> tuple[dict[str, Schema], dict[int, str]]:
         """The subschemas that have an `$id` or `$anchor`, by URI, and the base URI of each `$ref`, by `id()`."""
         resources, bases = {_ROOT_URI: self._document}, {}
+        draft = str(self._document.get("$schema"))
+        id_keyword = "id" if "draft-04" in draft else "$id"
+        # Other objects, such as an `enum`'s values, have no identifiers. A `$ref` may still point into one.
+        schemas = {id(each) for _, each in subschemas(self._document)}
         pending: list[tuple[Any, str]] = [(self._document, _ROOT_URI)]
         while pending:
             item, base = pending.pop()
             spend(_SCHEMA_BYTES // 4)
-            if isinstance(item, dict):
+            if id(item) in schemas:
                 anchor = item.get("$anchor")
-                if isinstance(uri := item.get("$id"), str):
+                # Up to draft 7, an `$id` beside a `$ref` has no effect. Generators still put one on the root.
+                is_ignored = "$ref" in item and "draft-0" in draft and item is not self._document
+                if isinstance(uri := item.get(id_keyword), str) and not is_ignored:
                     address, _, fragment = uri.partition("#")
                     anchor = anchor or fragment
                     with suppress(ValueError):
@@ -215,8 +221,8 @@ class _Reader:
                 if anchor:
                     resources[f"{base}#{anchor}"] = item
                     spend(len(base))
-                if "$ref" in item:
-                    bases[id(item)] = base
+            if isinstance(item, dict) and "$ref" in item:
+                bases[id(item)] = base
             children = item.values() if isinstance(item, dict) else item
             pending += ((child, base) for child in children if isinstance(child, dict | list))
         return resources, bases
@@ -226,7 +232,9 @@ def _modernized(source: Schema) -> Schema:
     """Returns a shallow copy of the schema, with the keywords of older drafts replaced."""
     schema = dict(source)
     if isinstance(schema.get("items"), list):
-        schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems", True)
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:  # Even `"items": true` would leave nothing to `unevaluatedItems`.
+            schema["items"] = schema["additionalItems"]
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
@@ -237,15 +245,29 @@ def _modernized(source: Schema) -> Schema:
     if "const" in schema and isinstance(listed := schema.get("enum", [schema["const"]]), list):
         key = value_key(schema["const"])
         schema["enum"] = [value for value in listed if value_key(value) == key]
-    if schema.get("contentEncoding") in ("base64", "base64url") and schema.get("format") in (None, "binary", "byte"):
-        schema["format"] = schema["contentEncoding"]
+    encoding = schema.get("contentEncoding")
+    if encoding in ("base64", "base64url") and schema.get("format") in (None, "binary", "byte", encoding):
+        schema["format"] = f"{encoding}-bytes"
+    match schema:
+        case {"allOf": [{"pattern": str(ipv4)}, {"pattern": str(ipv6)}]} if _are_zod_networks(ipv4, ipv6):
+            schema["allOf"] = [{"anyOf": schema["allOf"]}]
     return schema
 
 
+def _are_zod_networks(ipv4: str, ipv6: str) -> bool:
+    """Recognises Zod 3's `cidr()`, which allows either kind of network. Its converter asks for both by mistake."""
+    return (
+        ipv4.startswith("^(?:(?:25[0-5]|")
+        and ipv4.endswith(r"\/(3[0-2]|[12]?[0-9])$")
+        and ipv6.startswith("^(([0-9a-fA-F]{1,4}:){7,7}")
+        and ipv6.endswith(r"\/(12[0-8]|1[01][0-9]|[1-9]?[0-9])$")
+    )
+
+
 def _check_constant(value: object) -> None:
-    """Rejects numbers beyond 2^53, for which llguidance would generate a nearby value."""
+    """Rejects integers beyond 2^53, for which llguidance would generate a nearby value."""
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             _check_constant(each)
-    elif isinstance(value, int | float) and abs(value) > MAX_EXACT:
-        raise GrammarError("a number in `const` or `enum` is beyond 2^53, and cannot be matched exactly")
+    elif isinstance(value, int) and abs(value) > MAX_EXACT:
+        raise GrammarError("an integer in `const` or `enum` is beyond 2^53, and cannot be matched exactly")

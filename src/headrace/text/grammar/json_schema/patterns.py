@@ -12,7 +12,7 @@ from typing import Final
 
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.regex import with_other_cases as with_other_cases
+from headrace.text.grammar.regex import with_other_cases
 from headrace.text.grammar.tree import Chars, Ranges, complement
 
 
@@ -87,14 +87,14 @@ _COUNTS: Final = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _QUANTIFIER: Final = re.compile(r"(?:([*+?])|\{([0-9]{1,9})\}|\{([0-9]{0,9}),([0-9]{0,9})\})\??")
 _IGNORED: Final = re.compile(r"(?:\s|#[^\n]*)*+")  # what the `x` flag skips
-_FLAGS: Final = re.compile(r"\?([aimsux]*+)(?:-([imsux]++))?([:)])")
+_FLAGS: Final = re.compile(r"\?([aimsuxU]*+)(?:-([imsuxU]++))?([:)])")
 _LOOKAROUND: Final = re.compile(r"\?(<?)([=!])")
-_GROUP_NAME: Final = re.compile(r"\?P?<(\w++)>")
+_GROUP_NAME: Final = re.compile(r"\?P?<([\w.\[\]]++)>")
 _BACKREFERENCE: Final = re.compile(r"\\([1-9][0-9]?)|\\k<(\w++)>|\(\?P=(\w++)\)")
 _CLASS_NAME: Final = re.compile(r"\\[pP](?:\{[\w =:-]{1,80}\}|[A-Z])")
 _POSIX_NAME: Final = re.compile(r"\[:\^?[a-z]{1,8}:\]")
 _SURROGATE_PAIR: Final = re.compile(r"\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
-_CODE_POINT: Final = re.compile(r"\\(?:[xu]\{(H{1,6})\}|x(H{2})|u(H{4})|U(H{8}))".replace("H", "[0-9a-fA-F]"))
+_CODE_POINT: Final = re.compile(r"\\(?:[xuU]\{(H{1,6})\}|x(H{2})|u(H{4})|U(H{8}))".replace("H", "[0-9a-fA-F]"))
 _CONTROL_LETTER: Final = re.compile(r"\\c([a-zA-Z])")
 # A `]` at the start of a class is a member in Python and Rust, and ends the class in ECMA-262. It is taken for a member
 # if another `]` would otherwise be left over.
