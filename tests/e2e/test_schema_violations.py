@@ -49,6 +49,28 @@ def test_a_number_is_checked_when_the_output_ends(server):
     assert server.generate(text="a", sampling_params={"json_schema": schema})["text"] in ("1", "12")
 
 
+@pytest.mark.parametrize("values", [[1, 1], [1, 2]])
+def test_a_value_is_checked_if_its_last_token_ends_the_request(server, values):
+    def generate(**stop):
+        items = [{"const": value} for value in values]
+        schema = {"type": "array", "prefixItems": items, "items": False, "minItems": 2, "uniqueItems": True}
+        params = {"json_schema": schema, "temperature": 0, "max_new_tokens": 600} | stop
+        return server.post("/generate", {"text": "a", "sampling_params": params})
+
+    whole = generate(json_schema={"const": values}).json()
+    *ids, last, _eos = whole["output_ids"]
+    for stop, text, kind in (
+        ({"stop": "]"}, whole["text"][:-1], "stop"),
+        ({"stop_token_ids": [last], "no_stop_trim": True}, whole["text"], "stop"),
+        ({"max_new_tokens": len(ids) + 1}, whole["text"], "length"),
+    ):
+        response = generate(**stop)
+        if values == [1, 1]:
+            assert response.status_code == 400 and "`uniqueItems`" in response.text, stop
+        else:
+            assert (response.json()["text"], response.json()["meta_info"]["finish_reason"]["type"]) == (text, kind)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_violation_spares_the_other_samples(server, stream):
     body = LONG | {"prompt": "a", "json_schema": pair_of([1, 2]), "n": 16, "seed": 1, "temperature": 2}

@@ -129,6 +129,16 @@ def test_a_schema_behind_thinking(engine, plain, tiny_model, monkeypatch):
     assert (ReasoningPhase.ANSWERING, ReasoningPhase.THINKING) in phases
 
 
+def test_values_that_are_checked_when_they_are_finished(engine, plain):
+    pair = {"type": "array", "prefixItems": [{"enum": [1, 2]}] * 2, "items": False, "minItems": 2, "uniqueItems": True}
+    sampling = SEEDED | {"json_schema": json.dumps(pair), "custom_params": {"thinking_budget": 3}, "n": 4}
+    replies = same_answers(engine, plain, sampling | {"temperature": 2}, require_reasoning=True)
+    for reply in replies:
+        first, second = json.loads(reply["text"].partition("</think>")[2])
+        assert reply["meta_info"]["finish_reason"]["type"] == ("abort" if first == second else "stop")
+    assert {reply["meta_info"]["finish_reason"]["type"] for reply in replies} == {"abort", "stop"}
+
+
 def test_an_update_in_the_middle_of_an_answer(engine, plain, flags, tmp_path, monkeypatch, pool):
     other, commit, is_midway = write_tiny_llama(tmp_path, seed=1), Scheduler.commit, threading.Event()
     (before,) = ask(plain, SEEDED, PROMPTS[:1])

@@ -24,6 +24,25 @@ class HeldConstraint(FakeConstraint):
         return super().mask()
 
 
+class CheckedConstraint(FakeConstraint):
+    """Its last token finishes a value, whose check lasts until `released` is set."""
+
+    def __init__(self, text, released):
+        super().__init__(text)
+        self._released = released
+        self._is_checked = False
+
+    def needs_check(self):
+        return self._taken == self._length and not self._is_checked
+
+    def mask(self):
+        if self.needs_check():
+            assert threading.current_thread() is not threading.main_thread(), "the step thread would stall"
+            self._released.wait()
+            self._is_checked = True
+        return super().mask()
+
+
 class MaskRig(Rig):
     def __init__(self, **config):
         super().__init__(**config)
@@ -42,7 +61,7 @@ class MaskRig(Rig):
     def run_until_ended(self, *replies):
         while not all(reply.finish_info for reply in replies):
             self._woken.clear()
-            if not self.step():
+            if not self.step() and not all(reply.finish_info for reply in replies):
                 assert self._woken.wait(60), "nothing woke the loop"
 
 
@@ -124,4 +143,38 @@ def test_no_mask_is_computed_after_the_last_token(rig):
     rig.compiles[-1].set_result(FakeConstraint("3!"))
     rig.run_until_ended(reply)
     assert reply.finish_info.reason == ReachedLength(3)
+    rig.finish()
+
+
+def test_slow_checks_delay_no_other_mask(rig):
+    checked = []
+    for call in range(4):  # There are more of these calls than threads.
+        checked.append(rig.submit(tokens(5), 20, grammar=Grammar("regex", "4"), parents=(f"checked{call}",)))
+        rig.compiles[-1].set_result(CheckedConstraint("4", rig.released))
+    rig.run_until_ended(*rig.submit_grammar("15"))
+    assert not any(reply.finish_info for reply in checked)
+    rig.released.set()
+    rig.run_until_ended(*checked)
+    rig.finish()
+
+
+def test_a_draft_ends_before_a_token_that_needs_a_check():
+    constraint = mask_budget.BudgetedConstraint(CheckedConstraint("1", threading.Event()), mask_budget.MaskBudget())
+    constraint.advance(1)
+    with pytest.raises(mask_budget.MaskBudgetError):
+        constraint.mask()
+
+
+@pytest.mark.parametrize("retracted", [False, True])
+def test_the_last_token_waits_for_its_check(rig, retracted):
+    reply = rig.submit(tokens(5), 1, grammar=Grammar("regex", "1"))
+    rig.compiles[-1].set_result(CheckedConstraint("1", rig.released))
+    rig.run()
+    if retracted:
+        rig.scheduler.retract_all()
+        rig.run()
+    assert not reply.tokens and not reply.finish_info
+    rig.released.set()
+    rig.run_until_ended(reply)
+    assert reply.finish_info.reason == ReachedLength(1)
     rig.finish()

@@ -66,6 +66,9 @@ class FakeConstraint:
         self._taken += 1
         return token == EOS
 
+    def needs_check(self):
+        return False
+
     def roll_back(self, tokens):
         self._taken -= tokens
 

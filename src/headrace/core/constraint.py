@@ -52,6 +52,12 @@ class Constraint(Protocol):
     def advance(self, token: int) -> bool:
         """Consumes an allowed token. Returns whether it was the EOS that ends the text."""
 
+    def needs_check(self) -> bool:
+        """Returns whether the next `mask` must validate a JSON value that the last token finished.
+
+        That can block for a second, so the step thread must not be the one to compute that mask.
+        """
+
     def roll_back(self, tokens: int) -> None:
         """Undoes the last `tokens` calls of `advance`, and any failure that they caused."""
 

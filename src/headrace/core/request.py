@@ -8,7 +8,15 @@ from msgspec import Struct
 from headrace.core.constraint import Constraint
 from headrace.core.kv_allocation import KvAllocation, Namespace
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import DraftCounts, FinishInfo, GenerateReq, RestoredPrefix, TransferStats, WeightSpan
+from headrace.core.messages import (
+    DraftCounts,
+    FinishInfo,
+    FinishReason,
+    GenerateReq,
+    RestoredPrefix,
+    TransferStats,
+    WeightSpan,
+)
 from headrace.core.multimodal import with_pseudo_tokens
 from headrace.core.page_hashes import PageHashes
 from headrace.core.sampling import StopMatcher, TokenLogprob
@@ -68,6 +76,7 @@ class Request:
         "num_retractions",
         "owner",
         "params",
+        "pending_finish",
         "prefill_spans",
         "prompt_length",
         "prompt_logprobs",
@@ -122,6 +131,8 @@ class Request:
         self.allowed: bytes | None = None  # the constraint's mask for the next token
         self.ask_for_mask: Callable[[Request], None] | None = None  # a hook that has another thread compute `allowed`
         self.awaits_mask = False  # whether that thread is computing `allowed`; only it may then touch `constraint`
+        # How the request ends, if its last token met a stop condition and finished a value that awaits its check.
+        self.pending_finish: FinishReason | None = None
         self.has_slow_masks = False  # whether its latest mask took a long time to compute
         # Whether the tokens that may be sampled depend on the previous token, as under a grammar or an n-gram ban. The
         # request's next step then cannot be planned while the step that samples that token is in flight.

@@ -41,6 +41,7 @@ from headrace.scheduler.scheduler import Scheduler
 from headrace.text.chat.markers import find_chat_markers
 from headrace.text.chat.template import load_chat_template
 from headrace.text.grammar.compiler import GrammarCompiler
+from headrace.text.grammar.json_schema.checker import end_idle_children
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids
 from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import Tokenizer, load_tokenizer
@@ -112,7 +113,7 @@ def make_loop(
     controls: list[ControlPlugin] = [profiler, tasks]
     # The order matters. `tasks.close` waits for the control tasks' threads, and one of those may be blocked on a
     # trainer until `updates.close` has run.
-    closers = [updates.close, tasks.close]
+    closers = [updates.close, tasks.close, end_idle_children]
     stop_matchers = partial(_stop_matcher, tokenizer)
     runner = with_speculation(args, profiler, [model, *drafts])
     return EngineLoop(

@@ -45,7 +45,8 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
     The threads' queues hold API calls, not jobs. A thread pops an API call, computes one of that call's masks, and
     queues the call again if it has more jobs. API calls therefore take turns, and none ever occupies more than one
     thread. If a mask took more than `SLOW_SECONDS`, its API call is queued for a separate thread instead, and steps do
-    not wait for that thread's masks.
+    not wait for that thread's masks. A mask that must first check a finished JSON value has a thread of its own too,
+    because it waits for another process.
     """
 
     def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
@@ -55,13 +56,15 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         self._new_jobs: list[_Job] = []  # the jobs that were created since the last plan
         self._changed = threading.Condition()  # the lock for the next three attributes
         # The jobs that no thread has started, by the id of their API call. Each of these API calls is either in one of
-        # the two queues below, or a thread is computing one of its masks.
+        # the queues below, or a thread is computing one of its masks.
         self._calls: dict[str, deque[_Job]] = {}
         self._awaited_calls: set[str] = set()  # the calls whose masks `before_plan` is waiting for
         self._done: list[_Job] = []
         self._quick_calls: SimpleQueue[str | None] = SimpleQueue()
         self._slow_calls: SimpleQueue[str | None] = SimpleQueue()
-        self._queues = [self._quick_calls] * _QUICK_THREADS + [self._slow_calls]  # the queue that each thread reads
+        self._checking_calls: SimpleQueue[str | None] = SimpleQueue()
+        # The queue that each thread reads.
+        self._queues = [self._quick_calls] * _QUICK_THREADS + [self._slow_calls, self._checking_calls]
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         for queue in self._queues:
@@ -125,27 +128,32 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         req.awaits_mask, req.has_slow_masks = False, job.is_slow
         if not isinstance(job.outcome, Aborted):
             req.allowed = job.outcome
-        elif req.owner is not ListKind.WITHHELD:  # A withheld answer is complete, so it needs no further mask.
-            self._scheduler.finish(req, job.outcome)
+        reason = job.outcome if isinstance(job.outcome, Aborted) else req.pending_finish
+        if reason and req.owner is not ListKind.WITHHELD:  # A withheld answer is complete, so it needs no further mask.
+            self._scheduler.finish(req, reason)
 
     def _work(self, queue: SimpleQueue[str | None]) -> None:
         while (call := queue.get()) is not None:
-            self._take_turn(call)
+            self._take_turn(call, may_check=queue is self._checking_calls)
 
-    def _take_turn(self, call: str) -> None:
+    def _take_turn(self, call: str, may_check: bool) -> None:
         with self._changed:
             job = self._calls[call].popleft()
         started = time.thread_time()
-        job.outcome = _compute(job.constraint)
+        is_done = _compute(job, may_check)
         job.is_slow = time.thread_time() - started > SLOW_SECONDS
         with self._changed:
-            self._done.append(job)
-            if self._calls[call]:
-                queue = self._slow_calls if job.is_slow else self._quick_calls
-                queue.put(call)
+            if not is_done:
+                self._calls[call].appendleft(job)
+                self._checking_calls.put(call)
             else:
-                del self._calls[call]
-            if job.is_slow or call not in self._calls:
+                self._done.append(job)
+                if self._calls[call]:
+                    queue = self._slow_calls if job.is_slow else self._quick_calls
+                    queue.put(call)
+                else:
+                    del self._calls[call]
+            if job.is_slow or not is_done or call not in self._calls:
                 self._awaited_calls.discard(call)
             if self._awaited_calls:
                 return  # The step thread is waiting, and collects this mask with the rest.
@@ -153,8 +161,13 @@ class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
         self._wake()
 
 
-def _compute(constraint: Constraint | None) -> bytes | Aborted | None:
+def _compute(job: _Job, may_check: bool) -> bool:
+    """Sets the job's outcome. Returns False instead if that takes a check, which this thread may not wait for."""
     try:
-        return constraint.mask() if constraint else None
+        if constraint := job.constraint:
+            if not may_check and constraint.needs_check():
+                return False
+            job.outcome = constraint.mask()
     except BaseException as error:  # A panic in Rust is not an `Exception`.
-        return text_failure(error)
+        job.outcome = text_failure(error)
+    return True

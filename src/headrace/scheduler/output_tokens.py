@@ -13,42 +13,43 @@ def append_output(req: Request, tokens: list[int], version: str) -> FinishReason
             req.version = version
             req.version_starts.append((version, req.output_length))
         req.tokens.append(token)
-        if token in stop.token_ids:
-            return _refusal_to_stop(req, token) or Stopped(token)
-        if (req.stop_matcher or req.constraint) and (reason := _advance_matchers(req, token)):
-            return reason
+        if req.stop_matcher or req.constraint:
+            try:
+                reason = _advance_matchers(req, token)
+            except Exception as error:  # the fault is in this request's own matcher, so the others can go on
+                return text_failure(error)
+            if reason or req.pending_finish:
+                return reason
+        elif token in stop.token_ids:
+            return Stopped(token)
         if len(req.tokens) == req.max_length:
             break
     return ReachedLength(stop.max_new_tokens) if len(req.tokens) == req.max_length else None
 
 
-def _refusal_to_stop(req: Request, token: int) -> Aborted | None:
-    """Feeds a stop token to the grammar, because a number at the end of the output is complete only now."""
-    try:
-        if req.constraint:
-            req.constraint.advance(token)
-    except Exception as error:
-        return text_failure(error)
-    return None
-
-
 def _advance_matchers(req: Request, token: int) -> FinishReason | None:
-    """Feeds a token to the request's stop matcher and grammar. Returns a finish reason if either ends it."""
-    try:
-        match = req.stop_matcher.feed(token) if req.stop_matcher else None
-        if match and req.output_length >= req.params.stop.min_new_tokens:
-            return Stopped(match)
-        if req.constraint:
-            if req.constraint.advance(token):
-                return Stopped(token)
-            if len(req.tokens) == req.max_length:
-                return None  # no token follows, so no mask is needed, and none can fail
-            if req.ask_for_mask:
-                req.ask_for_mask(req)
-            else:
-                req.allowed = req.constraint.mask()
-    except Exception as error:  # the fault is in this request's own matcher, so the others can go on
-        return text_failure(error)
+    """Feeds a token to the request's stop matcher and grammar. Returns a finish reason if the request ends now."""
+    stop, constraint = req.params.stop, req.constraint
+    reason: FinishReason | None = None
+    if token in stop.token_ids:
+        reason = Stopped(token)
+    elif req.stop_matcher and (match := req.stop_matcher.feed(token)) and req.output_length >= stop.min_new_tokens:
+        reason = Stopped(match)
+    if constraint is None:
+        return reason
+    if constraint.advance(token):
+        return reason or Stopped(token)
+    if reason is None and len(req.tokens) == req.max_length:
+        reason = ReachedLength(stop.max_new_tokens)
+    if reason and not constraint.needs_check():
+        return reason  # no token follows, so no mask is needed, and none can fail
+    if req.ask_for_mask is None:
+        req.allowed = constraint.mask()
+        return reason
+    req.ask_for_mask(req)
+    if reason:
+        # The last token is reported only with the finish reason, which says what to trim from the text.
+        req.pending_finish, req.next_report = reason, req.max_length + 1
     return None
 
 

@@ -14,6 +14,8 @@ from tests.support.server import wait_until
 from tests.support.speculation import eager_drafting
 
 WITH_LOGPROBS = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5, 9]}
+# The grammar allows any digit, so the first token is the whole value, and some samples fail its check.
+ODD_DIGIT = '{"type": "integer", "minimum": 0, "maximum": 9, "not": {"multipleOf": 2}}'
 
 
 def prompt(length, stem=0):
@@ -65,9 +67,10 @@ def answers(replies):
         ({"temperature": 0}, {"lora_path": "style"}),
         ({"temperature": 1, "sampling_seed": 5, "n": 3}, {}),
         ({"temperature": 1, "sampling_seed": 5, "regex": "[a-z]{9}[0-9]{9}"}, {"lora_path": "style"}),
+        ({"temperature": 1, "sampling_seed": 5, "n": 6, "json_schema": ODD_DIGIT}, {}),
         ({"temperature": 0, "frequency_penalty": 1.5, "repetition_penalty": 1.3, "min_new_tokens": 3}, {}),
     ],
-    ids=["greedy", "adapter", "samples", "grammar", "penalties"],
+    ids=["greedy", "adapter", "samples", "grammar", "checked values", "penalties"],
 )
 def test_the_answer_is_one_engines(engines, sampling, fields):
     request = {"input_ids": prompt(70), "sampling_params": {"max_new_tokens": 20} | sampling, **WITH_LOGPROBS, **fields}

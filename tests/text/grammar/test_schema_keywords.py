@@ -1,8 +1,8 @@
 """Which keywords the grammar enforces, and how the others are checked on the finished value."""
 
+import base64
 import json
 import random
-from contextlib import nullcontext
 from pathlib import Path
 
 import pydantic
@@ -22,6 +22,7 @@ from tests.text.grammar.schema_walks import compiled, is_valid, outcome, walks
 from tests.text.grammar.test_tools import every_format
 
 ZOD = json.loads(Path(__file__).with_name("zod_schemas.json").read_text())
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 SET = {"type": "array", "uniqueItems": True}
 
 
@@ -50,9 +51,9 @@ def test_generated_schemas_can_be_completed_and_their_outputs_validate():
     assert outcomes == {(False, True), (True, True), (True, False)}
 
 
-# The schemas of these types say less than Pydantic requires, such as a URL's scheme, or that the bytes are UTF-8.
+# The schemas of these types say less than Pydantic requires, such as a URL's scheme.
 UNDERSPECIFIED = {
-    *("AnyHttpUrl", "HttpUrl", "Base64Str", "Base64UrlStr", "ByteSize", "complex", "Pattern", "Decimal", "price"),
+    *("AnyHttpUrl", "HttpUrl", "ByteSize", "complex", "Pattern", "Decimal", "price"),
     *("bounded decimal", "dict[int, int]", "dict[pattern, int]", "Json"),
 }
 
@@ -74,12 +75,12 @@ def test_the_strict_form_that_openais_sdk_makes_of_them():
 
 @pytest.mark.parametrize("name", ZOD)
 def test_zods_schemas(name):
-    if name == "zod3 cidr":  # zod-to-json-schema asks for an IPv4 and an IPv6 network at once.
-        with pytest.raises(GrammarError, match="no value can satisfy"):
-            compiled(ZOD[name])
-        return
     grammar = compiled(ZOD[name])
     assert bool(grammar.checks) == (name in ("zod4 float32", "zod4 float64", "zod4 xorScalars", "zod3 set"))
+    if name == "zod3 cidr":  # zod-to-json-schema asks for an IPv4 and an IPv6 network at once, but Zod takes either.
+        outcomes = [outcome(grammar, json.dumps({"v": text})) for text in ("10.0.0.0/8", "fe80::/10", "10.0.0.0")]
+        assert outcomes == [True, True, False]
+        return
     if "emoji" in name:  # A random walk would find where the versions of Unicode differ.
         assert outcome(grammar, '{"v": "👍🏽"}') is True and outcome(grammar, '{"v": "a"}') is False
         return
@@ -118,6 +119,17 @@ def string(**keywords):
         ({"not": {"enum": ["", "no", 0, None]}}, ["n", "not", 0.5, False], ["", "no", 0, None]),
         ({"if": {"maximum": 0}, "then": {"const": -1}, "else": {"const": 1}}, [-1, 1], [0, 2]),
         (string(contentEncoding="base64"), ["", "aGk=", "/+8A"], ["aGk", "a b="]),
+        (string(format="base64", contentEncoding="base64"), ["/+8A"], ["aGk"]),
+        (string(format="hostname"), ["a." * 126 + "a"], ["a." * 126 + "ab"]),
+        (string(pattern=r"(?U)^(?<a.b>\U{e9}+)$"), ["éé"], ["e"]),
+        ({"enum": [1e20]}, [10**20], [10**19]),
+        ({"patternProperties": {f"^p{n}_": {"const": n} for n in range(30)}}, [{"p29_": 29, "q": 0}], [{"p29_": 2}]),
+        (
+            {"$ref": "a", "$defs": {"n": {"$id": "a", "const": 1}}, "default": {"$id": "a", "const": 2}},
+            [1],
+            [2],
+        ),
+        ({"$schema": DRAFT_4, "items": {"$ref": "#a"}, "definitions": {"n": {"id": "#a", "enum": [1]}}}, [[1]], [[2]]),
         (string(format="date"), ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "0000-01-01"]),
         (string(format="ipvanynetwork"), ["10.64.0.0/10", "fe80::/10", "2001:db8::/32"], ["10.0.0.1/8", "fe81::/10"]),
         (string(format="uri"), ["https://a.io:80/b?c=d#e", "urn:a:b", "file:///a", "http://[::1]/"], ["a", "a://b c"]),
@@ -138,6 +150,17 @@ def test_the_grammar_alone_enforces(schema, allowed, forbidden):
     assert not grammar.checks
     for value in (*allowed, *forbidden):
         assert outcome(grammar, json.dumps(value, ensure_ascii=False)) is any(value is each for each in allowed), value
+
+
+@pytest.mark.parametrize(("name", "encode"), [("base64", base64.b64encode), ("base64url", base64.urlsafe_b64encode)])
+def test_pydantics_base64_is_exactly_that_of_text(name, encode):
+    grammar = compiled(string(format=name))
+    valid = [chr(code).encode() for code in (0, 0x7F, 0x80, 0x7FF, 0x800, 0xD7FF, 0xE000, 0xFFFF, 0x10000, 0x10FFFF)]
+    invalid = list(map(bytes.fromhex, ("80", "c1bf", "c2", "e09fbf", "eda080", "f08fbfbf", "f4908080", "ff")))
+    for data in (*valid, *invalid):
+        for offset in range(3):
+            text = encode(b"a" * offset + data + "é".encode() * offset).decode()
+            assert outcome(grammar, f'"{text}"') is (data in valid), text
 
 
 def test_no_branch_leads_into_a_dead_end():
@@ -172,6 +195,14 @@ def test_no_branch_leads_into_a_dead_end():
         (string(pattern=r"^\bé\b"), '"é"', '"éa"', "`pattern` is violated"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "12.5", "12", "`oneOf` is violated"),
         ({"type": "integer", "maximum": 2**64 - 1}, str(2**64 - 1), str(2**64), "`maximum` is violated"),
+        ({"type": "number", "exclusiveMaximum": 1e23}, "9" * 23, "1e23", "`exclusiveMaximum` is violated"),
+        ({"items": [{}], "unevaluatedItems": False}, "[1]", "[1, 2]", "`unevaluatedItems` is violated"),
+        (
+            {"patternProperties": {f"^p{number}": {"const": number} for number in range(16)}},
+            '{"p2": 2}',
+            '{"p10": 10}',
+            "`enum` is violated",
+        ),
         ({"type": "object", "minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}', "`minProperties` is violated"),
     ],
 )
@@ -188,19 +219,27 @@ def test_each_value_in_a_structural_tag_is_checked():
     assert "`uniqueItems`" in outcome(grammar, "<set>[1]</> <set>[1, 1]</> <set>[1]</>")
 
 
-def test_a_draft_that_violates_the_schema_can_be_rolled_back(monkeypatch):
+def test_a_value_is_checked_only_if_it_is_not_rolled_back(monkeypatch):
     constraint, checked = compiled(SET).start(), []
     monkeypatch.setattr(value_checks, "check", lambda schema, text: checked.append(text) or checker.check(schema, text))
-    for token in b"[1,":
-        constraint.advance(token)
-    for ending in (b"1]", b"2]", b"1]", b"2]"):
-        for token in ending:
+
+    def advance(text):
+        for token in text:
+            assert not constraint.needs_check()
             constraint.advance(token)
-        for _ in range(2):
-            with pytest.raises(SchemaViolationError) if ending == b"1]" else nullcontext():
-                constraint.mask()
+        assert constraint.needs_check()
+
+    advance(b"[1,1]")
+    constraint.roll_back(2)
+    advance(b"2]")
+    assert constraint.mask() and not constraint.needs_check()
+    for _ in range(2):  # The second time, the value equals the one that was rolled back.
         constraint.roll_back(2)
-    assert checked == ["[1,1]", "[1,2]"]
+        advance(b"1]")
+    for _ in range(2):
+        with pytest.raises(SchemaViolationError):
+            constraint.mask()
+    assert checked == ["[1,2]", "[1,1]"]
 
 
 def test_keywords_that_are_too_costly_for_the_grammar_are_checked(monkeypatch):
@@ -223,3 +262,16 @@ def test_an_endless_check_is_ended_and_the_next_one_works(monkeypatch):
         patch.setattr(checker, "CPU_SECONDS", 0.05)
         assert "too much time or memory" in outcome(grammar, json.dumps("a" * 200))
     assert outcome(grammar, '"a"') is True
+
+
+def test_a_child_is_reused_unless_it_has_died_or_worked_for_long(monkeypatch):
+    schema = json.dumps([SET, {}])
+    checker.end_idle_children()
+    monkeypatch.setattr(checker, "_REUSE_SECONDS", 60)
+    assert checker.check(schema, "[1]") is None
+    (child,) = checker._idle
+    assert checker.check(schema, "[1, 1]") and list(checker._idle) == [child]
+    child.kill()
+    child.wait()
+    monkeypatch.setattr(checker, "_REUSE_SECONDS", -1)
+    assert checker.check(schema, "[1]") is None and not checker._idle

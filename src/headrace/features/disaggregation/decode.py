@@ -298,4 +298,5 @@ class DecodeConnector(PdConnector):
             move([req], self._receiving, self._lists.decoding)
         else:
             self._recompute(req)
-        self._scheduler.outbox.report(req)
+        if not req.pending_finish:
+            self._scheduler.outbox.report(req)

@@ -22,7 +22,10 @@ class MaskBudget:
 
 
 class BudgetedConstraint:
-    """Wraps a `Constraint`, and refuses further tokens once the step's mask budget is spent."""
+    """Wraps a `Constraint`, and refuses further tokens once the step's mask budget is spent.
+
+    It also refuses a mask that must check a finished value, so a draft ends before the last token of such a value.
+    """
 
     def __init__(self, constraint: Constraint, mask_budget: MaskBudget) -> None:
         self._constraint = constraint
@@ -31,6 +34,8 @@ class BudgetedConstraint:
     def mask(self) -> bytes | None:
         started = time.thread_time()
         try:
+            if self.needs_check():
+                raise MaskBudgetError
             return self._constraint.mask()
         finally:
             self._mask_budget.seconds -= time.thread_time() - started
@@ -39,6 +44,9 @@ class BudgetedConstraint:
         if self._mask_budget.seconds <= 0:
             raise MaskBudgetError
         return self._constraint.advance(token)
+
+    def needs_check(self) -> bool:
+        return self._constraint.needs_check()
 
     def roll_back(self, tokens: int) -> None:
         self._constraint.roll_back(tokens)

@@ -198,7 +198,6 @@ class GrammarMatcher:
         # only clears this flag.
         self._ended = False
         self._checker = ValueChecker(grammar.field, grammar.checks) if grammar.checks else None
-        self._has_violated = False  # whether the llguidance matcher has captured an invalid value
         self._violation_at_eos: SchemaViolationError | None = None
 
     def mask(self) -> bytes:
@@ -222,6 +221,12 @@ class GrammarMatcher:
             self._pending_token = token
         return self._ended
 
+    def needs_check(self) -> bool:
+        if self._checker is None or self._mask is not None:
+            return False
+        self._consume_pending_token()
+        return bool(self._checker.new_values(self._matcher())) or self._may_end_in_number(self._checker)
+
     def roll_back(self, tokens: int) -> None:
         """Undoes the last `tokens` tokens, and any failure that they caused."""
         if tokens and self._ended:
@@ -235,19 +240,23 @@ class GrammarMatcher:
         if self._pending_token is not None:
             self._pending_token = None
             tokens -= 1
-        # A matcher that has failed cannot roll back, and none forgets a capture. A fresh copy replays the other tokens.
-        if self._has_violated or self._matcher().is_error():
-            self._copy, self._has_violated = None, False
+        # A matcher that has failed cannot roll back, so a fresh copy replays the other tokens.
+        if self._matcher().is_error():
+            self._copy = None
             self._matcher().consume_tokens([token for token, _ in self._history])
         elif tokens:
             self._matcher().rollback(tokens)
+        if self._checker:
+            self._checker.skip_new_values(self._matcher())
 
-    def _next_mask(self) -> bytes:
+    def _consume_pending_token(self) -> None:
         if self._pending_token is not None:
-            # If llguidance rejects the token, the matcher stays in its error state, and the call to `_mask` below
-            # raises.
+            # If llguidance rejects the token, the matcher stays in its error state, and the next `_mask` raises.
             self._matcher().consume_token(self._pending_token)
             self._pending_token = None
+
+    def _next_mask(self) -> bytes:
+        self._consume_pending_token()
         started = time.thread_time()
         mask = _mask(self._matcher(), self._grammar.vocabulary)
         self._allowance = min(self._allowance + SECONDS_PER_MASK, ALLOWANCE_SECONDS) - (time.thread_time() - started)
@@ -258,17 +267,23 @@ class GrammarMatcher:
         return mask
 
     def _check_values(self, checker: ValueChecker) -> None:
-        matcher, vocabulary = self._matcher(), self._grammar.vocabulary
+        matcher = self._matcher()
         if violation := checker.violation(matcher):
-            self._has_violated = True
             raise violation
+        checker.skip_new_values(matcher)
         self._violation_at_eos = None
-        after_digit = self._history and vocabulary.tokenizer.token_bytes(self._history[-1][0])[-1:].isdigit()
-        if checker.may_end_in_number and after_digit and matcher.is_accepting():
+        if self._may_end_in_number(checker):
             ended = matcher.deep_copy()
-            ended.consume_token(min(vocabulary.eos_ids))
+            ended.consume_token(min(self._grammar.vocabulary.eos_ids))
             self._violation_at_eos = checker.violation(ended)
-        self._allowance -= checker.take_seconds()
+
+    def _may_end_in_number(self, checker: ValueChecker) -> bool:
+        """Returns whether an EOS token here could finish a number that needs a check."""
+        if not (checker.checks_numbers and self._history):
+            return False
+        last_token, _ = self._history[-1]
+        last_byte = self._grammar.vocabulary.tokenizer.token_bytes(last_token)[-1:]
+        return last_byte.isdigit() and self._matcher().is_accepting()
 
     def _matcher(self) -> LLMatcher:
         if self._copy is None:

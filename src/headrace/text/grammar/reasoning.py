@@ -126,6 +126,9 @@ class ReasoningConstraint:
         self._states.append(_HistoryEntry(reasoning_state, token, state.grammar_tokens + 1))
         return ended
 
+    def needs_check(self) -> bool:
+        return self._grammar is not None and self._grammar.needs_check()
+
     def roll_back(self, tokens: int) -> None:
         kept = len(self._states) - tokens
         # The state to return to may be UNDECIDED, in which the output could be either the start marker or the answer.

@@ -36,7 +36,8 @@ def read_schema(document: object, subject: str = "the value") -> tree.JsonValue:
     node = tree.JsonValue(lowered.schema | {"x-guidance": _OPTIONS})
     if not lowered.is_exact:
         checks = current_translation().checks
-        node.capture = str(len(checks))
+        # Without this prefix, llguidance skips a value that equals the last one, even if that was rolled back.
+        node.capture = f"__LIST_APPEND:{len(checks)}"
         checks[node.capture] = ValueCheck(_for_checker(schema), subject, lowered.may_be_number)
     return node
 

@@ -16,14 +16,13 @@ import time
 from collections import deque
 from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 CPU_SECONDS = 1.0  # for one check
 
 _MEMORY_BYTES = 2**30
-_MAX_IDLE = 4
+_REUSE_SECONDS = 0.1  # A child that has worked for longer on one check may hold much memory, so it is not kept.
 _MAX_PLACE_CHARS = 120
 # In a union, a branch that fails on one of these keywords is probably not the branch that the value was meant for.
 _SHAPE_KEYWORDS = ("type", "enum", "required", "additionalProperties", "falseSchema")
@@ -31,19 +30,15 @@ _SHAPE_KEYWORDS = ("type", "enum", "required", "additionalProperties", "falseSch
 _idle: "deque[subprocess.Popen[bytes]]" = deque()
 
 
-class Verdict(NamedTuple):
-    problem: str | None  # a clause that says what is wrong, or None if the value is valid
-    seconds: float  # the CPU time that validating took
+def check(schema: str, text: str | None) -> str | None:
+    """Returns a clause that says what is wrong with the JSON in `text`, or None if it is valid.
 
-
-def check(schema: str, text: str | None) -> Verdict:
-    """Validates the JSON in `text`, or with None only the schema. It is thread-safe, and blocks until it is done.
-
+    Without `text`, it tests only that the schema can be used. It is thread-safe, and blocks until it is done.
     `schema` is the JSON of a pair: a schema of draft 2020-12, and the pattern of each format in it.
     """
     child = _take_child()
     try:
-        assert child.stdin and child.stdout
+        assert child.stdin and child.stdout and child.stderr
         with suppress(BrokenPipeError):  # If the child has ended, its exit status says why.
             child.stdin.write(json.dumps([schema, text, CPU_SECONDS]).encode() + b"\n")
             child.stdin.flush()
@@ -52,17 +47,18 @@ def check(schema: str, text: str | None) -> Verdict:
         _end(child)
         raise
     if not reply:
-        status = child.wait()
+        cause, status = child.stderr.read().decode(errors="replace")[-300:], child.wait()
         _end(child)
         # No resource limit ends the child in these ways, so the schema and the value are not at fault.
         if status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM):
-            raise RuntimeError(f"the schema checker ended with status {status}")
-        return Verdict("checking takes too much time or memory", 0)
-    if len(_idle) < _MAX_IDLE:
+            raise RuntimeError(f"the schema checker ended with status {status}: {cause}")
+        return "checking takes too much time or memory"
+    problem, seconds = json.loads(reply)
+    if seconds < _REUSE_SECONDS:
         _idle.append(child)
     else:
         _end(child)
-    return Verdict(*json.loads(reply))
+    return str(problem) if problem else None
 
 
 def _take_child() -> "subprocess.Popen[bytes]":
@@ -76,7 +72,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-I", "-S", __file__, str(Path(library.origin).parents[1])]
     pipe = subprocess.PIPE
     # In its own session, the child is spared the Ctrl-C that asks the server to drain. It ends when its input closes.
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
@@ -85,7 +81,7 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
 
 
 @atexit.register
-def _end_idle_children() -> None:
+def end_idle_children() -> None:
     with suppress(IndexError):
         while True:
             _end(_idle.pop())
@@ -96,33 +92,37 @@ def _main(library_folder: str) -> None:
         with suppress(ValueError, OSError):  # The limit may be lower already, or the system may not have it.
             resource.setrlimit(kind, (cap, cap))
     sys.path.append(library_folder)
+    importlib.import_module("jsonschema_rs")  # The first check does not pay for this.
     sys.set_int_max_str_digits(0)
+    # The timer's signal must kill the process, even if the server ignores or blocks that signal.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     for line in sys.stdin.buffer:
         schema, text, cpu_seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # The timer's signal kills the process.
-        verdict = _verdict(schema, text)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
-
-
-def _verdict(schema: str, text: str | None) -> Verdict:
-    try:
-        validator = _validator(schema)
         started = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        problem = _problem(schema, text)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps([problem, time.process_time() - started]), flush=True)
+
+
+def _problem(schema: str, text: str | None) -> str | None:
+    try:
+        # Validators are not cached, so that one client's schemas use none of the memory that another's check may need.
+        validator = _validator(schema)
         error = None if text is None else next(validator.iter_errors(json.loads(text, parse_float=Decimal)), None)
     except (ValueError, ArithmeticError, RecursionError, MemoryError) as failure:
         cause = str(failure).partition("\n")[0][-_MAX_PLACE_CHARS:]
-        return Verdict(f"checking failed: {cause or type(failure).__name__}", 0)
-    return Verdict(error and _describe(error), time.process_time() - started)
+        return f"checking failed: {cause or type(failure).__name__}"
+    return None if error is None else _describe(error)
 
 
-@lru_cache(maxsize=32)
 def _validator(schema: str) -> Any:
     import jsonschema_rs
 
     # Only the timer limits backtracking. Inside `not`, a regex that gave up would make an invalid value pass.
     patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=sys.maxsize, syntax="engine")
-    document, formats = json.loads(schema)
+    document, formats = json.loads(schema, parse_float=Decimal)
     tests = {
         name: jsonschema_rs.Draft202012Validator({"pattern": pattern}, pattern_options=patterns).is_valid
         for name, pattern in formats.items()
