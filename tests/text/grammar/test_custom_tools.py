@@ -61,6 +61,50 @@ def test_an_input_that_may_be_anything_cannot_swallow_the_end_of_the_call(name):
         assert arguments.keys() == {"input"} and arguments["input"], text
 
 
+@pytest.mark.parametrize("name", ["hermes", "pythonic", "qwen3_coder", "glm47"])
+def test_a_terminal_does_not_take_the_start_of_an_escape_or_of_the_closing_tag(name):
+    definition = (
+        'start: (LINES | WORD | "\\"" | "(" start ")")+\nLINES: "#" /\\r?\\n/+\nWORD: /[a-z\\t]+/\n%ignore /[ \\n]+/'
+    )
+    grammar = CallGrammar(FORMATS[name], custom(definition))
+    for text in ['ab"c\t" "\n"', '(#\n\r\n")a\n', "#\n", "a "]:
+        assert grammar.accepts(grammar.write(calling(text))), text
+    for text in ["#a", "(a", "a\r"]:
+        assert not grammar.accepts(grammar.write(calling(text))), text
+
+
+def test_a_name_in_a_recursive_grammar_is_one_lexeme():
+    """With a lexeme for each letter, a token mask inside a name would take longer than a request is allowed."""
+    definition = 'start: NAME | "not" start | start "and" start\nNAME: /[a-z]+/\n%ignore " "'
+    grammar = CallGrammar(FORMATS["hermes"], custom(definition))
+    assert grammar.accepts(grammar.write(calling("not nothing and android")))
+    assert not grammar.accepts(grammar.write(calling("band c")))  # It is not read as `b and c`.
+
+
+def test_a_terminal_that_takes_every_escape_stays_one_lexeme():
+    """In pieces, a repeated terminal would be ambiguous, and each line would make the token masks slower."""
+    grammar = CallGrammar(FORMATS["hermes"], custom('start: TEXT TEXT | "(" start ")" | TEXT "."\nTEXT: /[^().]+/'))
+    assert grammar.accepts(grammar.write(calling('(a\n"b"\\.)'))) and not grammar.accepts(
+        grammar.write(calling("a\nb"))
+    )
+
+
+@pytest.mark.parametrize("definition", ['start: /[^"ê]+/', 'start: /[^"ê]+/ | "\\"" start'])
+def test_a_character_may_be_written_as_its_number(definition):
+    grammar = CallGrammar(FORMATS["hermes"], custom(definition))
+    call = '<tool_call>{"name": "f", "arguments": {"input": "%s"}}</tool_call>'
+    text = call % r"S\u00e3o \u003C\u5317\ud83d\ude00\u001b"
+    assert grammar.accepts(text) and grammar.read(text) == [calling("São <北😀\x1b")]
+    for refused in (r"a\u00ea", r"a\u0022", r"\ud83d", r"\ude00"):
+        assert not grammar.accepts(call % refused), refused
+
+
+def test_a_long_cycle_of_rules_is_not_too_deep():
+    definition = "".join(f'r{n}: "a" | "(" r{(n + 1) % 500} ")"\n' for n in range(500)) + "start: r0"
+    grammar = CallGrammar(FORMATS["hermes"], custom(definition))
+    assert grammar.accepts(grammar.write(calling("((a))")))
+
+
 def test_a_recursive_grammar_that_could_write_a_closing_tag_is_enforced_in_json():
     grammar = CallGrammar(FORMATS["glm47"], custom(NESTED_TEXT))
     text = '<tool_call>f{"input": "(`</arg_value>`)"}</tool_call>'
@@ -82,6 +126,9 @@ def test_a_recursive_grammar_that_could_write_a_closing_tag_is_enforced_in_json(
         ("lark", 'start: N ("+" N)*\nN: D D\n%import common.DIGIT -> D\n%ignore " "', [" 12 +  34 "], ["1 2"]),
         ("lark", "%import common (WS, CNAME, NUMBER)\n%ignore WS\nstart: CNAME NUMBER", ["a_1\n1.5e3"], ["1 1"]),
         ("lark", 'start: sum\nsum: sum "+" sum | /[0-9]+/', ["1+22+3"], ["1+"]),
+        ("lark", 'start: "%ignore" "a"', ["%ignorea"], ["%ignore a"]),
+        ("regex", r"\p{Lu}[\pL[:digit:]]+\P{L}", ["Éé1日!"], ["ée!", "Éee", "É-!"]),
+        ("regex", r"[^\p{L}[:^ascii:]][]\\p][:x:]", ["1]x", "-p:"], ["a]x", "€]x"]),
         ("regex", r"^(?<n>\d\d)\x{41}\z", ["12A"], ["1A"]),
     ],
 )
@@ -110,7 +157,9 @@ def test_the_syntax(syntax, definition, allowed, refused):
         ("lark", "start: " + "(" * 200, "nested more than"),
         ("lark", "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40: "a"\nstart: r0', "written out"),
         ("regex", "(", "missing )"),
-        ("regex", "[[:alpha:]]", "`[:alpha:]` is not supported"),
+        ("regex", r"\p{Han}", "`\\p{Han}` is neither"),
+        ("regex", "[a-z&&[^aeiou]]", "`&&` between character classes"),
+        pytest.param("lark", 'start: "' + '\\"' * 120_000, "a string is not closed", id="many quotes"),
     ],
 )
 def test_an_invalid_grammar_is_refused(grammars, syntax, definition, cause):

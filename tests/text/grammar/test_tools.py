@@ -80,6 +80,16 @@ def test_a_call_and_a_json_answer_may_both_start_with_a_bracket(name):
     assert grammar.accepts(grammar.write(("f", {}))) and grammar.accepts('[1, "a"]') and grammar.accepts("[\n  true\n]")
 
 
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [(r"\x1b[0m\u00e9\ud83d\ude00", "\x1b[0mé😀"), (r"\d\0", "\\d\0"), (r"\ud83d", None), (r"\xg", None)],
+)
+def test_an_unconstrained_python_string_has_the_escapes_that_the_parser_reads(source, value):
+    grammar = CallGrammar(FORMATS["pythonic"], [Function("f", {}, False)], required=False)
+    assert grammar.accepts(text := f'[f(a="{source}")]') == (value is not None)
+    assert value is None or grammar.read(text) == [("f", {"a": value})]
+
+
 def test_the_most_optional_tools_compile_where_a_name_opens_the_call(grammars):
     source = rules("pythonic", False, functions=[Function(f"f{number}", {}, False) for number in range(1024)])
     assert grammars.accepts("tools", source, "So [f1023(a=1)]") and not grammars.accepts("tools", source, "[f1(]")

@@ -4,10 +4,12 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
 from typing import Final
 
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
 from headrace.text.grammar.tree import Alternatives, Chars, Concat, Node, Repeat, Rule, chars, choice, concat
+from headrace.utils.cancellation import check_cancelled
 
 _TOKEN: Final = re.compile(
     r"""(?P<space>(?:[\s\ufeff]|\#[^\r\n]*)++)
@@ -148,18 +150,26 @@ def repeated(item: Node, token: str) -> Repeat:
 def _fixed_point(rules: list[Rule], holds: Callable[[Node, dict[Rule, None]], bool]) -> dict[Rule, None]:
     """Returns the rules for which `holds(body, rules found so far)` eventually becomes true, in the order found.
 
-    The result is a dict used as an ordered set. After the first round, a rule is tested again only if it uses a rule
-    that has just been found.
+    The result is a dict used as an ordered set. A rule is tested again only if it uses a newly found rule.
+    Short rules are tested first, so that a long rule is not read again for each link of a chain that it uses.
     """
     users = defaultdict(list)
-    for rule in rules:
-        for used in dict.fromkeys(_rules_in(rule.body)):
-            users[used].append(rule)
+    pending: list[tuple[int, int]] = []  # a heap of each rule's length and index
+    for index, rule in enumerate(rules):
+        used = list(_rules_in(rule.body))
+        heappush(pending, entry := (len(used), index))
+        for each in dict.fromkeys(used):
+            users[each].append(entry)
+    queued = set(pending)
     found: dict[Rule, None] = {}
-    while rules:
-        fresh = dict.fromkeys(rule for rule in rules if rule not in found and holds(rule.body, found))
-        found |= fresh
-        rules = list(dict.fromkeys(user for rule in fresh for user in users[rule]))
+    while pending:
+        check_cancelled()
+        queued.remove(entry := heappop(pending))
+        if (rule := rules[entry[1]]) not in found and holds(rule.body, found):
+            found[rule] = None
+            for user in set(users[rule]) - queued:
+                heappush(pending, user)
+                queued.add(user)
     return found
 
 

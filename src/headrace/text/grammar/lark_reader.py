@@ -1,7 +1,8 @@
 """Parses a client's Lark grammar, in the subset that OpenAI's custom tools take.
 
-The grammar is not passed to llguidance as it is, because a call may need its characters escaped. As with Lark's
-`dynamic_complete` lexer, a terminal may end wherever the rest of the text can then be parsed.
+The grammar is not passed to llguidance as it is, because a call may need its characters escaped. A grammar without
+recursion becomes one regular expression, so a terminal may end wherever the rest of the text can then be parsed. In a
+recursive grammar each terminal is a lexeme and takes the longest match, as it does in llguidance's own Lark.
 """
 
 import re
@@ -12,7 +13,21 @@ from typing import Final
 from headrace.text.grammar.ebnf import link_rules, repeated
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
 from headrace.text.grammar.regex import read_regex
-from headrace.text.grammar.tree import Alternatives, Concat, Node, Repeat, Rule, chars, choice, concat, optional
+from headrace.text.grammar.rust_regex import read_rust_regex
+from headrace.text.grammar.tree import (
+    Alternatives,
+    Concat,
+    Node,
+    Repeat,
+    Rule,
+    chars,
+    choice,
+    concat,
+    is_regular,
+    lexeme,
+    optional,
+    rewrite,
+)
 
 _NAME: Final = r"[A-Za-z_]\w*+(?:-\w++)*+"
 _STRING: Final = r'(?:[^"\\\r\n]|\\.)*+'
@@ -34,9 +49,6 @@ _TOKEN: Final = re.compile(
 _IMPORT: Final = re.compile(r"common(?:\.(?P<one>\w++)(?:\s*+->\s*+(?P<alias>\w++))?|\s*+\((?P<many>[\w\s,]++)\))")
 _CHAR: Final = re.compile(r'\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\[bfnrt"\\/]|.')
 _ESCAPES: Final = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
-_POSIX_CLASS: Final = re.compile(r"\[:\^?[a-z]{4,6}:\]")
-# Finds what Rust's regex syntax spells in another way than Python's. Other escapes are matched only to skip them.
-_RUST_SPELLING: Final = re.compile(r"\\[xu]\{(?P<code>[0-9A-Fa-f]{1,6})\}|\\.|\(\?<(?=\w)")
 _CLOSERS: Final = {"(": ")", "[": "]"}
 _SYNTAX_ERRORS: Final = {
     '"': "a string is not closed",
@@ -87,24 +99,16 @@ def read_lark(text: str) -> Node:
     sizes: dict[Node, int] = {}
     if any(_written_size(rule.body, sizes) > _MAX_WRITTEN_SIZE for rule in parser.rules.values()):
         raise GrammarError(f"a rule has over {_MAX_WRITTEN_SIZE:,} items once the rules in it are written out")
-    return root
+    if is_regular(root):
+        return root
+    terminals = {*parser.patterns, *(rule.body for name, rule in parser.rules.items() if name.isupper())}
+    return rewrite(root, lambda node: lexeme(node) if node in terminals and is_regular(node) else None)
 
 
 def _written_size(node: Node, sizes: dict[Node, int]) -> int:
     if isinstance(node, Concat | Alternatives) and node not in sizes:
         sizes[node] = sum(_written_size(item, sizes) for item in node.items)
     return _written_size(node.item, sizes) if isinstance(node, Repeat) else sizes.get(node, 1)
-
-
-def read_rust_regex(pattern: str) -> Node:
-    """Reads a custom tool's regex. Its syntax is Rust's, which differs from Python's in a few spellings."""
-    if found := _POSIX_CLASS.search(pattern):  # Python would read it as a set of letters.
-        raise GrammarError(f"the class `{found[0]}` is not supported")
-
-    def respell(found: re.Match[str]) -> str:
-        return f"\\U{found['code']:0>8}" if found["code"] else {"\\z": "\\Z", "(?<": "(?P<"}.get(found[0], found[0])
-
-    return read_regex(_RUST_SPELLING.sub(respell, pattern))
 
 
 class _LarkParser:
@@ -115,7 +119,8 @@ class _LarkParser:
 
     def __init__(self, text: str) -> None:
         self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Concat([])))
-        self._has_ignored = any(token["directive"] == _IGNORED for token in _TOKEN.finditer(text))
+        self.patterns: list[Node] = []  # the node of each string, range and regular expression
+        self._may_ignore = _IGNORED in text
         self._tokens = (token for token in _TOKEN.finditer(text) if not token["space"])
         self._token = next(self._tokens)
         self._bodies: dict[str, Node] = {}
@@ -141,8 +146,8 @@ class _LarkParser:
                 self._bodies[name] = body
             else:
                 ignored.append(body)
-        if ignored and "start" in self._bodies:
-            self._bodies[_IGNORED] = Repeat(Alternatives(ignored), 0, None)
+        if self._may_ignore and "start" in self._bodies:
+            self._bodies[_IGNORED] = Repeat(Alternatives(ignored), 0, None) if ignored else Concat([])
             self._bodies["start"] = Concat([self.rules[_IGNORED], self._bodies["start"]])
         return self._bodies
 
@@ -187,7 +192,9 @@ class _LarkParser:
             terminal = self.rules[token["name"]] if token["name"] else _pattern(token)
         except GrammarError as error:
             raise self._error(str(error)) from None
-        return Concat([terminal, self.rules[_IGNORED]]) if self._has_ignored and self._in_rule else terminal
+        if not token["name"]:
+            self.patterns.append(terminal)
+        return Concat([terminal, self.rules[_IGNORED]]) if self._may_ignore and self._in_rule else terminal
 
     def _advance(self) -> None:
         self._token = next(self._tokens)

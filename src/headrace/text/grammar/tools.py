@@ -16,9 +16,10 @@ from headrace.text.grammar.calls.arguments import ArgumentGrammars, Signature
 from headrace.text.grammar.calls.forms import FormGrammar, Opening
 from headrace.text.grammar.calls.literals import Literals
 from headrace.text.grammar.calls.strings import ANY_TEXT
-from headrace.text.grammar.lark_reader import read_lark, read_rust_regex
+from headrace.text.grammar.lark_reader import read_lark
 from headrace.text.grammar.limits import GrammarError, parse_grammar_json
 from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.rust_regex import read_rust_regex
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tree import (
     Alternatives,

@@ -5,8 +5,8 @@ result of `is_regular`. Creating a node counts against the memory limit that `bu
 """
 
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Final
 
@@ -138,6 +138,33 @@ def optional(node: Node) -> Node:
 def separated(item: Node, separator: Node) -> Node:
     """Returns a node for one or more items."""
     return Concat([item, Repeat(Concat([separator, item]), 0, None)])
+
+
+def rewrite(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
+    """Copies a grammar, with each node for which `replacement` returns another exchanged for that."""
+    copies: dict[Node, Node] = {}
+    unfinished: list[Rule] = []  # the copies that still have the original's body
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            if replaced := replacement(node):
+                copies[node] = replaced
+            elif isinstance(node, Concat | Alternatives):
+                copies[node] = type(node)(list(map(copy, node.items)))
+            elif isinstance(node, Repeat):
+                copies[node] = Repeat(copy(node.item), node.min_count, node.max_count)
+            elif isinstance(node, FreeText):
+                copies[node] = replace(node, matches=tuple(map(copy, node.matches)))
+            elif isinstance(node, Rule):
+                copies[node] = rule = Rule(node.body)
+                unfinished.append(rule)
+        return copies.get(node, node)
+
+    copied = copy(root)
+    while unfinished:
+        rule = unfinished.pop()
+        rule.body = copy(rule.body)
+    return copied
 
 
 def literal(text: str) -> Node:

@@ -21,6 +21,10 @@ from headrace.text.grammar.tree import (
 
 _KEY: Final = r"[A-Za-z_$@][A-Za-z0-9_$@.-]*"
 _CONSTANTS: Final = {"null": "None|null", "boolean": "True|False|true|false"}
+# The escapes that the parser reads. Python keeps an unknown one, such as `\d`, as it is. A surrogate needs its pair.
+_ESCAPE: Final = r"\\([^NUux\x00-\x1f]|xHH|u(([0-9a-cefA-CEF]H|[dD][0-7])HH|[dD][89abAB]HH\\u[dD][c-fC-F]HH))".replace(
+    "H", "[0-9a-fA-F]"
+)
 _NUMBER: Final = r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][+-]?\d\d?)?"
 
 
@@ -30,7 +34,7 @@ class PythonGrammar:
         self._any_key = lexeme(read_regex(_KEY), "=")
         self._any = value = Rule(Concat([]))
         # Some templates write a string's line breaks as they are.
-        texts = {quote: read_regex(rf"""([^{quote}\\\x00-\x08\x0b-\x1f]|\\[bfnrt"'\\])*""") for quote in "\"'"}
+        texts = {quote: read_regex(rf"([^{quote}\\\x00-\x08\x0b-\x1f]|{_ESCAPE})*") for quote in "\"'"}
         string = Alternatives([Concat([literal(quote), lexeme(text, quote)]) for quote, text in texts.items()])
         member = Concat([string, literals.lenient(": "), value])
         value.body = Alternatives(

@@ -1,17 +1,19 @@
 """Builds grammars for the text of a string, and writes that text raw or with escapes.
 
 The text is described by a tuple of nodes that it must all match. The empty tuple allows any text. The nodes are
-regular, except that a custom tool's recursive grammar is a single node of any kind.
+regular, except that a custom tool's recursive grammar is a single node whose terminals are lexemes.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
 from headrace.text.grammar.calls.literals import Literals
 from headrace.text.grammar.calls.shapes import UntranslatableError
-from headrace.text.grammar.lexemes import choose_lexemes
+from headrace.text.grammar.calls.terminals import cut_terminals
 from headrace.text.grammar.limits import GrammarError
+from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import raw_string
 from headrace.text.grammar.tree import (
     Alternatives,
@@ -19,14 +21,15 @@ from headrace.text.grammar.tree import (
     Concat,
     FreeText,
     Node,
+    Ranges,
     Repeat,
     Rule,
     chars,
     choice,
     complement,
     is_regular,
-    lexeme,
     literal,
+    rewrite,
 )
 from headrace.text.schemas import Schema
 
@@ -36,6 +39,8 @@ ANY_CHAR: Final = chars([], negated=True)
 ANY_TEXT: Final = Repeat(ANY_CHAR, 0, None)
 _SHORT_ESCAPES: Final = dict(zip("\b\f\n\r\t\\", "bfnrt\\", strict=True))
 _LAST_CONTROL: Final = 0x1F
+_HEX_DIGIT: Final = chars([(0x30, 0x39), (0x41, 0x46), (0x61, 0x66)])
+_SURROGATE_PAIR: Final = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _MAX_COUNT: Final = 32
 
 
@@ -71,7 +76,8 @@ def unquoted_string(text: Text, closer: str, forbidden: tuple[str, ...], literal
         raise UntranslatableError
     if is_regular(text[0]):
         return Concat([literals.text_until(excludes, marker, len(marker), text), gap])
-    return Concat([_with_lexemes(Concat([text[0], literals.marker(marker)])), gap])
+    first = ord(marker[0])
+    return Concat([cut_terminals(text[0], ((first, first),), are_escaped=False), literals.marker(marker), gap])
 
 
 def quoted_string(text: Text, quote: str = '"') -> Node:
@@ -80,47 +86,48 @@ def quoted_string(text: Text, quote: str = '"') -> Node:
     def escape(node: Node) -> Node | None:
         return _escaped(node, quote) if isinstance(node, Chars) else None
 
-    escaped = tuple(_rewrite(each, escape) for each in text or (ANY_TEXT,))
-    if all(map(is_regular, escaped)):
+    if all(map(is_regular, text)):
+        escaped = tuple(rewrite(each, escape) for each in text or (ANY_TEXT,))
         return Concat([literal(quote), FreeText((), quote, matches=escaped)])
-    return Concat([literal(quote), _with_lexemes(Concat([escaped[0], literal(quote)]))])
+    recursive = cut_terminals(text[0], _needing_escapes(quote), are_escaped=True)
+    return Concat([literal(quote), rewrite(recursive, escape), literal(quote)])
+
+
+def _needing_escapes(quote: str) -> Ranges:
+    return (0, _LAST_CONTROL), *((ord(each),) * 2 for each in ("\\", quote))
 
 
 def _escaped(node: Chars, quote: str) -> Node:
-    """Returns a node in which each character that a string literal cannot hold is replaced with its escape."""
-    letters = _SHORT_ESCAPES | {quote: quote}
-    unescaped = complement([*complement(node.ranges), (0, _LAST_CONTROL), *((ord(each),) * 2 for each in letters)])
+    """Returns a node in which each character that a string literal cannot hold is replaced with its escape.
+
+    If the set has such a character, any other member may be escaped too. Some models write `é` as `\\u00e9`, and would
+    be led to a control character if only those could follow `\\u00`.
+    """
+    unescaped = complement([*complement(node.ranges), *_needing_escapes(quote)])
     if unescaped == node.ranges:
         return node
-    codes = {chr(code): f"u{code:04x}" for code in range(_LAST_CONTROL + 1)} | letters
-    escapes = Concat([literal("\\"), choice([literal(code) for char, code in codes.items() if _has(node, char)])])
-    return Alternatives([chars(unescaped), escapes]) if unescaped else escapes
+    letters = _SHORT_ESCAPES | {quote: quote}
+    escapes = [literal(letter) for char, letter in letters.items() if _has(node, char)]
+    numbered = complement([*complement(node.ranges), *((ord(char),) * 2 for char in letters)])
+    if digits := _hex_digits(numbered, start=0, count=4):
+        escapes.append(Concat([literal("u"), digits]))
+    if any(low <= 0x10000 and high == sys.maxunicode for low, high in numbered):
+        escapes.append(read_regex(_SURROGATE_PAIR))
+    escape = Concat([literal("\\"), choice(escapes)])
+    return Alternatives([chars(unescaped), escape]) if unescaped else escape
 
 
-def _with_lexemes(root: Node) -> Node:
-    """Returns a recursive grammar with its lexemes chosen, as a `Prelexed` tree needs. It must end in fixed text."""
-    is_lexeme = choose_lexemes(root)
-    return _rewrite(root, lambda node: lexeme(node) if is_lexeme(node) and not isinstance(node, Chars) else None)
-
-
-def _rewrite(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
-    """Copies a grammar, with each node for which `replacement` returns another exchanged for that."""
-    copies: dict[Node, Node] = {}
-
-    def copy(node: Node) -> Node:
-        if node not in copies:
-            if replaced := replacement(node):
-                copies[node] = replaced
-            elif isinstance(node, Concat | Alternatives):
-                copies[node] = type(node)(list(map(copy, node.items)))
-            elif isinstance(node, Repeat):
-                copies[node] = Repeat(copy(node.item), node.min_count, node.max_count)
-            elif isinstance(node, Rule):
-                copies[node] = rule = Rule(Concat([]))  # It is stored first, because the body may refer to it.
-                rule.body = copy(node.body)
-        return copies.get(node, node)
-
-    return copy(root)
+def _hex_digits(ranges: Ranges, start: int, count: int) -> Node | None:
+    """Returns a node for the last `count` digits of those code points from `start` on that are in `ranges`, if any."""
+    end = start + 16**count - 1
+    inside = tuple((max(low, start), min(high, end)) for low, high in ranges if low <= end and start <= high)
+    if inside == ((start, end),):
+        return Repeat(_HEX_DIGIT, count, count)
+    branches: list[Node] = []
+    for digit in range(16 if inside else 0):
+        if rest := _hex_digits(inside, start + digit * 16 ** (count - 1), count - 1):
+            branches.append(Concat([chars((ord(each),) * 2 for each in f"{digit:x}{digit:X}"), rest]))
+    return choice(branches) if branches else None
 
 
 def _count(node: Node, known: dict[Node, int]) -> int:
@@ -139,9 +146,10 @@ def _has(node: Chars, char: str) -> bool:
 def _alphabet(root: Node) -> Chars:
     """Returns every character that a grammar mentions."""
     pending, seen = [root], {root}
+    children: Sequence[Node]
     while pending:
         match pending.pop():
-            case Concat(items=children) | Alternatives(items=children):
+            case Concat(items=children) | Alternatives(items=children) | FreeText(matches=children):
                 pass
             case Repeat(item=child) | Rule(body=child):
                 children = [child]
