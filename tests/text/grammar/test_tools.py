@@ -142,6 +142,20 @@ def test_a_json_value_may_quote_the_tags_around_it(name):
     assert grammar.accepts(grammar.write(call)) and grammar.read(grammar.write(call)) == [call]
 
 
+@pytest.mark.parametrize(
+    ("schema", "value", "is_allowed"),
+    [
+        (STRING, r'"S\u00e3o"', True),
+        ({"type": "array", "items": STRING | {"maxLength": 1}}, r'["\ud83d\ude00"]', True),
+        (STRING | {"pattern": "^S"}, r'"S\u0013o"', False),
+        ({"type": "object", "properties": {"b": STRING}}, r'{"\u0062": 1}', False),
+    ],
+)
+def test_unicode_escapes_are_allowed_unless_they_could_corrupt_a_value(schema, value, is_allowed):
+    call = f'<tool_call>{{"name": "f", "arguments": {{"a": {value}}}}}</tool_call>'
+    assert one_argument("hermes", schema).accepts(call) == is_allowed
+
+
 def test_a_raw_string_cannot_hold_the_tags_around_it():
     grammar = one_argument("qwen3_coder", STRING)
     for value in ("</parameter>x", "a\n<parameter=b>\nc", "a\n</function>"):

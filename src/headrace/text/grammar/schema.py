@@ -14,18 +14,18 @@ from headrace.text.grammar.json_schema.strings import NOTHING, StringRules, rest
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.schemas import Schema
 
-_OPTIONS: Final = {
-    "whitespace_pattern": r" |\n[ \t]{0,40}",  # This allows the usual layouts, but no endless whitespace.
-    "json_allowed_escapes": 'bfnrt"\\',  # With `\u`, a key could avoid matching its entry in `properties`.
-}
+_WHITESPACE: Final = r" |\n[ \t]{0,40}"  # This allows the usual layouts, but no endless whitespace.
+_OPTIONS: Final = {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": 'bfnrt"\\'}
+_OPTIONS_WITH_UNICODE_ESCAPES: Final = {"whitespace_pattern": _WHITESPACE, "json_allow_general_unicode_escapes": True}
 _RAW_STRING_KEYWORDS: Final = frozenset(("type", "minLength", "maxLength", "pattern", "format", "allOf"))
 
 
-def read_schema(document: object, subject: str = "the value") -> tree.JsonValue:
+def read_schema(document: object, subject: str = "the value", unicode_escapes: bool = False) -> tree.JsonValue:
     """Returns the grammar node for a JSON Schema.
 
     If the grammar cannot enforce all of the schema, this adds a check of the finished value to the current translation.
-    `subject` names that value in the error for a violation.
+    `subject` names that value in the error for a violation. With `unicode_escapes`, strings may have `\\u` escapes if
+    the schema stays enforced with them.
     """
     if document is True:
         document = {}
@@ -33,7 +33,8 @@ def read_schema(document: object, subject: str = "the value") -> tree.JsonValue:
         raise GrammarError("a schema must be a JSON object")
     schema = normal_form(document)
     lowered = lower(schema)
-    node = tree.JsonValue(lowered.schema | {"x-guidance": _OPTIONS})
+    may_escape = unicode_escapes and all(_is_safe_to_escape(part) for _, part in subschemas(lowered.schema))
+    node = tree.JsonValue(lowered.schema | {"x-guidance": _OPTIONS_WITH_UNICODE_ESCAPES if may_escape else _OPTIONS})
     if not lowered.is_exact:
         checks = current_translation().checks
         # Without this prefix, llguidance skips a value that equals the last one, even if that was rolled back.
@@ -44,8 +45,17 @@ def read_schema(document: object, subject: str = "the value") -> tree.JsonValue:
 
 def any_object() -> tree.JsonValue:
     """Returns the grammar node for any JSON object. With no keys to enforce, its strings may have every escape."""
-    options = {"whitespace_pattern": _OPTIONS["whitespace_pattern"], "json_allow_general_unicode_escapes": True}
-    return tree.JsonValue({"type": "object", "x-guidance": options})
+    return tree.JsonValue({"type": "object", "x-guidance": _OPTIONS_WITH_UNICODE_ESCAPES})
+
+
+def _is_safe_to_escape(part: Schema) -> bool:
+    """Returns whether llguidance handles `\\u` correctly in one subschema.
+
+    In an object that takes further keys, an escaped key would avoid its entry in `properties`. Under a pattern, only
+    control characters may follow `\\u`, so a model that means `\\u00e9` would be led to one of those.
+    """
+    is_closed = not part.get("properties") or part.get("additionalProperties") is False
+    return is_closed and not any(map(part.get, ("pattern", "patternProperties", "format")))
 
 
 def raw_string(document: Schema) -> list[tree.Node] | None:

@@ -66,7 +66,9 @@ class ArgumentGrammars:
         if signature.input is not None:
             key = self._literals.lenient(f'{{"{CUSTOM_INPUT}": ')
             return Concat([key, quoted_string((signature.input,)), literal("}")])
-        return any_object() if signature.schema is None else read_schema(signature.schema, signature.subject)
+        if signature.schema is None:
+            return any_object()
+        return read_schema(signature.schema, signature.subject, unicode_escapes=True)
 
     def _in_syntax(self, kind: Arguments, signature: Signature, call_ends: tuple[str, ...]) -> Node:
         syntax = self._syntax(kind, call_ends)

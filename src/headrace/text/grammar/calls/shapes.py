@@ -69,7 +69,7 @@ class Parameters:
         if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
             schema = schema | {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
         try:
-            return read_schema(schema, self._subject)
+            return read_schema(schema, self._subject, unicode_escapes=True)
         except GrammarError:
             # A part may be unusable alone, as an optional property that nothing satisfies is. The whole schema decides.
             raise UntranslatableError from None
