@@ -46,11 +46,11 @@ BODY = {
 FUNCTION = {"name": "f", "arguments": ARGUMENTS}
 
 
-def serve(folder, call, special=(), config=None, **flags):
+def serve(folder, call, special=(), config=None, template=TEMPLATE, **flags):
     dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "<end>", "additional_special_tokens": special} | (config or {})
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", call))
+    (folder / "chat_template.jinja").write_text(template.replace("CALL", call))
     service, engine = scripted_service(str(folder), **flags)
     return httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url="http://a"), engine
 
@@ -98,3 +98,23 @@ async def test_tools_are_refused_if_their_format_cannot_be_parsed(tmp_path):
     assert reply.status_code == 400 and "cannot be parsed: 'do probe_first with" in reply.text
     assert message["content"] == "Hello."
     assert info["tool_call_parser"] is None and info["chat_format"].startswith("tool calls: refused")
+
+
+async def test_a_template_that_only_lists_tools_takes_a_forced_call(tmp_path):
+    http, engine = serve(tmp_path, "", template="{{ tools | tojson }}" + TEMPLATE)
+    output = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
+    async with http:
+        reply = await http.post("/v1/chat/completions", json=BODY)
+        message, _ = await chat(tmp_path, http, engine, output, BODY | {"tool_choice": "required"})
+    assert reply.status_code == 400 and "`tool_choice` must force a call" in reply.text
+    assert [call["function"] for call in message["tool_calls"]] == [FUNCTION]
+
+
+async def test_the_prompt_may_open_reasoning_with_a_marker_of_many_tokens(tmp_path):
+    start = "<my_private_notes_on_the_question>"
+    turn = "{% if turn.thinking %}" + start + "{{ turn.thinking }}<reply>{% endif %}{{ turn.content }}"
+    template = TEMPLATE.replace("{{ turn.content }}", turn).replace("%}[assistant]", "%}[assistant]" + start)
+    http, engine = serve(tmp_path, "", template=template)
+    async with http:
+        message, _ = await chat(tmp_path, http, engine, "Hm.<reply>Yes.", {"messages": BODY["messages"][:1]})
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes.")

@@ -11,6 +11,7 @@ import pytest
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
 from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.formats import choice as choosing
 from headrace.text.chat.formats.choice import choose_format
 from headrace.text.chat.formats.writer import write_calls
 from headrace.text.chat.parsers.answer import create_parser
@@ -55,6 +56,8 @@ TAUGHT_CALLS = {
 }
 # These put a string in quotes without escaping it, so no parser could read a string that has those quotes.
 UNESCAPED = {"LFM2.5-8B-A1B": "'", "LFM2.5-VL": '"'}
+# Inference refuses these, so they depend on a built-in format.
+NEED_BUILT_IN = {"MiniMax-M3", "openbmb-MiniCPM5-1B", "thinkingmachines-Inkling"}
 
 QUESTION = {"role": "user", "content": "When can I sail?"}
 THOUGHT, ANSWER = "Tides first; 2 < 3.", "Let me look, [one] moment."
@@ -159,12 +162,31 @@ WRITERS = [name for name in CHATTING if "Brest" in render(name, _CALLING)]
 
 
 def test_no_template_that_reads_calls_goes_unnoticed():
-    # DeepSeek's original template writes calls only if `content` is null. Its distillations do not know that format.
+    # DeepSeek's original template writes calls only if `content` is null. A test below covers it.
     unnoticed = {name for name in NAMES if "tool_calls" in source(name)} - set(WRITERS)
     assert unnoticed <= {"deepseek-ai-DeepSeek-R1-Distill-Llama-8B"}
 
 
-def test_nearly_all_templates_that_write_calls_take_tools():
+def test_deepseeks_original_template_gets_its_own_calls_and_hermess():
+    name = "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"
+    own = generation("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", calls=CALLS)[1]
+    assert plain(parse(name, "", [own])) == CALLS
+    assert plain(parse(name, "", ['<tool_call>{"name": "clock", "arguments": {}}</tool_call>'])) == CALLS[2:]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_inference_alone_reads_a_template_as_it_would_an_unseen_one(name, monkeypatch):
+    monkeypatch.setattr(choosing, "FORMATS", {})
+    monkeypatch.setattr(choosing, "REASONING_PARSERS", {})
+    monkeypatch.setattr(choosing.instructions, "named_format", lambda _: None)
+    monkeypatch.setattr(choosing.instructions, "marked_format", lambda _: None)
+    inferred = choose_format(load(name))
+    assert (inferred.tools_refusal is not None) == (name in NEED_BUILT_IN)
+    for prompt, output, expected in () if inferred.tools_refusal else cases(name):
+        assert plain(parse(name, prompt, [output], inferred.format)) == expected, output
+
+
+def test_all_templates_that_write_calls_take_tools():
     refusing = [name for name in WRITERS if choice(name).tools_refusal]
     assert len(WRITERS) >= 63
     assert not refusing

@@ -101,6 +101,7 @@ class ChatModel:
         self.tool_call_parser, self.reasoning_parser = choice.tool_call_parser, choice.reasoning_parser
         self.format_summary = choice.summary
         self._format, self._tools_refusal = choice.format, choice.tools_refusal
+        self._takes_forced_calls = choice.takes_forced_calls
         self._harmony = any(form in HARMONY.calls for form in self._format.calls)
         # `--reasoning-parser none` stops reasoning from being separated from the answer. The model's markers are still
         # kept in `_reasoning_format`, because they are needed to ignore tool calls inside reasoning.
@@ -152,7 +153,7 @@ class ChatModel:
                 grammar=_after_reasoning(sampling.grammar, expected_reasoning), thinking=expected_reasoning
             )
         functions, tool_use = callable_functions(source), source.tool_use
-        if functions and self._tools_refusal:
+        if functions and self._tools_refusal and not (tool_use.required and self._takes_forced_calls):
             raise InvalidRequestError(self._tools_refusal, "tools")
         parameters_by_name = {function.name: function.parameters for function in functions}
         chat_format, tail = self._format, self._tail(ids)
@@ -228,7 +229,9 @@ class ChatModel:
         return Thinking(reasoning_format.start, reasoning_format.end, begun=begun)
 
     def _tail(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
+        # A marker that is inferred from a template may be a whole sentence. It has at most one token for each byte.
+        length = _TAIL_TOKENS + len(self._reasoning_format.start.encode(errors="replace"))
+        return self._tokenizer.decode(ids[-length:], skip_special_tokens=False)
 
     def _special_tokens(self, *markers: str) -> list[int]:
         """Returns the ids of the special tokens that occur in any of the markers."""

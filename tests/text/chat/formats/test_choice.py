@@ -137,13 +137,15 @@ def test_the_form_that_the_template_writes_comes_first():
         "<use {{ f.name }}>" + EACH + "<set {{ key }}>{{ value | escape }}</set>{% endfor %}</use>",
         "{{ f.name }} with {{ f.arguments | tojson }}",
         "<zap>{{ f.name }}</zap>",
+        "<zap>{{ f.name }}{% if f.arguments %}<with>{{ f.arguments | tojson }}{% endif %}</zap>",
+        "<zap>{{ f.name | upper }}{{ f.arguments | tojson }}</zap>",
     ],
-    ids=["yaml", "escaped values", "no marker", "no arguments"],
+    ids=["yaml", "escaped values", "no marker", "no arguments", "another form without arguments", "changed name"],
 )
 def test_a_format_that_cannot_be_read_back_refuses_tools(call):
     choice = choose_format(template(call))
-    assert choice.tool_call_parser is None
-    assert "probe_first" in choice.tools_refusal and "--tool-call-parser" in choice.tools_refusal
+    assert (choice.tool_call_parser, choice.takes_forced_calls) == (None, False)
+    assert "probe_first" in choice.tools_refusal.lower() and "--tool-call-parser" in choice.tools_refusal
 
 
 def test_a_template_that_knows_nothing_of_tools_gets_hermes():
@@ -172,8 +174,50 @@ def test_a_format_that_only_the_instructions_teach(words, name, output):
     assert parse(choice, output or write_calls(TOOL_CALL_PARSERS[name].calls[0], CALLS[1:])) == CALLS[1:]
 
 
-def test_a_template_that_only_lists_tools_refuses_them():
-    assert "does not show how" in choose_format(template()).tools_refusal
+@pytest.mark.parametrize(
+    "words", ["", "Write <tool_call>f(a=1)</tool_call>", 'Write <tool_call>{"tool": N, "input": A}</tool_call>']
+)
+def test_a_template_that_shows_no_known_format_takes_only_forced_calls(words):
+    choice = choose_format(template(system=words + LISTING))
+    assert "does not show how" in choice.tools_refusal
+    assert (choice.format, choice.takes_forced_calls) == (HERMES, True)
+
+
+PYTHON_CALLS = '[tide(days=2, port="St. Malo", zip="35400"), clock()]'
+
+
+@pytest.mark.parametrize("argument", ["{{ key }}={{ value }}, ", "{{ key }}={{ value | tojson }}"])
+def test_python_calls_are_read_if_the_template_asks_for_them_and_garbles_earlier_ones(argument, caplog):
+    call = "{{ f.name }}(" + EACH + argument + "{% endfor %})"
+    asking = template(call, "[", ", ", "]", system=f"Answer with a python list of function calls. {LISTING}")
+    for flag in ("auto", "pythonic"):
+        choice = choose_format(asking, None, flag)
+        assert (choice.tool_call_parser, parse(choice, PYTHON_CALLS)) == ("pythonic", CALLS)
+    assert not caplog.text
+    assert choose_format(template(call, "[", ", ", "]")).tools_refusal
+
+
+def test_python_calls_are_read_beside_json_if_the_template_has_their_markers():
+    text = "{% if m.tool_calls %}<|python_start|>{{ m.content }}<|python_end|>{% else %}{{ m.content }}{% endif %}"
+    chat_template = template(JSON_CALL.replace('"arguments"', '"parameters"'), text=text)
+    choice = choose_format(chat_template)
+    for output in (written(chat_template), PYTHON_CALLS, f"<|python_start|>{PYTHON_CALLS}<|python_end|>"):
+        assert parse(choice, output) == CALLS
+
+
+def test_calls_that_no_request_makes_the_template_write_are_read_beside_hermes():
+    call = "{% if m.content is none %}[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments }}{% endif %}"
+    choice = choose_format(template(call, system=""))
+    assert (choice.format.calls[0], choice.tools_refusal) == (HERMES.calls[0], None)
+    assert parse(choice, "[TOOL_CALLS]clock[ARGS]{}") == CALLS[1:]
+
+
+def test_the_spacing_of_the_assistants_header_does_not_make_it_a_part_of_the_answer():
+    source = (
+        "{% for m in messages %}{{ '<|user|>' if m.role == 'user' else '  <|assistant|>' }}{{ m.content }}{% endfor %}"
+        "{{ ' <|assistant|>' if add_generation_prompt }}"
+    )
+    assert choose_format(ChatTemplate({"default": source}, {})).format == HERMES
 
 
 def reasoned(start, end, rest="{{ m.content }}"):
@@ -190,6 +234,7 @@ def reasoned(start, end, rest="{{ m.content }}"):
         ({"text": reasoned("<a>", "</a>", "<say>{{ m.content }}</say>")}, "<a>Hm.</a><say>Yes.</say>"),
         ({"text": "<a>{{ m.reasoning_content }}</a><say>{{ m.content }}</say>"}, "<a>Hm.</a><say>Yes.</say>"),
         ({"text": "{{ m.content.split('</muse>')[-1] }}", "prefill": "<muse>\n"}, "Hm.</muse>Yes."),
+        ({"text": reasoned("<|pad|><think>", "</think><|say|>")}, "<|pad|><think>Hm.</think><|say|>Yes."),
         ({"system": "Think between [reason] and [/reason]."}, "[reason]Hm.[/reason]Yes."),
     ],
 )
@@ -204,6 +249,42 @@ def test_reasoning_and_text_markers_are_inferred(options, output):
 def test_text_markers_are_inferred_without_tools_or_reasoning():
     choice = choose_format(template(text="<say>{{ m.content }}</say>", system=""))
     assert parse(choice, "<say>Yes.</say>") == [Text("Yes.")]
+
+
+@pytest.mark.parametrize(
+    ("options", "output"),
+    [
+        ({"text": "<say>{{ m.content }}</say>", "prefill": "<say>"}, "Yes.</say>"),
+        ({"system": "Answer in <say></say>.", "prefill": "<say>"}, "Yes."),
+        ({"text": "{% if m.tool_calls %}<aside>{{ m.content }}</aside>{% else %}{{ m.content }}{% endif %}"},
+         "<aside>Yes.</aside>"),
+        ({"text": reasoned("<think>", "</think><say>", "{{ m.content }}{{ '</say>' if m.reasoning_content }}")},
+         "<think></think><say>Yes.</say>"),
+    ],
+    ids=["opened by the prompt", "never closed", "only before a call", "only after reasoning"],
+)  # fmt: skip
+def test_markers_that_only_some_answers_have_around_their_text(options, output, caplog):
+    choice = choose_format(template(HERMES_CALL, **options))
+    assert parse(choice, output, options.get("prefill", "")) == [Text("Yes.")]
+    assert (choice.tool_call_parser, caplog.text) == ("qwen", "")
+
+
+def test_a_prompt_that_opens_built_in_reasoning_selects_it():
+    choice = choose_format(template(system="", prefill="<think>"))
+    assert parse(choice, "Hm.</think>Yes.", "<think>") == [Reasoning("Hm."), Text("Yes.")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{{ m.content }}{% if m.reasoning_content %}<why>{{ m.reasoning_content }}</why>{% endif %}",
+        "{% if m.reasoning_content and m.tool_calls %}Plan: {{ m.reasoning_content }} {% endif %}{{ m.content }}",
+    ],
+)
+def test_reasoning_that_no_markers_describe_stays_in_the_text_with_a_warning(text, caplog):
+    choice = choose_format(template(HERMES_CALL, text=text))
+    assert (choice.reasoning_parser, choice.tool_call_parser) == (None, "qwen")
+    assert "may stay in `content`" in caplog.text
 
 
 def test_a_marker_that_opens_the_whole_turn_is_not_reasoning():
@@ -375,7 +456,8 @@ def test_either_flag_selects_harmony():
 
 def test_a_series_of_messages_is_inferred():
     call = "<|to|>{{ f.name }}<|with|>{{ f.arguments | tojson }}"
-    text = reasoned("<|muse|>", "<|done|><|assistant|>", "{% if m.content %}<|say|>{{ m.content }}{% endif %}")
+    said = "{% if m.content %}<|say|>{{ m.content }}{{ '<|done|><|assistant|>' if m.tool_calls }}{% endif %}"
+    text = reasoned("<|muse|>", "<|done|><|assistant|>", said)
     chat_template = template(call, separator="<|done|><|assistant|>", text=text)
     choice = choose_format(chat_template)
     output = f"<|muse|>Hm.<|done|><|assistant|><|say|>Yes.<|done|><|assistant|>{written(chat_template)}"

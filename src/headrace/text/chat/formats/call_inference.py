@@ -85,7 +85,9 @@ def with_inferred_calls(chat_format: ChatFormat, probes: Probes) -> ChatFormat |
 def _infer_form(chat_format: ChatFormat, probes: Probes, one_call: Turn) -> CallForm:
     def skeleton(turn: Turn) -> tuple[str, Part]:
         text = without_empty_reasoning(turn, chat_format.reasoning)
-        text = without_leading(text, (*chat_format.text_starts[:1], *chat_format.text_ends[:1])).strip()
+        text = without_leading(
+            text, (chat_format.message_start, *chat_format.text_starts, *chat_format.text_ends)
+        ).strip()
         if _PLACEHOLDER.search(text):
             raise _NoFormError
         for call, call_id in zip(turn.calls, CALL_IDS, strict=False):

@@ -11,17 +11,32 @@ from headrace.core.errors import LaunchError
 from headrace.text.chat.formats import instructions
 from headrace.text.chat.formats.builtin import FORMATS, HERMES
 from headrace.text.chat.formats.call_inference import with_inferred_calls
-from headrace.text.chat.formats.description import CallForm, ChatFormat, JsonCall, OneOf, ReasoningFormat
+from headrace.text.chat.formats.description import (
+    CallForm,
+    ChatFormat,
+    JsonCall,
+    OneOf,
+    PythonArguments,
+    ReasoningFormat,
+)
 from headrace.text.chat.formats.inference import (
     as_series_of_messages,
     infer_reasoning,
     mentioned_reasoning,
     with_inferred_text_markers,
+    with_other_text_markers,
 )
 from headrace.text.chat.formats.names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from headrace.text.chat.formats.probes import Probes, Turn
 from headrace.text.chat.formats.response_template import UnsupportedResponseTemplateError, convert_response_template
-from headrace.text.chat.formats.round_trip import as_tool_calls, reads_calls, reads_reasoning, reads_text
+from headrace.text.chat.formats.round_trip import (
+    as_tool_calls,
+    misread_turn,
+    reads_calls,
+    reads_reasoning,
+    reads_text,
+    reads_turn,
+)
 from headrace.text.chat.formats.writer import write_calls
 from headrace.text.chat.template import ChatTemplate
 
@@ -41,6 +56,7 @@ class FormatChoice(Struct, frozen=True, kw_only=True):
     tool_call_parser: str | None
     reasoning_parser: str | None  # None if reasoning stays in the text, although `format` may have its markers
     tools_refusal: str | None  # why a request with tools is refused, if it is
+    takes_forced_calls: bool  # whether a request that forces a call is served, since a grammar then gives the format
     summary: str  # one line on the format and where it came from
 
 
@@ -76,14 +92,20 @@ def choose_format(
     if calls:
         chat_format, tools = calls.format, f"{calls.name} ({calls.origin})"
     else:
-        chat_format = replace(_completed(declared, plain, probes), calls=HERMES.calls)
-        tools = "refused (no parser reads the template's format)" if refusal else "no format of its own, so Hermes's"
+        chat_format = replace(_completed(declared, plain, probes), calls=_fallback_forms(probes))
+        tools = "no format of its own, so Hermes's"
+        if refusal:
+            tools = "refused (no parser reads the template's format)" if probes.one_call else "only when forced"
     separated = reasoning if reasoning_flag != "none" else None
+    if turn := misread_turn(chat_format, probes):
+        example = _excerpt(turn)
+        log.warning("Markers or reasoning may stay in `content`: this sample answer does not parse back: %r", example)
     return FormatChoice(
         format=chat_format,
         tool_call_parser=calls.name if calls else None,
         reasoning_parser=separated.name if separated else None,
         tools_refusal=refusal,
+        takes_forced_calls=calls is not None or probes.one_call is None,
         summary=f"tool calls: {tools}; reasoning: {f'{separated.name} ({separated.origin})' if separated else 'none'}",
     )
 
@@ -124,7 +146,7 @@ def _choose_reasoning(probes: Probes, declared: ChatFormat, flag: str) -> _Reaso
         if proven or flagged:
             return proven or flagged
         candidates = []
-    candidates += [each for each in built_in if _mentions(probes.source, each)]
+    candidates += [each for each in built_in if _mentions(probes, each)]
     # A rendered turn may lack a start marker that the generation prompt has.
     is_opened = inferred is not None and probes.generation_prompt.rstrip().endswith(inferred.start)
     if mentioned := inferred if is_opened else mentioned_reasoning(probes):
@@ -132,9 +154,11 @@ def _choose_reasoning(probes: Probes, declared: ChatFormat, flag: str) -> _Reaso
     return next(iter(candidates), None)
 
 
-def _mentions(source: str, reasoning: _Reasoning) -> bool:
-    """Many templates have only the end marker, at which they cut off earlier reasoning."""
-    family = FORMATS.get(reasoning.name)
+def _mentions(probes: Probes, reasoning: _Reasoning) -> bool:
+    """Many templates have only the end marker, at which they cut off earlier reasoning. OLMo 3's has only the start."""
+    if probes.generation_prompt.rstrip().endswith(reasoning.format.start):
+        return True
+    family, source = FORMATS.get(reasoning.name), probes.source
     # Where the output is a series of messages, the end marker ends any message, and so says nothing by itself.
     needs_start = family is not None and bool(family.message_start)
     return reasoning.format.end in source and (not needs_start or reasoning.format.start in source)
@@ -150,7 +174,7 @@ def _choose_calls(probes: Probes, plain: ChatFormat, declared: ChatFormat, flag:
         return None
 
     if flag == "auto":
-        return first_proven(_candidates(probes, plain, declared))
+        return _with_taught_python(first_proven(_candidates(probes, plain, declared)), probes, plain)
     named = TOOL_CALL_PARSERS[flag]
     flagged = _Calls(flag, "--tool-call-parser", _completed(named, plain, probes))
     if (turn := probes.one_call) is None:
@@ -158,13 +182,47 @@ def _choose_calls(probes: Probes, plain: ChatFormat, declared: ChatFormat, flag:
     if proven := first_proven(flagged._replace(format=each) for _, each in _matching_forms({flag: named}, turn)):
         return proven
     if (proven := first_proven(_candidates(probes, plain, declared))) is None:
+        if (taught := _with_taught_python(None, probes, plain)) and taught.format.calls == named.calls:
+            return flagged
         log.warning("--tool-call-parser %s cannot read the calls that the chat template writes.", flag)
         return flagged._replace(origin="--tool-call-parser, though it does not fit the template")
     log.warning("--tool-call-parser %s does not fit the chat template, whose own format is used.", flag)
     # The flag may be right about a model that was fine-tuned to another format, so its calls are still read.
-    both = replace(proven.format, calls=tuple(dict.fromkeys((*proven.format.calls, *named.calls))))
-    can_read_both = named.message_start == both.message_start and reads_calls(both, probes)
-    return proven._replace(format=both) if can_read_both else proven
+    return proven._replace(format=_also_reading(proven.format, named, probes))
+
+
+def _also_reading(chat_format: ChatFormat, other: ChatFormat, probes: Probes) -> ChatFormat:
+    """Adds the forms of another format, if the parser can tell the two apart."""
+    both = replace(chat_format, calls=tuple(dict.fromkeys((*chat_format.calls, *other.calls))))
+    return both if other.message_start == both.message_start and reads_calls(both, probes) else chat_format
+
+
+def _with_taught_python(proven: _Calls | None, probes: Probes, plain: ChatFormat) -> _Calls | None:
+    """Also reads Python calls if the template asks for them, since it may write earlier calls in another way.
+
+    Llama 4's template writes those as JSON. vLLM's templates for Llama 3.2 and Gemma 3 leave out quotes or commas, so
+    no format is `proven`. Their models still write valid Python, and a call without arguments must parse back.
+    """
+    turn = probes.empty_call
+    name = turn and instructions.named_format(probes.instructions + turn.output)
+    if not (turn and name) or PythonArguments() not in FORMATS[name].calls[0].parts:
+        return proven
+    if proven:
+        return proven._replace(format=_also_reading(proven.format, FORMATS[name], probes))
+    taught = _completed(FORMATS[name], plain, probes)
+    return _Calls(name, "built in, named by the template", taught) if reads_turn(taught, turn) else None
+
+
+def _fallback_forms(probes: Probes) -> tuple[CallForm, ...]:
+    """Returns Hermes's form, in which the server describes tools, and any other whose markers the template has.
+
+    DeepSeek's original template has code for calls that no request reaches. V3 knows that format and R1's distillations
+    do not, so both formats are read.
+    """
+    name = instructions.marked_format(probes.source)
+    if name is None or FORMATS[name].message_start or "tool_calls" not in probes.source:
+        return HERMES.calls
+    return tuple(dict.fromkeys((*HERMES.calls, *FORMATS[name].calls)))
 
 
 def _candidates(probes: Probes, plain: ChatFormat, declared: ChatFormat) -> Iterator[_Calls]:
@@ -226,11 +284,15 @@ def _completed(chat_format: ChatFormat, plain: ChatFormat, probes: Probes) -> Ch
     """Gives a format the chosen reasoning markers, and the template's markers around text if it needs them."""
     if not (chat_format.message_start and chat_format.reasoning):
         chat_format = replace(chat_format, reasoning=plain.reasoning)
-    if reads_text(chat_format, probes):
-        return chat_format
-    wrapped = with_inferred_text_markers(chat_format, probes)
-    candidates = wrapped, as_series_of_messages(wrapped, probes)
-    return next((each for each in candidates if reads_text(each, probes)), chat_format)
+    if not reads_text(chat_format, probes):
+        wrapped = with_inferred_text_markers(chat_format, probes)
+        series, after_reasoning = (
+            as_series_of_messages(wrapped, probes),
+            with_other_text_markers(wrapped, probes, probes.reasoning),
+        )
+        candidates = wrapped, series, after_reasoning
+        chat_format = next((each for each in candidates if reads_text(each, probes)), chat_format)
+    return with_other_text_markers(chat_format, probes, probes.text_and_call)
 
 
 def _with_parallel_calls(chat_format: ChatFormat, probes: Probes) -> ChatFormat:
@@ -249,8 +311,13 @@ def _with_parallel_calls(chat_format: ChatFormat, probes: Probes) -> ChatFormat:
 def _refusal(probes: Probes) -> str | None:
     advice = "Launch with --tool-call-parser if the model also knows a supported format."
     if turn := probes.one_call:
-        example = turn.output.strip()[:200].encode(errors="replace").decode()
+        example = _excerpt(turn)
         return f"This model's chat template writes tool calls in a format that cannot be parsed: {example!r}. {advice}"
     if probes.lists_tools:
-        return f"This model's chat template lists tools, but does not show how the model writes a call. {advice}"
+        problem = "This model's chat template lists tools, but does not show how to write a call in a known format"
+        return f"{problem}, so `tool_choice` must force a call. {advice}"
     return None
+
+
+def _excerpt(turn: Turn) -> str:
+    return turn.output.strip()[:200].encode(errors="replace").decode()

@@ -29,17 +29,33 @@ _JSON_EXAMPLE: Final = re.compile(
 
 
 def named_format(instructions: str) -> str | None:
-    """Returns the name of the built-in format whose markers the instructions show. The one with the most wins."""
+    """Returns the name of the built-in format that the instructions show by its markers, or describe in words."""
+    by_words = (name for words, name in _WORDS.items() if words.lower() in instructions.lower())
+    return marked_format(instructions) or next(by_words, None)
+
+
+def marked_format(text: str) -> str | None:
+    """Returns the name of a built-in format whose markers are all in the text. The one with the most wins."""
 
     def shown_markers(name: str) -> int:
-        literals = replace(FORMATS[name].calls[0], separator="").literals()
-        markers = {marker for literal in literals for marker in MARKER.findall(literal)}
-        return len(markers) if all(marker in instructions for marker in markers) else 0
+        form = replace(FORMATS[name].calls[0], separator="")
+        markers = list(dict.fromkeys(marker for literal in form.literals() for marker in MARKER.findall(literal)))
+        is_shown = all(marker in text for marker in markers) and not _shows_another_syntax(text, form, markers)
+        return len(markers) if is_shown else 0
 
     best = max(FORMATS, key=shown_markers)
-    if shown_markers(best):
-        return best
-    return next((name for words, name in _WORDS.items() if words.lower() in instructions.lower()), None)
+    return best if shown_markers(best) else None
+
+
+def _shows_another_syntax(text: str, form: CallForm, markers: list[str]) -> bool:
+    """Many formats share `<tool_call>`, so an example between a JSON format's two markers must have its keys."""
+    keys = next((part for part in form.parts if isinstance(part, JsonCall)), None)
+    if keys is None or keys.name_key is None or len(markers) != 2:
+        return False
+    enclosed = (piece.partition(markers[1]) for piece in text.split(markers[0])[1:])
+    examples = [inside for inside, closer, _ in enclosed if closer and any(char in inside for char in "{(:=")]
+    has_keys = (keys.name_key in each and (keys.arguments_key in each or "parameters" in each) for each in examples)
+    return bool(examples) and not any(has_keys)
 
 
 def exemplified_form(instructions: str) -> CallForm | None:

@@ -20,6 +20,17 @@ def common_prefix(first: str, second: str) -> str:
     return "".join(_while_equal(atoms(first), atoms(second)))
 
 
+def spaced_prefix(first: str, second: str) -> str:
+    """Returns the start of `second` that is also the start of `first`, apart from differences in whitespace."""
+    wanted = (atom for atom in atoms(first) if not atom.isspace())
+    first_end = second_end = 0
+    for atom, found in zip(wanted, (each for each in _ATOM.finditer(second) if not each[0].isspace()), strict=False):
+        if atom != found[0]:
+            break
+        first_end, second_end = first.index(atom, first_end) + len(atom), found.end()
+    return second[:second_end] + common_prefix(first[first_end:], second[second_end:])
+
+
 def common_suffix(first: str, second: str) -> str:
     return "".join(reversed(_while_equal(reversed(atoms(first)), reversed(atoms(second)))))
 

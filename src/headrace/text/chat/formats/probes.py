@@ -1,5 +1,6 @@
 """Renders small conversations, to see how a chat template writes an assistant's turn."""
 
+import re
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any, Final, NamedTuple
 from msgspec import Struct
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat.formats.marker_text import MARKER, atoms, common_prefix
+from headrace.text.chat.formats.marker_text import MARKER, atoms, spaced_prefix
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.schemas import Schema, type_of
 
@@ -25,8 +26,10 @@ TEXT: Final = "probe answer"
 CALL_IDS: Final = ("probeidaa", "probeidbb")  # Mistral's templates accept only nine letters or digits.
 FIRST: Final = Call("probe_first", {"probe_key_a": "probe value a", "probe_key_b": "probe value b"})
 SECOND: Final = Call("probe_second", {"probe_key_a": "probe value c", "probe_key_b": "probe value d"})
+EMPTY: Final = Call("probe_empty", {})
 NUMBER: Final = 7531
 _QUESTION: Final = "probe question"
+_ASKING: Final = {"role": "user", "content": _QUESTION}
 _DESCRIPTION: Final = "probe description"
 _QUOTED: Final = "a \"b\" \\n <c> & 'é'\nd"
 _PADDED: Final = "\n  probe padded \n"
@@ -54,7 +57,9 @@ def _schema(value: object) -> Schema:
     return schema | {"items": _schema(value[0])} if isinstance(value, list) else schema
 
 
-FUNCTIONS: Final = {name: _schema(arguments) for name, arguments in (FIRST, SECOND, (_HARD_NAME, _HARD_ARGUMENTS))}
+FUNCTIONS: Final = {
+    name: _schema(arguments) for name, arguments in (FIRST, SECOND, EMPTY, (_HARD_NAME, _HARD_ARGUMENTS))
+}
 
 
 class Turn(Struct, frozen=True):
@@ -64,6 +69,11 @@ class Turn(Struct, frozen=True):
     output: str  # what the model would write, up to the marker that stops it
     end: str  # that marker, and whatever the template writes after it
     calls: tuple[Call, ...] = ()
+
+
+def _if_one_turn(turn: Turn | None) -> Turn | None:
+    """A template may give the text, or each call, a turn of its own. The model then stops after the first."""
+    return None if turn and turn.end.strip() and turn.end.strip() in turn.output else turn
 
 
 class Probes:
@@ -98,7 +108,7 @@ class Probes:
         """A turn with reasoning and then text, or then a call if the template keeps reasoning only there."""
         turn = self._text_turn({"content": TEXT, "reasoning_content": REASONING})
         if turn is None or REASONING not in turn.output:
-            turn = self.one_call and self.call_turn([FIRST], REASONING)
+            turn = self.reasoning_and_call
         return turn if turn and REASONING in turn.output else None
 
     @cached_property
@@ -106,12 +116,21 @@ class Probes:
         return self.call_turn([FIRST])
 
     @cached_property
+    def empty_call(self) -> Turn | None:
+        return self.one_call and self.call_turn([EMPTY])
+
+    @cached_property
+    def text_and_call(self) -> Turn | None:
+        return self.one_call and _if_one_turn(self.call_turn([FIRST], text=TEXT))
+
+    @cached_property
+    def reasoning_and_call(self) -> Turn | None:
+        return self.one_call and self.call_turn([FIRST], reasoning=REASONING)
+
+    @cached_property
     def two_calls(self) -> Turn | None:
         turn = self.call_turn([FIRST, SECOND])
-        if turn is None or FIRST.name not in turn.output:
-            return None
-        # A template may give each call a turn of its own. The model then stops after the first.
-        return None if turn.end.strip() and turn.end.strip() in turn.output else turn
+        return _if_one_turn(turn) if turn and FIRST.name in turn.output else None
 
     @cached_property
     def hard_call(self) -> Turn | None:
@@ -127,18 +146,24 @@ class Probes:
         """Returns the generation prompt when a request turns reasoning off."""
         return (self._render(None, think=False) or "").rpartition(_QUESTION)[2]
 
-    def call_turn(self, calls: Sequence[Call], reasoning: str | None = None) -> Turn | None:
+    def drops_text_before(self, marker: str) -> bool:
+        """Returns whether the template cuts an earlier answer at this marker, as it would to remove reasoning."""
+        answer = {"role": "assistant", "content": REASONING + marker + TEXT}
+        prompt = self._template.probe([_ASKING, answer, _ASKING], None)
+        return TEXT in prompt and REASONING not in prompt
+
+    def call_turn(self, calls: Sequence[Call], text: str = "", reasoning: str | None = None) -> Turn | None:
         tool_calls = [
             {"id": call_id, "type": "function", "function": call._asdict()}
             for call_id, call in zip(CALL_IDS, calls, strict=False)
         ]
-        tail = self._tail({"content": "", "tool_calls": tool_calls, "reasoning_content": reasoning})
+        tail = self._tail({"content": text, "tool_calls": tool_calls, "reasoning_content": reasoning})
         if tail is None:
             return None
         prompt, rest = self._split_prompt(tail)
-        if (last_call := rest.find(calls[-1].name)) < 0:
+        if (name := re.search(calls[-1].name, rest, re.IGNORECASE)) is None:
             return None
-        cut = last_call + self._find_end(rest[last_call:], rest)
+        cut = name.start() + self._find_end(rest[name.start() :], rest)
         return Turn(prompt, rest[:cut], rest[cut:], tuple(calls))
 
     def _text_turn(self, message: dict[str, Any]) -> Turn | None:
@@ -157,7 +182,7 @@ class Probes:
 
     def _split_prompt(self, tail: str) -> tuple[str, str]:
         """Splits a rendered turn into the part that the generation prompt also has, and the rest."""
-        prompt = common_prefix(self.generation_prompt, tail)
+        prompt = spaced_prefix(self.generation_prompt, tail)
         # Some templates put closing instructions after the last message, and only then the assistant's header.
         header = self.generation_prompt.removeprefix(self._after_question)
         if len(prompt) < len(self._after_question) and header.strip() and header in tail:
@@ -192,7 +217,7 @@ class Probes:
     ) -> str | None:
         if time.thread_time() > self._deadline:
             return None
-        messages = [{"role": "user", "content": _QUESTION}, *([{"role": "assistant"} | answer] if answer else [])]
+        messages = [_ASKING, *([{"role": "assistant"} | answer] if answer else [])]
         names = [call["function"]["name"] for call in (answer or {}).get("tool_calls", ())] or [FIRST.name]
         tools = [
             {"type": "function", "function": {"name": name, "description": _DESCRIPTION, "parameters": FUNCTIONS[name]}}
