@@ -43,9 +43,9 @@ class FakeMaskThreads:
             self._compute_one()
 
     def _compute_one(self):
-        queue = self._rng.choice(
-            [queue for queue in (self._jobs._quick_calls, self._jobs._slow_calls) if not queue.empty()]
-        )
+        jobs = self._jobs
+        queues = jobs._quick_calls, jobs._slow_calls, jobs._checking_calls
+        queue = self._rng.choice([queue for queue in queues if not queue.empty()])
         slow_seconds = -1 if self._rng.random() < 0.1 else math.inf  # so that no run depends on the real clock
         with patch.object(mask_jobs, "SLOW_SECONDS", slow_seconds):
-            self._jobs._take_turn(queue.get())
+            jobs._take_turn(queue.get(), may_check=queue is jobs._checking_calls)

@@ -49,10 +49,14 @@ def with_repeats(banned, ban, tokens, allowed):
 
 
 class FakeConstraint:
-    """Grammar `"5"` is five tokens that alternate in parity, then EOS. `"5!"` fails where it would end."""
+    """Grammar `"5"` is five tokens that alternate in parity, then EOS. `"5!"` fails where it would end.
+
+    With `"5?"`, every other token finishes a value that passes its check. With `"5!"`, the last one fails a check.
+    """
 
     def __init__(self, text):
-        self._length, self._gives_up = int(text.rstrip("!")), text.endswith("!")
+        self._length, self._gives_up = int(text.rstrip("!?")), text.endswith("!")
+        self._has_checks = text.endswith("?")
         self._taken = 0
 
     def mask(self):
@@ -67,7 +71,7 @@ class FakeConstraint:
         return token == EOS
 
     def needs_check(self):
-        return False
+        return self._taken % 2 == 1 if self._has_checks else self._gives_up and 0 < self._taken == self._length
 
     def roll_back(self, tokens):
         self._taken -= tokens
@@ -137,13 +141,15 @@ class ReferenceAnswer:
             token = sample_token(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
             self.tokens.append(token)
             self.logprobs.append(score(digest, token))
+            has_ended = constraint and constraint.advance(token)
+            if constraint and not has_ended and constraint.needs_check():
+                constraint.mask()
             if token in stop.token_ids:
                 return Stopped(token)
             if matcher and (match := matcher.feed(token)) and len(self.tokens) >= stop.min_new_tokens:
                 return Stopped(match)
-            if constraint:
-                if constraint.advance(token):
-                    return Stopped(token)
-                if len(self.tokens) < stop.max_new_tokens:
-                    allowed = constraint.mask()
+            if has_ended:
+                return Stopped(token)
+            if constraint and len(self.tokens) < stop.max_new_tokens:
+                allowed = constraint.mask()
         return ReachedLength(stop.max_new_tokens)

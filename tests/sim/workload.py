@@ -142,7 +142,9 @@ class Workload:
             logprobs=rng.choice([None, None, LogprobOptions(), LogprobOptions(0, (), rng.randrange(len(prompt)))]),
             stream_interval=rng.choice([None, 1, 3]),
             cache_namespace=rng.choice([(), (), (), ("salt",)]) + ("+",) * adapter,
-            grammar=Grammar("regex", f"{rng.randint(0, 6)}{rng.choice(['', '', '!'])}") if rng.random() < 0.2 else None,
+            grammar=Grammar("regex", f"{rng.randint(0, 6)}{rng.choice(['', '?', '!'])}")
+            if rng.random() < 0.2
+            else None,
             priority=priority,
             priority_label=str(priority) if len(self._priorities) > 1 else "",
             pin=rng.choice(PINS) if rng.random() < 0.15 else None,
