@@ -13,7 +13,7 @@ from headrace.api.http.app import create_app
 from headrace.api.http.routes.openai.broken_calls import BROKEN_ARGUMENTS
 from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import TokenLogprob
-from headrace.service.chat.chat_model import AnswerPlan
+from headrace.service.chat.answer_plan import AnswerPlan
 from headrace.service.outputs.answer_reader import BrokenCall, CallArguments, CallEnd, CallStart, Text
 from headrace.text.tokenizer import load_tokenizer
 from tests.service.scripted import scripted_service, settle

@@ -247,5 +247,7 @@ def test_the_parser_starts_where_a_continued_message_ends(model, text, in_reason
     tokens = [TOKENIZER.token_text(token) for token in ids if token >= 256]
     assert tokens[:2] == ["<|turn|>", "<|end|>"] and tokens.count("<|end|>") == 1
     assert tokens[-1] == ("<think>" if in_reasoning else "</think>")
-    plan = chat.plan(Prompt(source=conversation, sampling={}), SimpleNamespace(thinking_budget=None, grammar=None), ids)
+    plan = chat.planner.plan(
+        Prompt(source=conversation, sampling={}), SimpleNamespace(thinking_budget=None, grammar=None), ids
+    )
     assert (bool(plan.thinking and plan.thinking.begun), plan.in_text) == (in_reasoning, not in_reasoning)

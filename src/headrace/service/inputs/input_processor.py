@@ -14,7 +14,8 @@ from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EngineInfo
 from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, StopRule
-from headrace.service.chat.chat_model import AnswerPlan, ChatModel
+from headrace.service.chat.answer_plan import AnswerPlan
+from headrace.service.chat.chat_model import ChatModel
 from headrace.service.inputs.embedding_inputs import EmbeddingInputs
 from headrace.service.inputs.history import SessionHistory
 from headrace.service.inputs.long_text import encode_enough
@@ -196,7 +197,7 @@ class InputProcessor:
             raise InvalidRequestError((Field(field), " is empty."))
         ids, stop = self._fit_to_context(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
-        answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
+        answer, logprobs = self.chat.planner.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
         if self._is_diffusion:
             diffusion_rules.check_answer(answer.grammar, logprobs)
         stop = replace(stop, shown_tokens=answer.shown_tokens)

@@ -2,7 +2,7 @@
 
 from headrace.core.messages import FinishReason, Stopped
 from headrace.core.sampling import StopRule
-from headrace.service.chat.chat_model import AnswerPlan
+from headrace.service.chat.answer_plan import AnswerPlan
 from headrace.service.outputs.output_text import OutputText
 from headrace.text.chat.parsers.pieces import (
     Block,

@@ -15,7 +15,7 @@ from headrace.core.messages import (
     RestoredPrefix,
 )
 from headrace.core.sampling import TokenLogprob
-from headrace.service.chat.chat_model import AnswerPlan
+from headrace.service.chat.answer_plan import AnswerPlan
 from headrace.service.outputs.answer_reader import AnswerReader
 from headrace.service.protocol.adapter import LoadedAdapter
 from headrace.service.protocol.sampling import Sampling

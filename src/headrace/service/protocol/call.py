@@ -11,6 +11,8 @@ from headrace.service.protocol.limits import MAX_ID_CHARS, MAX_PATH_CHARS, MAX_S
 
 DEFAULT_MAX_TOKENS: Final = 128
 
+REASONING_SWITCHES: Final = ("enable_thinking", "thinking")  # the template variables that turn reasoning on or off
+
 
 class ToolUse(Struct, frozen=True, kw_only=True):
     required: bool = False
@@ -35,6 +37,12 @@ class Conversation(Struct, frozen=True, kw_only=True):
     tool_use: ToolUse = ToolUse()
     think: bool | None = None  # whether the model should reason; None leaves that to the chat template
     separate_reasoning: bool = True
+
+    @property
+    def wants_reasoning(self) -> bool:
+        """A switch in `template_kwargs` overrides `think`. If neither is set, the model reasons."""
+        switches = ((self.template_kwargs or {}).get(name) for name in REASONING_SWITCHES)
+        return next((bool(switch) for switch in (*switches, self.think) if switch is not None), True)
 
 
 Key = Annotated[str, Meta(max_length=MAX_ID_CHARS)]  # a cache key, or the name of an adapter or a session

@@ -8,6 +8,7 @@ from heapq import heappop, heappush
 from typing import Final
 
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
+from headrace.text.grammar.rule_parser import RuleParser
 from headrace.text.grammar.tree import Alternatives, Chars, Concat, Node, Repeat, Rule, chars, choice, concat
 from headrace.utils.cancellation import check_cancelled
 
@@ -34,7 +35,7 @@ _SYNTAX_ERRORS: Final = {
 
 
 def read_ebnf(text: str) -> Node:
-    parser = _EbnfParser(text)
+    parser = _EbnfParser(text, _TOKEN, _SYNTAX_ERRORS)
     return link_rules(parser.rules, parser.read(), "root")
 
 
@@ -58,14 +59,7 @@ def link_rules(rules: defaultdict[str, Rule], bodies: dict[str, Node], root: str
     return _inline(rules[root], inlined)
 
 
-class _EbnfParser:
-    """A recursive-descent parser. `rules` gets an empty `Rule` for each name when it is first mentioned."""
-
-    def __init__(self, text: str) -> None:
-        self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Concat([])))
-        self._tokens = (token for token in _TOKEN.finditer(text) if token.lastgroup != "space")
-        self._token = next(self._tokens)
-
+class _EbnfParser(RuleParser):
     def read(self) -> dict[str, Node]:
         bodies: dict[str, Node] = {}
         while self._token.lastgroup != "end":
@@ -129,16 +123,6 @@ class _EbnfParser:
         if char[1] in _ESCAPES:
             return ord(_ESCAPES[char[1]])
         raise self._error(f"`{char}` is not a known escape")
-
-    def _advance(self) -> None:
-        self._token = next(self._tokens)
-
-    def _unexpected(self) -> GrammarError:
-        return self._error(_SYNTAX_ERRORS.get(self._token[0], f"`{self._token[0][:40]}` is out of place"))
-
-    def _error(self, cause: str) -> GrammarError:
-        line = self._token.string.count("\n", 0, self._token.start()) + 1
-        return GrammarError(f"on line {line}, {cause}")
 
 
 def repeated(item: Node, token: str) -> Repeat:

@@ -7,19 +7,18 @@ recursive grammar each terminal is a lexeme and takes the longest match, as it d
 
 import re
 import sys
-from collections import defaultdict
 from typing import Final
 
 from headrace.text.grammar.ebnf import link_rules, repeated
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
 from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.rule_parser import RuleParser
 from headrace.text.grammar.rust_regex import read_rust_regex
 from headrace.text.grammar.tree import (
     Alternatives,
     Concat,
     Node,
     Repeat,
-    Rule,
     chars,
     choice,
     concat,
@@ -111,18 +110,13 @@ def _written_size(node: Node, sizes: dict[Node, int]) -> int:
     return _written_size(node.item, sizes) if isinstance(node, Repeat) else sizes.get(node, 1)
 
 
-class _LarkParser:
-    """A recursive-descent parser. `rules` gets an empty `Rule` for each name when it is first mentioned.
-
-    Rules and terminals become the same nodes. They differ only in that `%ignore` applies between the items of a rule.
-    """
+class _LarkParser(RuleParser):
+    """Rules and terminals become the same nodes, but `%ignore` applies only between the items of a rule."""
 
     def __init__(self, text: str) -> None:
-        self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Concat([])))
+        super().__init__(text, _TOKEN, _SYNTAX_ERRORS)
         self.patterns: list[Node] = []  # the node of each string, range and regular expression
         self._may_ignore = _IGNORED in text
-        self._tokens = (token for token in _TOKEN.finditer(text) if not token["space"])
-        self._token = next(self._tokens)
         self._bodies: dict[str, Node] = {}
         self._in_rule = False
 
@@ -195,16 +189,6 @@ class _LarkParser:
         if not token["name"]:
             self.patterns.append(terminal)
         return Concat([terminal, self.rules[_IGNORED]]) if self._may_ignore and self._in_rule else terminal
-
-    def _advance(self) -> None:
-        self._token = next(self._tokens)
-
-    def _unexpected(self) -> GrammarError:
-        return self._error(_SYNTAX_ERRORS.get(self._token[0], f"`{self._token[0][:40]}` is out of place"))
-
-    def _error(self, cause: str) -> GrammarError:
-        line = self._token.string.count("\n", 0, self._token.start()) + 1
-        return GrammarError(f"on line {line}, {cause}")
 
 
 def _pattern(token: re.Match[str]) -> Node:

@@ -155,6 +155,11 @@ class ChatFormat(Struct, frozen=True, kw_only=True):
     # only there, so its form may begin with the bare name.
     message_start: str = ""
 
+    @property
+    def marks_text(self) -> bool:
+        """Whether even a plain answer has markers, which the parser must drop."""
+        return bool(self.text_starts or self.text_ends or self.message_start)
+
     def answer_markers(self) -> tuple[str, ...]:
         """Returns every literal but the reasoning's. The parser must see the special tokens that occur in them."""
         literals = [each for form in self.calls for each in form.literals()]
