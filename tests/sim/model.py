@@ -51,12 +51,12 @@ def with_repeats(banned, ban, tokens, allowed):
 class FakeConstraint:
     """Grammar `"5"` is five tokens that alternate in parity, then EOS. `"5!"` fails where it would end.
 
-    With `"5?"`, every other token finishes a value that passes its check. With `"5!"`, the last one fails a check.
+    With a `?`, every other token finishes a value that needs a check. In `"5!?"`, the last check fails.
     """
 
     def __init__(self, text):
-        self._length, self._gives_up = int(text.rstrip("!?")), text.endswith("!")
-        self._has_checks = text.endswith("?")
+        self._length, self._gives_up = int(text.rstrip("!?")), "!" in text
+        self._has_checks = "?" in text
         self._taken = 0
 
     def mask(self):
@@ -71,7 +71,7 @@ class FakeConstraint:
         return token == EOS
 
     def needs_check(self):
-        return self._taken % 2 == 1 if self._has_checks else self._gives_up and 0 < self._taken == self._length
+        return self._has_checks and self._taken % 2 == 1
 
     def roll_back(self, tokens):
         self._taken -= tokens

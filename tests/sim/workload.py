@@ -142,9 +142,7 @@ class Workload:
             logprobs=rng.choice([None, None, LogprobOptions(), LogprobOptions(0, (), rng.randrange(len(prompt)))]),
             stream_interval=rng.choice([None, 1, 3]),
             cache_namespace=rng.choice([(), (), (), ("salt",)]) + ("+",) * adapter,
-            grammar=Grammar("regex", f"{rng.randint(0, 6)}{rng.choice(['', '?', '!'])}")
-            if rng.random() < 0.2
-            else None,
+            grammar=_random_grammar(rng) if rng.random() < 0.2 else None,
             priority=priority,
             priority_label=str(priority) if len(self._priorities) > 1 else "",
             pin=rng.choice(PINS) if rng.random() < 0.15 else None,
@@ -154,3 +152,9 @@ class Workload:
 
     def _tokens(self, length):
         return self._rng.choices(range(VOCAB), k=length)
+
+
+def _random_grammar(rng):
+    """Returns a grammar in the notation of `FakeConstraint`."""
+    length = rng.randint(0, 6)
+    return Grammar("regex", str(length) + rng.choice(["", "?", "!?" if length % 2 else "!"]))
