@@ -1,5 +1,6 @@
 """Counts what the backend asks of a `CudaDevice`, in the same way on a GPU and on the stand-in."""
 
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ class CountingDevice:
     def __init__(self, device):
         self._device = device
         self._in_flight = []
+        self._thread = threading.local()  # holds the events of the side stream that a thread has entered
         self.reset_counts()
 
     def __getattr__(self, name):
@@ -32,7 +34,8 @@ class CountingDevice:
         return counted
 
     def record_event(self):
-        event, in_flight, marker = self._device.record_event(), self._in_flight, object()
+        event, marker = self._device.record_event(), object()
+        in_flight = getattr(self._thread, "in_flight", self._in_flight)
         in_flight.append(marker)
         self.max_events_in_flight = max(self.max_events_in_flight, len(in_flight))
 
@@ -45,7 +48,7 @@ class CountingDevice:
 
     @contextmanager
     def side_stream(self):
-        main, self._in_flight = self._in_flight, []
+        self._thread.in_flight = []
         with self._device.side_stream():
             yield
-        self._in_flight = main
+        del self._thread.in_flight

@@ -1,5 +1,6 @@
 """A `CudaDevice` of CPU tensors. It runs work at once, but checks that the host treats the stream as asynchronous."""
 
+import threading
 from collections import deque
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -18,17 +19,22 @@ class StandIn:
         self.spec = spec
         self._memory = memory
         self._pinned = []
-        self._queue = deque()  # a callback for each copy and event, run when the host waits for a later event
+        self._main_queue = deque()  # a callback for each copy and event, run when the host waits for a later event
+        self._thread = threading.local()  # As in torch, a side stream is current only on the thread that entered it.
+
+    @property
+    def _queue(self):
+        return getattr(self._thread, "side_queue", self._main_queue)
 
     def activate(self):
         pass
 
     @contextmanager
     def side_stream(self):
-        steps, self._queue = self._queue, deque()
+        self._thread.side_queue = deque()
         yield
         assert not self._queue, "the next step would not wait for this work"
-        self._queue = steps
+        del self._thread.side_queue
 
     def pinned(self, size):
         self._pinned.append(torch.empty(size, dtype=torch.uint8))
@@ -46,14 +52,16 @@ class StandIn:
             self._queue.append(lambda: _bytes(target).copy_(sent))
 
     def record_event(self):
+        queue = self._queue
+
         def reach():
             """Stands for the event in the queue."""
 
         def synchronize():
-            while reach in self._queue:
-                self._queue.popleft()()
+            while reach in queue:
+                queue.popleft()()
 
-        self._queue.append(reach)
+        queue.append(reach)
         return SimpleNamespace(synchronize=synchronize)
 
     def capture(self, work):
