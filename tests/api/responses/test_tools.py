@@ -6,8 +6,8 @@ import random
 
 import pytest
 
+from headrace.api.http.routes import hosted_tools
 from headrace.api.http.routes.openai.custom_tools import InputDecoder, custom_input
-from headrace.api.http.routes.openai.responses import tools as tools_module
 from headrace.api.http.routes.openai.responses.built_in_tools import call_fields
 from headrace.core.messages import ReachedLength
 
@@ -188,10 +188,10 @@ async def test_a_local_shell_shows_its_skills_and_one_in_a_container_is_hosted(a
 
 
 async def test_hosted_tools_are_left_out_and_the_log_is_bounded(app, caplog, monkeypatch):
-    monkeypatch.setattr(tools_module, "_logged_types", set())
+    monkeypatch.setattr(hosted_tools, "_logged_types", set())
     hosted = [{"type": "web_search", "external_web_access": True}, {"type": "tool_search"}, {"type": "a\nERROR"}]
     plain = await app.prompt(input="Hi", tools=[TIDE])
-    with caplog.at_level(logging.WARNING, tools_module.__name__):
+    with caplog.at_level(logging.WARNING, hosted_tools.__name__):
         for more in (hosted, hosted, [{"type": f"kind_{number}"} for number in range(100)]):
             response = await app.reply(input="Hi", tools=[*more, TIDE])
             assert app.prompts == [plain] and [tool["name"] for tool in response["tools"]] == ["tide"]

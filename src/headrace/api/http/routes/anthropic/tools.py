@@ -1,17 +1,14 @@
 """Finds the functions that a Messages request offers: its `tools`, as its system messages have changed them."""
 
-import logging
-from functools import cache
 from typing import Any, Final
 
 import msgspec
 from msgspec import Struct
 
 from headrace.api.http.routes.conversation import function_tool, unsupported_part
+from headrace.api.http.routes.hosted_tools import log_left_out
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.parsing import convert
-
-logger = logging.getLogger(__name__)
 
 # The tools that Anthropic runs on its own servers. A tool's `type` is one of these, followed by a version.
 _HOSTED: Final = ("advisor", "code_execution", "tool_search_tool", "web_fetch", "web_search")
@@ -73,7 +70,7 @@ class OfferedTools:
             if hosted is None or not functions or tool.name == forced_name:
                 message = f"The request needs the built-in tool {tool.type[:80]!r}, which this server lacks."
                 raise InvalidRequestError(message, "tools")
-            _log_left_out(hosted)
+            log_left_out(hosted)
         return functions
 
 
@@ -92,8 +89,3 @@ def describe_hosted_result(content: object) -> str:
             for each in content
         ]
     return msgspec.json.encode(content).decode()
-
-
-@cache
-def _log_left_out(kind: str) -> None:
-    logger.warning("A request offers the hosted tool %a. It is left out of this prompt and of later ones.", kind)

@@ -4,13 +4,13 @@ A request may group its tools into named "namespaces". Chat templates have no su
 those tools under the flat name `namespace.name`.
 """
 
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, Final, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from headrace.api.http.routes.conversation import function_tool
+from headrace.api.http.routes.hosted_tools import log_left_out
 from headrace.api.http.routes.openai.custom_tools import custom_function, input_grammar
 from headrace.api.http.routes.openai.responses.built_in_tools import (
     BuiltInKind,
@@ -26,14 +26,10 @@ from headrace.service.protocol.call import ToolUse
 from headrace.service.protocol.limits import MAX_TOOL_NAME_CHARS
 from headrace.utils.cancellation import check_cancelled
 
-logger = logging.getLogger(__name__)
-
 ToolKind = Literal["function", "custom"] | BuiltInKind
 
 # A client runs these itself and expects the model to call them, so they are refused instead of being left out.
 _COMPUTER_TOOLS: Final = ("computer", "computer_use_preview")
-_MAX_LOGGED_TYPES: Final = 32
-_logged_types: Final[set[str]] = set()
 
 
 class Tool(Struct):
@@ -160,7 +156,7 @@ def _flatten(tools: list[Tool], field: str) -> Iterator[tuple[str, OfferedTool]]
     for index, tool in enumerate(tools):
         where = f"{field}[{index}]"
         if tool.is_hosted:
-            _log_left_out(tool.type[:80])
+            log_left_out(tool.type[:80])
             continue
         namespace = tool if tool.type == "namespace" else Tool("namespace", tools=[tool])
         if len(namespace.name) > MAX_TOOL_NAME_CHARS:  # Each member's flat name would copy it.
@@ -194,12 +190,3 @@ def _offer(tool: Tool, namespace: str, description: str, where: str) -> OfferedT
             return OfferedTool("apply_patch", "", tool.type, apply_patch_function())
     message = f"{where} offers a tool of type {tool.type[:80]!r}, which this server does not support there."
     raise InvalidRequestError(message, "tools")
-
-
-def _log_left_out(tool_type: str) -> None:
-    """Logs each type once, and only so many types, because a client chooses them."""
-    if tool_type not in _logged_types and len(_logged_types) < _MAX_LOGGED_TYPES:
-        _logged_types.add(tool_type)
-        logger.warning(
-            "A request offers the hosted tool %a. It is left out of this prompt and of later ones.", tool_type
-        )
